@@ -1,0 +1,171 @@
+//! The fixed-size blocks inside a PDU.
+
+use crate::id::Id;
+use crate::reader::{Reader, WireError};
+
+/// The protocol version. Nothing on the wire names it; the two differ in a tracker's settings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Protocol {
+    #[default]
+    V1 = 1,
+    V2 = 2,
+}
+
+/// So many tokens in a window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rate {
+    pub limit: u32,
+    pub window_ms: u32,
+}
+
+/// Tokens asked of a bucket. A response reuses the block: see [`Self::used`] and [`Self::deficit`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resource {
+    pub id: Id,
+    pub rate: Rate,
+    pub tokens: u16,
+}
+
+/// The settings that, with a service name, define a latency tracker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TrackerSettings {
+    pub ttl_ms: u32,
+    pub max_samples: u32,
+    /// Present in protocol 1 and absent in protocol 2, so it decides the layout and the ID.
+    pub buffer_size: Option<u32>,
+    pub min_samples: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tracker {
+    pub id: Id,
+    pub settings: TrackerSettings,
+}
+
+/// A condition on a tracker's latency. `latency_ms` is 0 in a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Guard {
+    pub tracker: Tracker,
+    pub threshold_ms: u32,
+    pub latency_ms: u32,
+}
+
+/// One measured latency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sample {
+    pub tracker: Tracker,
+    pub observed_ms: u32,
+}
+
+impl Resource {
+    pub(crate) const SIZE: usize = 28;
+
+    pub fn new(bucket: &[u8], rate: Rate, tokens: u16) -> Self {
+        let id = Id::derive("ratelimitly.resource.v1", bucket, [rate.window_ms, rate.limit]);
+        Self { id, rate, tokens }
+    }
+
+    /// The block that answers this one.
+    pub fn answer(self, used: u32, deficit: u16) -> Self {
+        Self { rate: Rate { limit: used, ..self.rate }, tokens: deficit, ..self }
+    }
+
+    /// In a response: the tokens used in the window.
+    pub fn used(&self) -> u32 {
+        self.rate.limit
+    }
+
+    /// In a response: the tokens that were missing.
+    pub fn deficit(&self) -> u16 {
+        self.tokens
+    }
+
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.id.0);
+        write_u32s([self.rate.window_ms, self.rate.limit, self.tokens.into()], out);
+    }
+
+    pub(crate) fn read(reader: &mut Reader) -> Result<Self, WireError> {
+        let id = Id(reader.array()?);
+        let rate = Rate { window_ms: reader.u32()?, limit: reader.u32()? };
+        let (tokens, _padding) = (reader.u16()?, reader.u16()?);
+        Ok(Self { id, rate, tokens })
+    }
+}
+
+impl TrackerSettings {
+    fn fields(&self) -> impl Iterator<Item = u32> {
+        [self.ttl_ms, self.max_samples].into_iter().chain(self.buffer_size).chain([self.min_samples])
+    }
+}
+
+impl Tracker {
+    pub fn new(service: &[u8], settings: TrackerSettings) -> Self {
+        let domain = match settings.buffer_size {
+            Some(_) => "ratelimitly.latency-tracker.v1",
+            None => "ratelimitly.latency-tracker.v2",
+        };
+        Self { id: Id::derive(domain, service, settings.fields()), settings }
+    }
+
+    fn size(&self) -> usize {
+        16 + 4 * self.settings.fields().count()
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.id.0);
+        write_u32s(self.settings.fields(), out);
+    }
+
+    fn read(reader: &mut Reader, protocol: Protocol) -> Result<Self, WireError> {
+        let id = Id(reader.array()?);
+        let settings = TrackerSettings {
+            ttl_ms: reader.u32()?,
+            max_samples: reader.u32()?,
+            buffer_size: (protocol == Protocol::V1).then(|| reader.u32()).transpose()?,
+            min_samples: reader.u32()?,
+        };
+        Ok(Self { id, settings })
+    }
+}
+
+impl Guard {
+    pub fn new(tracker: Tracker, threshold_ms: u32) -> Self {
+        Self { tracker, threshold_ms, latency_ms: 0 }
+    }
+
+    pub fn passes(&self) -> bool {
+        self.latency_ms < self.threshold_ms
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.tracker.size() + 8
+    }
+
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        self.tracker.write(out);
+        write_u32s([self.threshold_ms, self.latency_ms], out);
+    }
+
+    pub(crate) fn read(reader: &mut Reader, protocol: Protocol) -> Result<Self, WireError> {
+        let tracker = Tracker::read(reader, protocol)?;
+        Ok(Self { tracker, threshold_ms: reader.u32()?, latency_ms: reader.u32()? })
+    }
+}
+
+impl Sample {
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        self.tracker.write(out);
+        write_u32s([self.observed_ms], out);
+    }
+
+    pub(crate) fn read(reader: &mut Reader, protocol: Protocol) -> Result<Self, WireError> {
+        Ok(Self { tracker: Tracker::read(reader, protocol)?, observed_ms: reader.u32()? })
+    }
+}
+
+fn write_u32s(numbers: impl IntoIterator<Item = u32>, out: &mut Vec<u8>) {
+    for number in numbers {
+        out.extend_from_slice(&number.to_le_bytes());
+    }
+}

@@ -1,0 +1,24 @@
+//! The RateLimitly protocol: keys, IDs, datagrams and one request's delivery.
+//!
+//! Nothing here opens a socket, reads a clock or draws a random number; the caller passes those in.
+//! `docs/protocol.md` describes the bytes.
+
+mod blocks;
+mod decision;
+mod delivery;
+mod envelope;
+mod id;
+mod key;
+mod pdu;
+mod policy;
+mod reader;
+
+pub use blocks::{Guard, Protocol, Rate, Resource, Sample, Tracker, TrackerSettings};
+pub use decision::{Mismatch, Verdict};
+pub use delivery::{Delivery, MAX_SERVERS, Reception, ServerSet, Step};
+pub use envelope::{Envelope, Header, MAX_DATAGRAM, Nonce, RequestId};
+pub use id::Id;
+pub use key::{ApiKey, Auth, KeyError, Quotas};
+pub use pdu::{Blocks, Pdu, Request};
+pub use policy::{Policy, PolicyError, Schedule};
+pub use reader::WireError;
