@@ -1,0 +1,31 @@
+//! The configuration: one model, spelled as a file of directives or as a table.
+//!
+//! Both spellings are lowered to [`Value`]s and handed to one draft, so that each rule lives in one
+//! place. `docs/configuration.md` describes the settings.
+
+mod advice;
+mod connection;
+mod definitions;
+mod directives;
+mod draft;
+mod grammar;
+mod library;
+mod model;
+mod problem;
+mod render;
+mod resolvers;
+mod scopes;
+pub mod syntax;
+mod table;
+mod template;
+mod value;
+
+pub use connection::{Connection, Servers, read_key_file};
+pub use directives::is_ours;
+pub use model::{
+    Config, Fail, GuardDef, Headers, Invalid, Scope, Source, Status, TrackerDef, Zone,
+};
+pub use problem::{Problem, redact};
+pub use render::{Renderer, Unusable};
+pub use template::{Dynamic, Template, Variable, Variables};
+pub use value::Value;

@@ -8,8 +8,11 @@ use ratelimitly_proto::*;
 const RATE: Rate = Rate { limit: 100, window_ms: 1000 };
 
 fn ids(c: &mut Criterion) {
-    c.bench_function("id/bucket", |b| b.iter(|| Resource::new(black_box(b"ip=192.0.2.1"), RATE, 1)));
-    let settings = TrackerSettings { ttl_ms: 30_000, max_samples: 128, buffer_size: None, min_samples: 8 };
+    c.bench_function("id/bucket", |b| {
+        b.iter(|| Resource::new(black_box(b"ip=192.0.2.1"), RATE, 1))
+    });
+    let settings =
+        TrackerSettings { ttl_ms: 30_000, max_samples: 128, buffer_size: None, min_samples: 8 };
     c.bench_function("id/tracker", |b| b.iter(|| Tracker::new(black_box(b"inventory"), settings)));
 }
 
@@ -27,7 +30,9 @@ fn datagrams(c: &mut Criterion) {
         };
         let (mut sealed, mut copy) = (Vec::new(), Vec::new());
         seal(&mut sealed);
-        c.bench_function(&format!("seal/{}", auth.name()), |b| b.iter(|| seal(black_box(&mut copy))));
+        c.bench_function(&format!("seal/{}", auth.name()), |b| {
+            b.iter(|| seal(black_box(&mut copy)))
+        });
         c.bench_function(&format!("open/{}", auth.name()), |b| {
             b.iter(|| {
                 copy.clone_from(&sealed);

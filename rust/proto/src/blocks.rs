@@ -95,7 +95,10 @@ impl Resource {
 
 impl TrackerSettings {
     fn fields(&self) -> impl Iterator<Item = u32> {
-        [self.ttl_ms, self.max_samples].into_iter().chain(self.buffer_size).chain([self.min_samples])
+        [self.ttl_ms, self.max_samples]
+            .into_iter()
+            .chain(self.buffer_size)
+            .chain([self.min_samples])
     }
 }
 

@@ -98,7 +98,8 @@ impl Delivery {
 
     /// The servers to send to once more, now that the request has ended with a grant or a denial.
     pub fn completion(&self, policy: &Policy, now: Instant) -> Option<ServerSet> {
-        (policy.completion_delivery && now < self.horizon && self.silent.0 != 0).then_some(self.silent)
+        (policy.completion_delivery && now < self.horizon && self.silent.0 != 0)
+            .then_some(self.silent)
     }
 }
 

@@ -122,7 +122,9 @@ impl Envelope {
             Secret::Aes(cipher) => {
                 let (associated, tag) = front.split_last_chunk::<GCM_TAG>()?;
                 let nonce: &Nonce = associated.last_chunk()?;
-                cipher.decrypt_inout_detached(nonce.into(), associated, pdu.into(), tag.into()).is_ok()
+                cipher
+                    .decrypt_inout_detached(nonce.into(), associated, pdu.into(), tag.into())
+                    .is_ok()
             }
         })
     }

@@ -9,7 +9,11 @@ use blake2::{Blake2s256, Digest};
 pub struct Id(pub [u8; 16]);
 
 impl Id {
-    pub(crate) fn derive(domain: &str, name: &[u8], numbers: impl IntoIterator<Item = u32>) -> Self {
+    pub(crate) fn derive(
+        domain: &str,
+        name: &[u8],
+        numbers: impl IntoIterator<Item = u32>,
+    ) -> Self {
         let mut hash = Blake2s256::new();
         hash.update(domain);
         hash.update([0]);

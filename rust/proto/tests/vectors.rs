@@ -141,7 +141,8 @@ fn exchanges() {
         let response = &entry["response"];
         let mut answer = asked.clone();
         for (i, block) in answer.resources.iter_mut().enumerate() {
-            *block = block.answer(number(&response["actual_rates"][i]), number(&response["deficits"][i]));
+            *block = block
+                .answer(number(&response["actual_rates"][i]), number(&response["deficits"][i]));
         }
         for (i, block) in answer.guards.iter_mut().enumerate() {
             block.latency_ms = number(&response["current_latencies_ms"][i]);
@@ -164,7 +165,8 @@ fn exchanges() {
 #[test]
 fn reports() {
     for entry in entries("reports") {
-        let sample = |s: &Value| Sample { tracker: tracker(s), observed_ms: number(&s["observed_ms"]) };
+        let sample =
+            |s: &Value| Sample { tracker: tracker(s), observed_ms: number(&s["observed_ms"]) };
         let samples = list(&entry["samples"], sample);
         let write = |out: &mut _| Pdu::write_report(&samples, out);
         both_ways(&entry, "datagram_hex", client_header(&entry), write, |pdu| {

@@ -1,0 +1,83 @@
+//! Warnings: what is accepted at load but can be seen there to fail later.
+
+use ratelimitly_proto::{ApiKey, Blocks, Guard, Rate, Request, Resource, Tracker};
+
+use crate::draft::Draft;
+use crate::model::{MAX_LABEL, MAX_NAME, Scope};
+use crate::problem::Problem;
+use crate::template::Template;
+
+/// The newest official clients refuse more resources or guards than this.
+const ADVISED_BLOCKS: usize = 16;
+
+pub(crate) fn warnings(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
+    let Some(key) = &draft.connection.key else { return Vec::new() };
+    let mut warnings = Vec::new();
+    let mut warn = |place: &str, messages: &[Option<String>]| {
+        warnings.extend(messages.iter().flatten().map(|message| Problem::new(place, message)));
+    };
+
+    for (zone, place) in draft.defined.zones.0.values() {
+        let window = zone
+            .rate
+            .fixed()
+            .map(|rate| rate.window_ms)
+            .filter(|&ms| !key.quotas.allows_window(ms));
+        let over_quota = window.zip(key.quotas.window_ms).map(|(window, quota)| {
+            format!("the window of {window}ms exceeds the key's quota of {quota}ms; its requests will fail")
+        });
+        warn(place, &[over_quota, never_fits("bucket", &zone.bucket, MAX_NAME)]);
+    }
+
+    for (index, (tracker, place)) in draft.defined.trackers.0.values().enumerate() {
+        let unset = (index == 0 && draft.connection.protocol.is_none()).then(|| {
+            "protocol is not set, so trackers use protocol 1, as rl-nginx does; the official clients \
+             now speak 2, and the version is never guessed: set protocol to 1 or 2"
+                .into()
+        });
+        let over_quota = (!key.quotas.allows_buffer(tracker.settings.buffer_size)).then(|| {
+            let quota = key.quotas.buffer_size;
+            format!("buffer_size exceeds the key's quota of {quota}; its guards will fail and its reports be dropped")
+        });
+        warn(place, &[unset, over_quota, never_fits("service", &tracker.service, MAX_NAME)]);
+    }
+
+    for (scope, (written, place)) in scopes.iter().zip(draft.scopes.0.values()) {
+        if written.rules.is_some() || written.label.is_some() {
+            warn(
+                place,
+                &[too_large(draft, scope, key), never_fits("label", &scope.label, MAX_LABEL)],
+            );
+        }
+    }
+    warnings
+}
+
+fn never_fits(what: &str, template: &Template, limit: usize) -> Option<String> {
+    (template.least_size() > limit).then(|| {
+        format!("the {what} will always render to more than {limit} bytes, and be invalid")
+    })
+}
+
+fn too_large(draft: &Draft, scope: &Scope, key: &ApiKey) -> Option<String> {
+    let guard = scope.guards.first().map(|&guard| {
+        let tracker = &draft.defined.trackers.0[draft.defined.guards.0[guard].0.tracker].0;
+        Guard::new(Tracker::new(b"", tracker.settings), 1)
+    });
+    let (resources, guards) = (scope.zones.len(), scope.guards.len());
+    let smallest = Request {
+        blocks: Blocks {
+            guards: guard.map_or_else(Vec::new, |guard| vec![guard; guards]),
+            resources: vec![Resource::new(b"", Rate { limit: 1, window_ms: 1 }, 1); resources],
+        },
+        label: vec![0; scope.label.least_size()],
+    };
+    let counts = format!("a request with {resources} resources and {guards} guards");
+    if smallest.size() > key.auth.max_pdu() {
+        Some(format!("{counts} is too large for a datagram, and will fail"))
+    } else {
+        (resources.max(guards) > ADVISED_BLOCKS).then(|| {
+            format!("{counts} is sent, but the official clients refuse more than {ADVISED_BLOCKS} of either")
+        })
+    }
+}

@@ -1,0 +1,184 @@
+//! The settings that say how to reach the servers.
+
+use std::ffi::OsStr;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use ratelimitly_proto::{ApiKey, Policy, Protocol};
+
+use crate::grammar;
+use crate::problem::Problem;
+use crate::resolvers::Resolvers;
+use crate::syntax::read_text;
+use crate::value::Field;
+
+#[derive(Clone, Debug)]
+pub struct Connection {
+    pub key: ApiKey,
+    pub servers: Servers,
+    pub protocol: Protocol,
+    pub policy: Policy,
+    pub bind: Option<IpAddr>,
+    pub breaker: bool,
+    pub debug: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Servers {
+    Fixed(SocketAddr),
+    Discovered { name: String, resolvers: Vec<SocketAddr> },
+}
+
+/// Reads a key from a file, ignoring the white space around it.
+pub fn read_key_file(path: &Path) -> Result<ApiKey, Problem> {
+    const MAX_KEY_FILE: usize = 4096;
+    let text = read_text(path, MAX_KEY_FILE)?;
+    match text.trim_ascii() {
+        [] => Err(Problem::new(path.display(), "the file is empty")),
+        key => ApiKey::parse(key).map_err(|error| Problem::new(path.display(), error)),
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ConnectionDraft {
+    pub key: Option<ApiKey>,
+    pub protocol: Option<Protocol>,
+    /// nginx's own `resolver`, which counts where `dns_resolver` is absent.
+    pub nginx_resolvers: Option<Resolvers>,
+    dns_srv: Option<String>,
+    resolvers: Option<Resolvers>,
+    server: Option<SocketAddr>,
+    /// With its place, to name if the key's quota turns out too small.
+    policy: Option<(Policy, String)>,
+    bind: Option<IpAddr>,
+    breaker: bool,
+    debug: bool,
+}
+
+impl ConnectionDraft {
+    pub const SETTINGS: [&str; 10] = [
+        "auth_key",
+        "auth_key_file",
+        "dns_srv",
+        "dns_resolver",
+        "server",
+        "protocol",
+        "policy",
+        "bind",
+        "breaker",
+        "debug",
+    ];
+
+    /// Takes one of [`Self::SETTINGS`]. A relative path starts at `folder`.
+    pub fn set(&mut self, name: &str, field: &Field, folder: &Path) -> Result<(), Problem> {
+        match name {
+            "auth_key" | "auth_key_file" if self.key.is_some() => {
+                return Err(
+                    field.problem("there is already a key; give auth_key or auth_key_file, once")
+                );
+            }
+            "auth_key" => {
+                self.key = Some(ApiKey::parse(field.text()?).map_err(|e| field.problem(e))?)
+            }
+            "auth_key_file" => {
+                let path = folder.join(OsStr::from_bytes(field.nonempty()?));
+                self.key = Some(read_key_file(&path).map_err(|e| field.problem(e))?);
+            }
+            // Not validated: a wrong name shows at run time, as a failed look-up.
+            "dns_srv" => self.dns_srv = Some(String::from_utf8_lossy(field.text()?).into_owned()),
+            "dns_resolver" => self.resolvers = Some(Resolvers::read_strictly(field)?),
+            "server" => self.server = Some(field.parse(grammar::ip_and_port)?),
+            "protocol" => {
+                self.protocol = Some([Protocol::V1, Protocol::V2][field.number(1..=2)? - 1])
+            }
+            "policy" => self.policy = Some((read_policy(field)?, field.to_string())),
+            "bind" => self.bind = Some(field.parse(grammar::ip)?),
+            "breaker" => self.breaker = field.flag()?,
+            "debug" => self.debug = field.flag()?,
+            _ => return Err(field.misuse("is not a connection setting")),
+        }
+        Ok(())
+    }
+
+    /// Checks what only matters once something uses the connection; `user` is the place of one such.
+    pub fn check_usable(&self, user: &str) -> Result<(), Problem> {
+        let Some(key) = &self.key else {
+            return Err(Problem::new(user, "needs a key: set auth_key or auth_key_file"));
+        };
+        let (policy, place) = match &self.policy {
+            Some((policy, place)) => (*policy, &place[..]),
+            None => (Policy::default(), "the default policy"),
+        };
+        match (policy.horizon_ms(), key.quotas.horizon_ms) {
+            (horizon, Some(quota)) if horizon > quota => Err(Problem::new(
+                place,
+                format!(
+                    "the horizon of {horizon}ms exceeds the key's dedup_ttl_ms_max of {quota}ms"
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` without a key.
+    pub fn finish(self, warnings: &mut Vec<Problem>) -> Option<Connection> {
+        let key = self.key?;
+        let servers = self.server.map(Servers::Fixed).unwrap_or_else(|| {
+            let mut chosen = self.resolvers.or(self.nginx_resolvers).unwrap_or_default();
+            if chosen.addresses.is_empty() {
+                let system = Resolvers::system();
+                chosen.addresses = system.addresses;
+                chosen.skipped.extend(system.skipped);
+            }
+            warnings.extend(chosen.skipped.iter().map(|entry| Problem::new(entry, "skipped")));
+            let name = self.dns_srv.unwrap_or_else(|| key.default_dns_name());
+            Servers::Discovered { name, resolvers: chosen.addresses }
+        });
+        Some(Connection {
+            key,
+            servers,
+            protocol: self.protocol.unwrap_or_default(),
+            policy: self.policy.map(|(policy, _)| policy).unwrap_or_default(),
+            bind: self.bind,
+            breaker: self.breaker,
+            debug: self.debug,
+        })
+    }
+}
+
+fn read_policy(field: &Field) -> Result<Policy, Problem> {
+    type Named = fn(u32) -> Result<Policy, ratelimitly_proto::PolicyError>;
+    let kinds: [(_, Option<Named>); 3] = [
+        ("standard", Some(Policy::standard)),
+        ("single_round", Some(Policy::single_round)),
+        ("custom", None),
+    ];
+
+    let policy = match field.optional("kind", |kind| kind.choice(&kinds))?.unwrap_or(kinds[0].1) {
+        Some(named) => {
+            field.only(&["kind", "unit"])?;
+            named(
+                field.optional("unit", |unit| unit.duration())?.unwrap_or(Policy::DEFAULT_UNIT_MS),
+            )
+        }
+        None => {
+            field.only(&[
+                "kind",
+                "unit",
+                "replays",
+                "replay_gap",
+                "final_wait_units",
+                "completion_delivery",
+            ])?;
+            Policy::custom(
+                field.require("unit")?.duration()?,
+                field.require("replays")?.number(0..=u16::MAX)?,
+                field.require("replay_gap")?.parse(grammar::schedule)?,
+                field.require("final_wait_units")?.number(0..=u32::MAX)?,
+                field.require("completion_delivery")?.flag()?,
+            )
+        }
+    };
+    policy.map_err(|error| field.problem(error))
+}

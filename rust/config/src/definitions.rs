@@ -1,0 +1,154 @@
+//! Zones, trackers, guards and groups: named things that scopes refer to.
+
+use bstr::BString;
+use indexmap::{IndexMap, IndexSet};
+use ratelimitly_proto::{ApiKey, Protocol, Resource, TrackerSettings};
+
+use crate::grammar;
+use crate::model::{GuardDef, Invalid, MAX_NAME, Source, TrackerDef, Zone};
+use crate::problem::{Problem, quoted, suggestion};
+use crate::template::{Dynamic, Template, Variable};
+use crate::value::{Field, Value};
+
+#[derive(Default)]
+pub(crate) struct Definitions {
+    pub zones: Registry<Zone>,
+    pub trackers: Registry<TrackerDef>,
+    pub guards: Registry<GuardDef>,
+    pub groups: Registry<Vec<usize>>,
+    pub variables: IndexSet<Variable>,
+}
+
+/// The definitions of one kind, in order, each with the place where it was made.
+pub(crate) struct Registry<T>(pub IndexMap<BString, (T, String)>);
+
+pub(crate) const TRACKER_SETTINGS: [&str; 5] =
+    ["service", "ttl", "max_samples", "buffer_size", "min_sample_threshold"];
+
+impl Definitions {
+    pub fn zone(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
+        field.only(&["bucket", "rate", "cost", "local_rate", "invalid"])?;
+        let known = &mut self.variables;
+        let bucket = read_name(&field.require("bucket")?, known)?;
+        let rate = Dynamic::read(&field.require("rate")?, grammar::rate, known)?;
+        let cost = field.optional("cost", |cost| match cost.value {
+            Value::Text(_) => Dynamic::read(cost, grammar::cost, known),
+            _ => cost.number(1..=u16::MAX).map(Dynamic::Fixed),
+        })?;
+        let cost = cost.unwrap_or(Dynamic::Fixed(1));
+        let zone = Zone {
+            name: name.into(),
+            fixed: (|| Some(Resource::new(bucket.fixed()?, rate.fixed()?, cost.fixed()?)))(),
+            local_rate: field
+                .optional("local_rate", |rate| Dynamic::read(rate, grammar::rate, known))?,
+            invalid: field.optional("invalid", |invalid| invalid.choice(&Invalid::NAMES))?,
+            bucket,
+            rate,
+            cost,
+        };
+        self.zones.define(name, zone, field).map(drop)
+    }
+
+    pub fn tracker(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
+        if name == b"off" {
+            return Err(field.problem("the name \"off\" is reserved"));
+        }
+        field.only(&[&TRACKER_SETTINGS[..], &["source"]].concat())?;
+        let tracker = TrackerDef {
+            name: name.into(),
+            service: read_name(&field.require("service")?, &mut self.variables)?,
+            settings: read_tracker_settings(field)?,
+            source: field
+                .optional("source", |source| source.choice(&Source::NAMES))?
+                .unwrap_or_default(),
+            fixed: None,
+        };
+        self.trackers.define(name, tracker, field).map(drop)
+    }
+
+    pub fn guard(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
+        field.only(&["tracker", "threshold"])?;
+        let threshold = field.require("threshold")?;
+        threshold.refuse_bare_number()?;
+        let guard = GuardDef {
+            name: name.into(),
+            tracker: self.trackers.find("tracker", &field.require("tracker")?)?,
+            threshold_ms: Dynamic::read(&threshold, grammar::duration, &mut self.variables)?,
+        };
+        self.guards.define(name, guard, field).map(drop)
+    }
+
+    pub fn group(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
+        let zones: Vec<_> =
+            field.items()?.map(|zone| self.zones.find("zone", &zone)).collect::<Result<_, _>>()?;
+        if zones.is_empty() {
+            return Err(field.problem("needs at least one zone"));
+        }
+        self.groups.define(name, zones, field).map(drop)
+    }
+}
+
+impl<T> Registry<T> {
+    /// Returns the new definition's index.
+    pub fn define(&mut self, name: &[u8], definition: T, field: &Field) -> Result<usize, Problem> {
+        if name.is_empty() || name.contains(&b'=') {
+            return Err(field.problem("needs a name first, not empty and without \"=\""));
+        }
+        match self.0.get(name) {
+            Some((_, place)) => Err(field.problem(format!("is a duplicate of {place}"))),
+            None => Ok(self.0.insert_full(name.into(), (definition, field.to_string())).0),
+        }
+    }
+
+    /// The index of the definition that `reference` names.
+    pub fn find(&self, kind: &str, reference: &Field) -> Result<usize, Problem> {
+        let name = reference.nonempty()?;
+        self.0.get_index_of(name).ok_or_else(|| {
+            let hint = suggestion(name, self.0.keys());
+            reference.problem(format!("no {kind} {} is defined before this{hint}", quoted(name)))
+        })
+    }
+
+    pub fn into_vec(self) -> Vec<T> {
+        self.0.into_values().map(|(definition, _)| definition).collect()
+    }
+}
+
+impl<T> Default for Registry<T> {
+    fn default() -> Self {
+        Self(IndexMap::new())
+    }
+}
+
+/// Reads the settings as they are written; [`settle_buffer`] completes them.
+pub(crate) fn read_tracker_settings(field: &Field) -> Result<TrackerSettings, Problem> {
+    let count = |key, least| field.optional(key, |count| count.number(least..=u32::MAX));
+    Ok(TrackerSettings {
+        ttl_ms: field.optional("ttl", |ttl| ttl.duration())?.unwrap_or(30_000),
+        max_samples: count("max_samples", 1)?.unwrap_or(128),
+        buffer_size: count("buffer_size", 1)?,
+        min_samples: count("min_sample_threshold", 0)?.unwrap_or(8),
+    })
+}
+
+/// Protocol 1 always has a `buffer_size`, by default the key's quota; protocol 2 never has one.
+pub(crate) fn settle_buffer(
+    settings: &mut TrackerSettings,
+    protocol: Protocol,
+    key: Option<&ApiKey>,
+) -> Result<(), &'static str> {
+    match (protocol, settings.buffer_size) {
+        (Protocol::V1, None) => settings.buffer_size = key.map(|key| key.quotas.buffer_size),
+        (Protocol::V2, Some(_)) => {
+            return Err("buffer_size does not exist in protocol 2; remove it");
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// A bucket or a service.
+fn read_name(field: &Field, known: &mut IndexSet<Variable>) -> Result<Template, Problem> {
+    field.nonempty()?;
+    Template::read_within(field, MAX_NAME, known)
+}

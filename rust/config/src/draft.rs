@@ -1,0 +1,94 @@
+//! A configuration while it is being read, in either spelling.
+
+use std::path::Path;
+
+use ratelimitly_proto::Tracker;
+
+use crate::advice;
+use crate::connection::ConnectionDraft;
+use crate::definitions::{Definitions, Registry, settle_buffer};
+use crate::model::{Config, Fail};
+use crate::problem::Problem;
+use crate::scopes::{self, MAX_SCOPES, ScopeDraft};
+use crate::value::Field;
+
+#[derive(Default)]
+pub(crate) struct Draft {
+    pub connection: ConnectionDraft,
+    pub defined: Definitions,
+    pub scopes: Registry<ScopeDraft>,
+    top: ScopeDraft,
+    fail: Fail,
+}
+
+impl Draft {
+    /// The names that [`Self::set`] takes at the top level.
+    pub fn settings() -> impl Iterator<Item = &'static str> {
+        ConnectionDraft::SETTINGS.into_iter().chain(["fail"]).chain(ScopeDraft::OPTIONS)
+    }
+
+    /// Takes a setting of `scope`, or of the top level. A relative path starts at `folder`.
+    pub fn set(
+        &mut self,
+        scope: Option<usize>,
+        name: &str,
+        field: &Field,
+        folder: &Path,
+    ) -> Result<(), Problem> {
+        match scope {
+            Some(scope) => self.scopes.0[scope].0.set(name, field, &mut self.defined),
+            None if name == "fail" => field.choice(&Fail::NAMES).map(|fail| self.fail = fail),
+            None if ScopeDraft::OPTIONS.contains(&name) => {
+                self.top.set(name, field, &mut self.defined)
+            }
+            None => self.connection.set(name, field, folder),
+        }
+    }
+
+    /// Declares an empty scope and returns its index.
+    pub fn scope(&mut self, name: &[u8], field: &Field) -> Result<usize, Problem> {
+        if self.scopes.0.len() == MAX_SCOPES {
+            return Err(field.problem(format!("there may be at most {MAX_SCOPES} scopes")));
+        }
+        self.scopes.define(name, ScopeDraft::default(), field)
+    }
+
+    pub fn scope_mut(&mut self, scope: usize) -> &mut ScopeDraft {
+        &mut self.scopes.0[scope].0
+    }
+
+    pub fn add_rule(&mut self, scope: usize, rule: &Field) -> Result<(), Problem> {
+        self.scopes.0[scope].0.add_rule(rule, &self.defined)
+    }
+
+    /// Runs the checks that need the whole configuration.
+    pub fn finish(mut self) -> Result<Config, Problem> {
+        let scopes = scopes::resolve(&self.top, &self.scopes)?;
+        if let Some(user) =
+            scopes.iter().position(|scope| scope.items() > 0 || scope.report.is_some())
+        {
+            self.connection.check_usable(&self.scopes.0[user].1)?;
+        }
+
+        let (protocol, key) =
+            (self.connection.protocol.unwrap_or_default(), self.connection.key.as_ref());
+        for (tracker, place) in self.defined.trackers.0.values_mut() {
+            settle_buffer(&mut tracker.settings, protocol, key)
+                .map_err(|why| Problem::new(place, why))?;
+            tracker.fixed =
+                tracker.service.fixed().map(|service| Tracker::new(service, tracker.settings));
+        }
+
+        let mut warnings = advice::warnings(&self, &scopes);
+        Ok(Config {
+            connection: self.connection.finish(&mut warnings).map(Into::into),
+            fail: self.fail,
+            zones: self.defined.zones.into_vec(),
+            trackers: self.defined.trackers.into_vec(),
+            guards: self.defined.guards.into_vec(),
+            scopes,
+            variables: self.defined.variables,
+            warnings,
+        })
+    }
+}

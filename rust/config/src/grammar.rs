@@ -1,0 +1,109 @@
+//! The small grammars of values.
+
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use bstr::ByteSlice;
+use ratelimitly_proto::{Rate, Schedule};
+
+/// Parses bytes, or says what they should have been.
+pub(crate) type Grammar<T> = fn(&[u8]) -> Result<T, &'static str>;
+
+/// Digits and nothing else: no sign, no spaces.
+pub(crate) fn decimal<T: FromStr>(text: &[u8]) -> Option<T> {
+    text.iter().all(u8::is_ascii_digit).then(|| parse(text))?
+}
+
+pub(crate) fn rate(text: &[u8]) -> Result<Rate, &'static str> {
+    let read = || {
+        let (limit, period) = text.split_once_str("r/")?;
+        let (unit, count) = period.split_last()?;
+        let unit_ms = match unit {
+            b's' => SECOND,
+            b'm' => MINUTE,
+            b'h' => HOUR,
+            _ => return None,
+        };
+        let count: u32 = if count.is_empty() { 1 } else { decimal(count)? };
+        let limit = decimal(limit).filter(|&limit| limit > 0)?;
+        Some(Rate { limit, window_ms: count.max(1).checked_mul(unit_ms)? })
+    };
+    read().ok_or(
+        "a rate such as 100r/s, 5r/10m or 1000r/h (1 to 4294967295 requests, in at most 1193h)",
+    )
+}
+
+/// A duration in milliseconds, as nginx reads one.
+pub(crate) fn duration(text: &[u8]) -> Result<u32, &'static str> {
+    milliseconds(text)
+        .filter(|&ms| ms > 0)
+        .ok_or("a duration such as 250ms, 30s or 1m30s (from 1ms to 4294967295ms)")
+}
+
+pub(crate) fn cost(text: &[u8]) -> Result<u16, &'static str> {
+    decimal(text).filter(|&cost| cost > 0).ok_or("a whole number from 1 to 65535")
+}
+
+pub(crate) fn schedule(text: &[u8]) -> Result<Schedule, &'static str> {
+    let mut parts = text.split_str(":");
+    let kind = parts.next();
+    match (kind, parts.map(decimal).collect::<Option<Vec<u32>>>().as_deref()) {
+        (Some(b"fixed"), Some(&[units])) => Ok(Schedule::Fixed(units)),
+        (Some(b"linear"), Some(&[initial, step, max])) => {
+            Ok(Schedule::Linear { initial, step, max })
+        }
+        (Some(b"exponential"), Some(&[initial, factor, max])) => {
+            Ok(Schedule::Exponential { initial, factor, max })
+        }
+        _ => Err("fixed:UNITS, linear:INITIAL:STEP:MAX or exponential:INITIAL:FACTOR:MAX"),
+    }
+}
+
+pub(crate) fn ip(text: &[u8]) -> Result<IpAddr, &'static str> {
+    match text {
+        [b'[', inner @ .., b']'] => parse(inner).map(IpAddr::V6),
+        _ => parse(text),
+    }
+    .ok_or("an IPv4 or IPv6 address")
+}
+
+pub(crate) fn ip_and_port(text: &[u8]) -> Result<SocketAddr, &'static str> {
+    parse(text)
+        .filter(|address: &SocketAddr| address.port() != 0)
+        .ok_or("an IP address and a port, such as 127.0.0.1:8080 or [::1]:8080")
+}
+
+pub(crate) fn name_server(text: &[u8]) -> Result<SocketAddr, &'static str> {
+    ip_and_port(text)
+        .or_else(|_| ip(text).map(|ip| (ip, 53).into()))
+        .map_err(|_| "an IP address with an optional port, such as 127.0.0.1:5353 or [::1]")
+}
+
+const SECOND: u32 = 1000;
+const MINUTE: u32 = 60 * SECOND;
+const HOUR: u32 = 60 * MINUTE;
+const DAY: u32 = 24 * HOUR;
+
+fn parse<T: FromStr>(text: &[u8]) -> Option<T> {
+    text.to_str().ok()?.parse().ok()
+}
+
+fn milliseconds(mut text: &[u8]) -> Option<u32> {
+    const UNITS: [(&str, u32); 6] =
+        [("ms", 1), ("s", SECOND), ("m", MINUTE), ("h", HOUR), ("d", DAY), ("w", 7 * DAY)];
+    let (mut total, mut previous) = (0u32, u32::MAX);
+    while !text.is_empty() {
+        let (digits, rest) = text.split_at(text.iter().take_while(|b| b.is_ascii_digit()).count());
+        let (scale, rest) = match UNITS.iter().find(|(unit, _)| rest.starts_with_str(unit)) {
+            Some(&(unit, scale)) if scale < previous => (scale, &rest[unit.len()..]),
+            // A last number with no unit is seconds; spaces may trail it where seconds may stand.
+            None if rest.is_empty() => (SECOND, rest),
+            None if previous > SECOND && rest.iter().all(|&b| b == b' ') => (SECOND, rest),
+            _ => return None,
+        };
+        total = total.checked_add(decimal::<u32>(digits)?.checked_mul(scale)?)?;
+        previous = scale;
+        text = &rest[rest.iter().take_while(|&&b| b == b' ').count()..];
+    }
+    Some(total)
+}

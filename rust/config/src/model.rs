@@ -1,0 +1,163 @@
+//! A configuration that has passed every check. Definitions refer to each other by index.
+
+use std::sync::Arc;
+
+use bstr::BString;
+use indexmap::IndexSet;
+use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
+
+use crate::connection::Connection;
+use crate::problem::Problem;
+use crate::template::{Dynamic, Template, Variable};
+
+/// The most bytes in a bucket or a service.
+pub(crate) const MAX_NAME: usize = 1024;
+pub(crate) const MAX_LABEL: usize = 256;
+
+#[derive(Debug)]
+pub struct Config {
+    /// Absent only when there is no key, and so no scope has a rule or a report.
+    pub connection: Option<Arc<Connection>>,
+    pub fail: Fail,
+    pub zones: Vec<Zone>,
+    pub trackers: Vec<TrackerDef>,
+    pub guards: Vec<GuardDef>,
+    pub scopes: Vec<Scope>,
+    /// Every variable that a template uses. Its index here is its slot.
+    pub variables: IndexSet<Variable>,
+    pub warnings: Vec<Problem>,
+}
+
+/// What to do with a request that got no decision.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fail {
+    #[default]
+    Open,
+    Close,
+    Local,
+}
+
+/// What to do when a value renders unusable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Invalid {
+    #[default]
+    Fail,
+    Deny,
+    Skip,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Headers {
+    #[default]
+    Off,
+    Ietf,
+    Legacy,
+}
+
+/// What a tracker's samples measure.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Source {
+    #[default]
+    Request,
+    Upstream,
+}
+
+/// The HTTP status of each kind of refusal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub limited: u16,
+    pub shed: u16,
+    pub unavailable: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Zone {
+    pub name: BString,
+    pub bucket: Template,
+    pub rate: Dynamic<Rate>,
+    pub cost: Dynamic<u16>,
+    pub local_rate: Option<Dynamic<Rate>>,
+    pub invalid: Option<Invalid>,
+    /// The block, worked out once, if nothing in it varies.
+    pub fixed: Option<Resource>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TrackerDef {
+    pub name: BString,
+    pub service: Template,
+    pub settings: TrackerSettings,
+    pub source: Source,
+    /// The tracker, worked out once, if its service does not vary.
+    pub fixed: Option<Tracker>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GuardDef {
+    pub name: BString,
+    pub tracker: usize,
+    pub threshold_ms: Dynamic<u32>,
+}
+
+/// A scope, with all that it inherits filled in.
+///
+/// Its *items* are its zones and then its guards, numbered from 0 in that order.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    pub name: BString,
+    /// One entry for each occurrence, in rule and group order.
+    pub zones: Arc<[usize]>,
+    /// Distinct, in first-seen order.
+    pub guards: Arc<[usize]>,
+    pub label: Arc<Template>,
+    pub report: Option<usize>,
+    pub headers: Headers,
+    pub status: Status,
+    pub dry_run: bool,
+    pub invalid: Invalid,
+}
+
+impl Config {
+    /// The slots of the variables that deciding for `scope` reads.
+    pub fn slots(&self, scope: &Scope) -> IndexSet<usize> {
+        let zones = scope.zones.iter().map(|&zone| &self.zones[zone]).flat_map(|zone| {
+            let local_rate = zone.local_rate.as_ref().and_then(Dynamic::template);
+            [Some(&zone.bucket), zone.rate.template(), zone.cost.template(), local_rate]
+        });
+        let guards = scope.guards.iter().map(|&guard| &self.guards[guard]).flat_map(|guard| {
+            [Some(&self.trackers[guard.tracker].service), guard.threshold_ms.template()]
+        });
+        zones.chain(guards).flatten().chain([&*scope.label]).flat_map(Template::slots).collect()
+    }
+}
+
+impl Scope {
+    pub fn items(&self) -> usize {
+        self.zones.len() + self.guards.len()
+    }
+}
+
+impl Default for Status {
+    fn default() -> Self {
+        Self { limited: 429, shed: 429, unavailable: 429 }
+    }
+}
+
+impl Fail {
+    pub const NAMES: [(&str, Self); 3] =
+        [("open", Self::Open), ("close", Self::Close), ("local", Self::Local)];
+}
+
+impl Invalid {
+    pub const NAMES: [(&str, Self); 3] =
+        [("fail", Self::Fail), ("deny", Self::Deny), ("skip", Self::Skip)];
+}
+
+impl Headers {
+    pub const NAMES: [(&str, Self); 3] =
+        [("off", Self::Off), ("ietf", Self::Ietf), ("legacy", Self::Legacy)];
+}
+
+impl Source {
+    pub const NAMES: [(&str, Self); 2] = [("request", Self::Request), ("upstream", Self::Upstream)];
+}

@@ -1,0 +1,65 @@
+//! Errors and warnings: what was wrong and where, and never a key.
+
+use std::fmt::Display;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text}")]
+pub struct Problem {
+    text: String,
+    /// The shape is wrong (a type, an unknown or missing name) rather than a value.
+    pub misuse: bool,
+}
+
+impl Problem {
+    pub fn new(place: impl Display, message: impl Display) -> Self {
+        Self { text: redact(&format!("{place}: {message}")), misuse: false }
+    }
+}
+
+/// Hides whatever could be a key or part of one.
+///
+/// A slip such as a missing `;` can put a key wherever a message quotes its input, and the key
+/// may itself be mistyped, so this goes by looks: what follows a key's prefix, and any run of
+/// letters and digits longer than a name would be.
+pub fn redact(text: &str) -> String {
+    const SUSPECT_LENGTH: usize = 33;
+    let mut out = String::with_capacity(text.len());
+    for piece in text.split_inclusive(|c: char| !c.is_ascii_alphanumeric()) {
+        let word = piece.trim_end_matches(|c: char| !c.is_ascii_alphanumeric());
+        let lower = word.to_ascii_lowercase();
+        let prefixed = (out.ends_with("rl-") || out.ends_with("RL-"))
+            && (lower.starts_with("aes1") || lower.starts_with("cookie1"));
+        let mixed = word.contains(|c: char| c.is_ascii_digit());
+        out += if prefixed || (mixed && word.len() >= SUSPECT_LENGTH) { "<hidden>" } else { word };
+        out += &piece[word.len()..];
+    }
+    out
+}
+
+/// Users' bytes for a message: quoted, escaped and cut short.
+pub(crate) fn quoted(bytes: &[u8]) -> String {
+    const SHOWN: usize = 80;
+    // Redacted before the cut, which could otherwise leave a piece too short to recognise.
+    let mut text = redact(&bytes.escape_ascii().to_string());
+    if text.len() > SHOWN {
+        text.replace_range(SHOWN.., "...");
+    }
+    format!("\"{text}\"")
+}
+
+/// Ends a message about an unknown name with the nearest right one, if any is near.
+pub(crate) fn suggestion<T: AsRef<[u8]>>(
+    name: &[u8],
+    known: impl IntoIterator<Item = T>,
+) -> String {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(64)]).into_owned();
+    let name = text(name);
+    known
+        .into_iter()
+        .map(|known| (strsim::jaro_winkler(&name, &text(known.as_ref())), known))
+        .filter(|(similarity, _)| *similarity > 0.7)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map_or_else(String::new, |(_, known)| {
+            format!("; did you mean {}?", quoted(known.as_ref()))
+        })
+}

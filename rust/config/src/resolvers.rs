@@ -1,0 +1,116 @@
+//! Which name servers discovery asks.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use bstr::ByteSlice;
+
+use crate::grammar;
+use crate::problem::{Problem, quoted};
+use crate::value::Field;
+
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+const MAX_SYSTEM_ENTRIES: usize = 16;
+
+/// Name servers, and a warning for each entry that was passed over.
+#[derive(Debug, Default)]
+pub(crate) struct Resolvers {
+    pub addresses: Vec<SocketAddr>,
+    pub skipped: Vec<Problem>,
+}
+
+impl Resolvers {
+    /// Reads the arguments of nginx's `resolver`, whose host names we have no way to look up.
+    pub fn read(field: &Field) -> Result<Self, Problem> {
+        const OPTIONS: [&str; 4] = ["valid=", "ipv4=", "ipv6=", "status_zone="];
+        let mut resolvers = Self::default();
+        for item in field.items()? {
+            let text = item.text()?;
+            if !OPTIONS.iter().any(|option| text.starts_with_str(option)) {
+                resolvers.add(item.parse(grammar::name_server));
+            }
+        }
+        Ok(resolvers)
+    }
+
+    /// Like [`Self::read`], for our own setting, where every entry must be usable.
+    pub fn read_strictly(field: &Field) -> Result<Self, Problem> {
+        let resolvers = Self::read(field)?;
+        match resolvers.skipped.first() {
+            Some(problem) => Err(problem.clone()),
+            None if resolvers.addresses.is_empty() => {
+                Err(field.problem("needs at least one address"))
+            }
+            None => Ok(resolvers),
+        }
+    }
+
+    pub fn system() -> Self {
+        // A host without the file has no usable entry, which has its own rule.
+        Self::from_resolv_conf(&std::fs::read(RESOLV_CONF).unwrap_or_default())
+    }
+
+    fn from_resolv_conf(text: &[u8]) -> Self {
+        let entries = text.lines().enumerate().filter_map(|(index, line)| {
+            let uncommented = line.split(|b| b"#;".contains(b)).next()?;
+            let mut words = uncommented.fields_with(|c| c.is_ascii_whitespace());
+            (words.next()? == b"nameserver").then_some((index + 1, words.next()?))
+        });
+        let mut resolvers = Self::default();
+        for (line, entry) in entries.take(MAX_SYSTEM_ENTRIES) {
+            resolvers.add(grammar::ip(entry).map(|ip| (ip, 53).into()).map_err(|expected| {
+                let message = format!("nameserver {} is not {expected}", quoted(entry));
+                Problem::new(format_args!("{RESOLV_CONF}:{line}"), message)
+            }));
+        }
+        if resolvers.addresses.is_empty() {
+            resolvers.addresses.push((Ipv4Addr::LOCALHOST, 53).into());
+        }
+        resolvers
+    }
+
+    fn add(&mut self, entry: Result<SocketAddr, Problem>) {
+        match entry {
+            Ok(address) => self.addresses.push(address),
+            Err(problem) => self.skipped.push(problem),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> (Vec<String>, Vec<String>) {
+        let Resolvers { addresses, skipped } = Resolvers::from_resolv_conf(text.as_bytes());
+        (
+            addresses.iter().map(|a| a.to_string()).collect(),
+            skipped.iter().map(|p| p.to_string()).collect(),
+        )
+    }
+
+    #[test]
+    fn takes_both_families_in_file_order() {
+        let text =
+            "# nameserver 127.0.0.9\r\nsearch a\nnameserver\t::1 # six\r\n  nameserver 127.0.0.2";
+        assert_eq!(read(text), (vec!["[::1]:53".into(), "127.0.0.2:53".into()], vec![]));
+    }
+
+    #[test]
+    fn reads_only_the_first_sixteen_entries_usable_or_not() {
+        let good: String = (1..=20).map(|n| format!("nameserver 127.0.0.{n}\n")).collect();
+        let (addresses, skipped) = read(&format!("nameserver junk\n{good}"));
+        assert_eq!((addresses.len(), skipped.len()), (15, 1));
+        assert_eq!(addresses[14], "127.0.0.15:53");
+    }
+
+    #[test]
+    fn skips_a_scoped_address_with_a_warning_and_falls_back_to_loopback() {
+        let warning =
+            "/etc/resolv.conf:2: nameserver \"fe80::1%eth0\" is not an IPv4 or IPv6 address";
+        assert_eq!(
+            read("\nnameserver fe80::1%eth0\n"),
+            (vec!["127.0.0.1:53".into()], vec![warning.into()])
+        );
+        assert_eq!(read(""), (vec!["127.0.0.1:53".into()], vec![]));
+    }
+}

@@ -1,0 +1,187 @@
+//! nginx's complex values: text with variables, rendered for each request.
+
+use std::io::Write;
+use std::net::{IpAddr, Ipv6Addr};
+
+use indexmap::IndexSet;
+
+use crate::grammar::{self, Grammar};
+use crate::problem::{Problem, quoted};
+use crate::value::Field;
+
+/// Something that only nginx can evaluate.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Variable {
+    /// In lower case.
+    Named(String),
+    /// `$1` to `$9`.
+    Capture(u8),
+}
+
+/// One request's variables, by their index in [`crate::Config::variables`].
+pub trait Variables {
+    /// Appends the variable's bytes, or nothing if it has no value.
+    fn append(&mut self, slot: usize, out: &mut Vec<u8>);
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Template(Vec<Part>);
+
+/// A value that is parsed at load if it can be, and otherwise for each request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Dynamic<T> {
+    Fixed(T),
+    Rendered(Template),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Part {
+    Text(Vec<u8>),
+    Variable(usize),
+    /// `$ratelimitly_client`, made from the `$remote_addr` in this slot.
+    Client(usize),
+}
+
+impl Template {
+    /// The bytes, if there are no variables.
+    pub fn fixed(&self) -> Option<&[u8]> {
+        match &self.0[..] {
+            [] => Some(&[]),
+            [Part::Text(text)] => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().filter_map(|part| match part {
+            Part::Text(_) => None,
+            Part::Variable(slot) | Part::Client(slot) => Some(*slot),
+        })
+    }
+
+    /// The fewest bytes this can render to.
+    pub(crate) fn least_size(&self) -> usize {
+        self.0.iter().map(|part| if let Part::Text(text) = part { text.len() } else { 0 }).sum()
+    }
+
+    /// Replaces the contents of `out`. Returns whether every variable had some bytes.
+    pub(crate) fn render(&self, variables: &mut impl Variables, out: &mut Vec<u8>) -> bool {
+        out.clear();
+        let mut whole = true;
+        for part in &self.0 {
+            let start = out.len();
+            match part {
+                Part::Text(text) => out.extend_from_slice(text),
+                Part::Variable(slot) => variables.append(*slot, out),
+                Part::Client(slot) => {
+                    variables.append(*slot, out);
+                    generalize_address(out, start);
+                }
+            }
+            whole &= out.len() > start;
+        }
+        whole
+    }
+
+    pub(crate) fn read(field: &Field, known: &mut IndexSet<Variable>) -> Result<Self, Problem> {
+        let text = field.text()?;
+        Self::parse(text, known).map_err(|why| field.problem(format!("{} {why}", quoted(text))))
+    }
+
+    /// Like [`Self::read`], refusing fixed text of more than `limit` bytes.
+    pub(crate) fn read_within(
+        field: &Field,
+        limit: usize,
+        known: &mut IndexSet<Variable>,
+    ) -> Result<Self, Problem> {
+        let template = Self::read(field, known)?;
+        match template.fixed().map(<[u8]>::len) {
+            Some(size) if size > limit => {
+                Err(field.problem(format!("is {size} bytes; the limit is {limit}")))
+            }
+            _ => Ok(template),
+        }
+    }
+
+    fn parse(mut text: &[u8], known: &mut IndexSet<Variable>) -> Result<Self, &'static str> {
+        let mut slot = |variable| known.insert_full(variable).0;
+        let mut parts = Vec::new();
+        while !text.is_empty() {
+            let (part, rest) = match text {
+                [b'$', digit @ b'1'..=b'9', rest @ ..] => {
+                    (Part::Variable(slot(Variable::Capture(digit - b'0'))), rest)
+                }
+                [b'$', rest @ ..] => match split_name(rest)? {
+                    (name, rest) if name == "ratelimitly_client" => {
+                        (Part::Client(slot(Variable::Named("remote_addr".into()))), rest)
+                    }
+                    (name, rest) => (Part::Variable(slot(Variable::Named(name))), rest),
+                },
+                _ => {
+                    let (literal, rest) =
+                        text.split_at(text.iter().take_while(|&&b| b != b'$').count());
+                    (Part::Text(literal.to_vec()), rest)
+                }
+            };
+            parts.push(part);
+            text = rest;
+        }
+        Ok(Self(parts))
+    }
+}
+
+impl<T: Copy> Dynamic<T> {
+    pub fn fixed(&self) -> Option<T> {
+        match self {
+            Self::Fixed(value) => Some(*value),
+            Self::Rendered(_) => None,
+        }
+    }
+
+    pub(crate) fn template(&self) -> Option<&Template> {
+        match self {
+            Self::Fixed(_) => None,
+            Self::Rendered(template) => Some(template),
+        }
+    }
+
+    pub(crate) fn read(
+        field: &Field,
+        grammar: Grammar<T>,
+        known: &mut IndexSet<Variable>,
+    ) -> Result<Self, Problem> {
+        match Template::read(field, known)? {
+            template if template.fixed().is_none() => Ok(Self::Rendered(template)),
+            _ => field.parse(grammar).map(Self::Fixed),
+        }
+    }
+}
+
+/// Splits what follows a `$` into a variable's name and the rest.
+fn split_name(text: &[u8]) -> Result<(String, &[u8]), &'static str> {
+    let (braced, text) = text.strip_prefix(b"{").map_or((false, text), |inner| (true, inner));
+    let length = text.iter().take_while(|b| b.is_ascii_alphanumeric() || **b == b'_').count();
+    let (name, mut rest) = text.split_at(length);
+    if braced {
+        rest = rest.strip_prefix(b"}").ok_or("has a \"${\" without its \"}\"")?;
+    }
+    if name.is_empty() {
+        return Err("has a \"$\" without a variable name");
+    }
+    Ok((String::from_utf8_lossy(name).to_ascii_lowercase(), rest))
+}
+
+/// Rewrites an IPv6 address at `out[start..]` as its /64, or as the IPv4 address it maps.
+/// One subscriber holds a whole /64, and could otherwise take a fresh bucket for every request.
+fn generalize_address(out: &mut Vec<u8>, start: usize) {
+    let text = &out[start..];
+    let Some(Ok(IpAddr::V6(address))) = text.contains(&b':').then(|| grammar::ip(text)) else {
+        return;
+    };
+    out.truncate(start);
+    // Writing to a Vec cannot fail.
+    let _ = match address.to_ipv4_mapped() {
+        Some(address) => write!(out, "{address}"),
+        None => write!(out, "{}/64", Ipv6Addr::from_bits(address.to_bits() >> 64 << 64)),
+    };
+}
