@@ -40,6 +40,11 @@ impl RequestId {
         bytes[8] = bytes[8] & 0x3f | 0x80;
         Self(bytes)
     }
+
+    /// The ID that a datagram's header holds, whether or not the datagram is authentic.
+    pub fn of(datagram: &[u8]) -> Option<Self> {
+        Header::read(&mut Reader(datagram)).ok().map(|header| header.request_id)
+    }
 }
 
 impl Auth {
