@@ -1,0 +1,207 @@
+//! The host's side: queueing, flushing and collecting, for all of a process's clients.
+
+use std::io;
+use std::sync::Arc;
+
+use ratelimitly_config::Connection;
+use ratelimitly_proto::{Request, Sample};
+
+use crate::call::{Call, Failure};
+use crate::client::{Client, Shared};
+use crate::exchange::{Exchange, Now, Output, Supply};
+use crate::mailbox::{Mailbox, Notice};
+use crate::ports::Port;
+use crate::reactor::Reactor;
+use crate::task::Task;
+
+/// The most requests that may wait at once. Further ones fail without waiting.
+pub const MAX_PENDING: usize = 16_384;
+/// Spare calls beyond this are freed, so that a burst leaves little behind.
+const MAX_SPARE: usize = 1024;
+
+/// Holds no thread and no socket until something is flushed or a doorbell is installed.
+#[derive(Default)]
+pub struct Hub {
+    mailbox: Arc<Mailbox>,
+    reactor: Option<Reactor>,
+    queue: Vec<Queued>,
+    output: Output<Port>,
+    #[allow(clippy::vec_box, reason = "a call changes hands several times")]
+    spare: Vec<Box<Call>>,
+    pending: usize,
+}
+
+struct Queued {
+    client: Arc<Shared>,
+    /// Sorting by this puts datagrams of one size together, and keeps their order.
+    order: (usize, usize),
+    job: Job,
+}
+
+enum Job {
+    Call(Box<Call>),
+    Report(Sample),
+}
+
+impl Hub {
+    /// A call to fill in. Its fields hold whatever they held last.
+    pub fn new_call(&mut self) -> Box<Call> {
+        self.spare.pop().unwrap_or_default()
+    }
+
+    /// Takes back a call that will not be submitted.
+    pub fn recycle(&mut self, call: Box<Call>) {
+        if self.spare.len() < MAX_SPARE {
+            self.spare.push(call);
+        }
+    }
+
+    /// Queues a call for the next [`Self::flush`]. Unless this fails, the call comes back exactly
+    /// once from [`Self::collect`], whether or not anyone still wants it.
+    pub fn submit(&mut self, client: &Client, call: Box<Call>) -> Result<(), Failure> {
+        let size = call.request.size();
+        if let Some(failure) = self.refusal(&client.0.connection, &call.request, size) {
+            self.recycle(call);
+            return Err(failure);
+        }
+        self.pending += 1;
+        self.enqueue(client, size, Job::Call(call));
+        Ok(())
+    }
+
+    /// Queues a report for the next [`Self::flush`].
+    pub fn report(&mut self, client: &Client, sample: Sample) {
+        self.enqueue(client, 0, Job::Report(sample));
+        // A host that reports in a loop without yielding must not grow the queue for ever.
+        if self.queue.len() > 2 * MAX_PENDING {
+            self.flush();
+        }
+    }
+
+    /// Starts a client's socket and discovery ahead of its first request.
+    pub fn start(&mut self, client: &Client) {
+        self.with_exchange(&client.0, |_, _, _| {});
+    }
+
+    /// Sends all that is queued. Calls that fail here ring no bell, so collect afterwards.
+    pub fn flush(&mut self) {
+        let mut queue = std::mem::take(&mut self.queue);
+        queue.sort_unstable_by_key(|queued| (Arc::as_ptr(&queued.client), queued.order));
+        let mut jobs = queue.drain(..).peekable();
+        while let Some(client) = jobs.peek().map(|queued| queued.client.clone()) {
+            self.with_exchange(&client, |exchange, now, output| {
+                // One batch at a time, so that our thread is not kept from the replies for long.
+                let batch = std::iter::from_fn(|| {
+                    jobs.next_if(|queued| Arc::ptr_eq(&queued.client, &client))
+                });
+                for queued in batch.take(64) {
+                    match queued.job {
+                        Job::Call(call) => exchange.submit(call, now, output),
+                        Job::Report(sample) => exchange.report(sample, now, output),
+                    }
+                }
+            });
+        }
+        drop(jobs);
+        self.queue = queue;
+    }
+
+    /// Shows `visit` each finished call. Returns whether the host has chores: see [`Self::take_notices`].
+    pub fn collect(&mut self, mut visit: impl FnMut(&Call)) -> bool {
+        let chores = self.mailbox.collect(&mut self.output.finished);
+        self.pending -= self.output.finished.len();
+        for call in self.output.finished.drain(..) {
+            visit(&call);
+            if self.spare.len() < MAX_SPARE {
+                self.spare.push(call);
+            }
+        }
+        chores || !self.output.notices.is_empty()
+    }
+
+    /// Chores come with every notice and four times a second.
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        let mut notices = self.mailbox.take_notices();
+        notices.append(&mut self.output.notices);
+        notices
+    }
+
+    /// Starts the thread if need be and makes a new doorbell. Returns a loopback port and a
+    /// password: whichever socket sends the one to the other is rung from then on.
+    pub fn install_doorbell(&mut self) -> io::Result<(u16, String)> {
+        self.reactor()?;
+        self.mailbox.install_bell()
+    }
+
+    /// Whether the thread is there to ring the doorbell.
+    pub fn is_running(&self) -> bool {
+        self.reactor.as_ref().is_some_and(Reactor::is_running)
+    }
+
+    fn refusal(&self, connection: &Connection, request: &Request, size: usize) -> Option<Failure> {
+        let (quotas, blocks) = (&connection.key.quotas, &request.blocks);
+        if size > connection.key.auth.max_pdu() {
+            Some(Failure::TooLarge)
+        } else if !blocks
+            .resources
+            .iter()
+            .all(|resource| quotas.allows_window(resource.rate.window_ms))
+            || !blocks
+                .guards
+                .iter()
+                .all(|guard| quotas.allows_buffer(guard.tracker.settings.buffer_size))
+        {
+            Some(Failure::OverQuota)
+        } else {
+            (self.pending >= MAX_PENDING).then_some(Failure::Overload)
+        }
+    }
+
+    fn enqueue(&mut self, client: &Client, size: usize, job: Job) {
+        self.queue.push(Queued { client: client.0.clone(), order: (size, self.queue.len()), job });
+    }
+
+    /// Runs `work` under the client's lock, then sends what it made and sees that a task follows it up.
+    fn with_exchange(
+        &mut self,
+        client: &Arc<Shared>,
+        work: impl FnOnce(&mut Exchange<Port>, Now, &mut Output<Port>),
+    ) {
+        let now = Now::read();
+        let mut state = client.lock();
+        let start = state.startable.take_if(|at| *at <= now.instant).is_some();
+        if start {
+            state.exchange.set_port(Supply::Awaited, now, &mut self.output);
+        }
+        work(&mut state.exchange, now, &mut self.output);
+        let deadline = state.exchange.next_deadline();
+        let wake =
+            deadline.is_some_and(|deadline| state.alarm.is_none_or(|alarm| deadline < alarm));
+        if wake {
+            state.alarm = deadline;
+        }
+        drop(state);
+
+        client.transmit(&mut self.output);
+        if start {
+            let task = Task::new(client.clone(), self.mailbox.clone());
+            match self.reactor() {
+                Ok(reactor) => drop(reactor.handle.spawn(task.run())),
+                Err(error) => {
+                    let text = format!("cannot start the client's thread: {error}");
+                    self.output.notices.push(Notice::Problem { cause: "thread", text });
+                }
+            }
+        } else if wake {
+            client.wake.notify_one();
+        }
+    }
+
+    fn reactor(&mut self) -> io::Result<&Reactor> {
+        let reactor = match self.reactor.take().filter(Reactor::is_running) {
+            Some(running) => running,
+            None => Reactor::start(self.mailbox.clone())?,
+        };
+        Ok(self.reactor.insert(reactor))
+    }
+}

@@ -1,0 +1,145 @@
+//! What our thread has for the host, and the doorbell that says so.
+//!
+//! The doorbell is a loopback datagram with no meaning: the host looks in the mailbox whatever
+//! woke it, so a stray or lost ring can delay an outcome but never make one.
+
+use std::io;
+use std::net::{Ipv4Addr, UdpSocket};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use ratelimitly_proto::Protocol;
+
+use crate::call::Call;
+use crate::exchange::Output;
+use crate::lock;
+
+/// More than this between two visits of the host are dropped.
+const MAX_NOTICES: usize = 1024;
+
+/// Something for the host's log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Problem { cause: &'static str, text: String },
+    Recovered { cause: &'static str },
+    Debug(String),
+}
+
+#[derive(Default)]
+pub(crate) struct Mailbox(Mutex<Contents>);
+
+#[derive(Default)]
+struct Contents {
+    #[allow(clippy::vec_box, reason = "a call changes hands several times")]
+    finished: Vec<Box<Call>>,
+    notices: Vec<Notice>,
+    /// A heartbeat or a notice awaits the host.
+    chores: bool,
+    /// The bell has rung since the host's last visit, so one ring serves many outcomes.
+    rung: bool,
+    bell: Option<Arc<Bell>>,
+}
+
+struct Bell {
+    socket: UdpSocket,
+    password: String,
+    connected: OnceLock<()>,
+}
+
+impl Notice {
+    pub(crate) fn wrong_protocol(protocol: Protocol) -> Self {
+        let text = format!(
+            "requests with guards get no usable reply while plain ones succeed; the likely cause is \
+             protocol, which is {} here: check it with `ratelimitly doctor`",
+            protocol as u8
+        );
+        Self::Problem { cause: "protocol", text }
+    }
+}
+
+impl Mailbox {
+    /// Makes a new doorbell. The host sends the password to the port, from the socket it will listen on.
+    pub fn install_bell(&self) -> io::Result<(u16, String)> {
+        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        socket.set_nonblocking(true)?;
+        let port = socket.local_addr()?.port();
+        let password = format!("{:032x}", rand::make_rng::<StdRng>().random::<u128>());
+        let bell = Bell { socket, password: password.clone(), connected: OnceLock::new() };
+        lock(&self.0).bell = Some(Arc::new(bell));
+        Ok((port, password))
+    }
+
+    /// Moves in the finished calls and notices of `output`, and rings if the host does not know yet.
+    pub fn deliver<P>(&self, output: &mut Output<P>) {
+        if output.finished.is_empty() && output.notices.is_empty() {
+            return;
+        }
+        self.update(|contents| {
+            contents.finished.append(&mut output.finished);
+            contents.chores |= !output.notices.is_empty();
+            let room = MAX_NOTICES - contents.notices.len();
+            contents.notices.extend(output.notices.drain(..).take(room));
+            !contents.rung
+        });
+    }
+
+    /// Asks the host to do its chores. It always rings, which makes up for a lost ring.
+    pub fn beat(&self) {
+        self.update(|contents| {
+            contents.chores = true;
+            true
+        });
+    }
+
+    /// Moves the finished calls out. Returns whether there are chores, which stay due until
+    /// [`Self::take_notices`].
+    #[allow(clippy::vec_box, reason = "a call changes hands several times")]
+    pub fn collect(&self, finished: &mut Vec<Box<Call>>) -> bool {
+        let mut contents = lock(&self.0);
+        finished.append(&mut contents.finished);
+        contents.rung = false;
+        contents.chores
+    }
+
+    pub fn take_notices(&self) -> Vec<Notice> {
+        let mut contents = lock(&self.0);
+        contents.chores = false;
+        std::mem::take(&mut contents.notices)
+    }
+
+    /// Rings, outside the lock, if `change` returns `true`.
+    fn update(&self, change: impl FnOnce(&mut Contents) -> bool) {
+        let mut contents = lock(&self.0);
+        if change(&mut contents) {
+            contents.rung = true;
+            let bell = contents.bell.clone();
+            drop(contents);
+            bell.inspect(|bell| bell.ring());
+        }
+    }
+}
+
+impl Bell {
+    fn ring(&self) {
+        if self.connected.get().is_some() || self.find_listener() {
+            // The next heartbeat makes up for a failure.
+            let _ = self.socket.send(b"!");
+        }
+    }
+
+    /// Connects to whoever sent the password. From then on the kernel drops everyone else.
+    fn find_listener(&self) -> bool {
+        const MAX_STRANGERS: usize = 1024;
+        let mut greeting = [0; 64];
+        for _ in 0..MAX_STRANGERS {
+            let Ok((size, sender)) = self.socket.recv_from(&mut greeting) else { break };
+            if greeting[..size] == *self.password.as_bytes() && self.socket.connect(sender).is_ok()
+            {
+                self.connected.get_or_init(|| ());
+                return true;
+            }
+        }
+        false
+    }
+}

@@ -1,0 +1,80 @@
+//! The servers that a request goes to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ratelimitly_proto::MAX_SERVERS;
+
+const MAX_ADDRESSES: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Server {
+    /// `None` for the `server` setting, which takes a reply under any ID.
+    pub id: Option<u64>,
+    pub addresses: Vec<SocketAddr>,
+}
+
+/// Oldest first, so that a server's index is its rank. The order of DNS answers leaves no trace.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServerList(Arc<[Server]>);
+
+impl ServerList {
+    pub fn fixed(address: SocketAddr) -> Self {
+        Self([Server { id: None, addresses: vec![address] }].into())
+    }
+
+    /// Reads what `Display` wrote, passing over anything else.
+    pub fn parse(text: &str) -> Self {
+        let endpoint = |word: &str| {
+            let (id, address) = word.split_once('=')?;
+            Some((id.parse().ok()?, address.parse().ok()?))
+        };
+        text.split(' ').filter_map(endpoint).collect()
+    }
+
+    pub(crate) fn rank(&self, id: u64) -> Option<usize> {
+        self.iter().position(|server| server.id.is_none_or(|own| own == id))
+    }
+}
+
+impl FromIterator<(u64, SocketAddr)> for ServerList {
+    fn from_iter<I: IntoIterator<Item = (u64, SocketAddr)>>(endpoints: I) -> Self {
+        let mut by_id = BTreeMap::<_, BTreeSet<_>>::new();
+        for (id, address) in endpoints {
+            by_id.entry(id).or_default().insert(address);
+        }
+        let servers = by_id.into_iter().take(MAX_SERVERS).map(|(id, addresses)| Server {
+            id: Some(id),
+            addresses: addresses.into_iter().take(MAX_ADDRESSES).collect(),
+        });
+        Self(servers.collect())
+    }
+}
+
+impl std::ops::Deref for ServerList {
+    type Target = [Server];
+
+    fn deref(&self) -> &[Server] {
+        &self.0
+    }
+}
+
+/// `ID=ADDRESS` for each address, with spaces between. Workers of different versions pass this
+/// to each other across a reload.
+impl fmt::Display for ServerList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut separator = "";
+        for server in self.iter() {
+            for address in &server.addresses {
+                match server.id {
+                    Some(id) => write!(f, "{separator}{id}={address}")?,
+                    None => write!(f, "{separator}{address}")?,
+                }
+                separator = " ";
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,240 @@
+//! A client's work on our thread: receiving, deadlines, ports and DNS.
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::ops::ControlFlow;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ratelimitly_config::{Servers, redact};
+use ratelimitly_udp::{Inbox, RecvMeta};
+use tokio::time::sleep;
+
+use crate::backoff::Backoff;
+use crate::client::Shared;
+use crate::discovery::Discovery;
+use crate::exchange::{Now, Output, Supply};
+use crate::mailbox::{Mailbox, Notice};
+use crate::ports::{Port, Ports};
+
+/// Reads of one port in one turn. Past this, a flood must let deadlines and other clients have theirs.
+const READS_PER_TURN: usize = 256;
+
+thread_local! {
+    /// One for all clients.
+    static INBOX: RefCell<Inbox> = RefCell::default();
+}
+
+/// However the task ends (closed, panicked, or never run), dropping it fails the client's
+/// requests and lets the host start another.
+pub(crate) struct Task {
+    client: Arc<Shared>,
+    mailbox: Arc<Mailbox>,
+    started: Instant,
+    /// The client was closed and had nothing left to do.
+    retired: bool,
+}
+
+/// The ports, and when one may next be opened after a failure.
+#[derive(Default)]
+struct Binding {
+    ports: Ports,
+    retry: Option<Instant>,
+    backoff: Backoff,
+}
+
+impl Task {
+    pub fn new(client: Arc<Shared>, mailbox: Arc<Mailbox>) -> Self {
+        Self { client, mailbox, started: Instant::now(), retired: false }
+    }
+
+    pub async fn run(mut self) {
+        tokio::select! {
+            biased;
+            () = self.serve() => {}
+            never = self.discover() => match never {},
+        }
+        self.retired = true;
+    }
+
+    async fn serve(&self) {
+        let (mut binding, mut output) = (Binding::default(), Output::default());
+        let mut timer = pin!(sleep(Duration::ZERO));
+        let mut woken = pin!(self.client.wake.notified());
+        loop {
+            // Every port is read before any deadline is judged, whatever woke us: after a stall,
+            // a reply that came in time must not lose to the timer.
+            let flooded = self.receive(&binding.ports, &mut output);
+            let turn = self.turn(&mut binding, &mut output);
+            self.emit(&mut output);
+            let ControlFlow::Continue(alarm) = turn else { return };
+
+            binding.ports.close_unused();
+            if let Some(alarm) = alarm.filter(|&alarm| alarm != timer.deadline().into_std()) {
+                timer.as_mut().reset(alarm.into());
+            }
+            tokio::select! {
+                biased;
+                () = binding.ports.readable() => {}
+                () = &mut woken => woken.set(self.client.wake.notified()),
+                () = &mut timer, if alarm.is_some() => {}
+                () = tokio::task::yield_now(), if flooded => {}
+            }
+        }
+    }
+
+    /// Does what is due. Continues with the time to wake unasked, or breaks if the client is done.
+    fn turn(
+        &self,
+        binding: &mut Binding,
+        output: &mut Output<Port>,
+    ) -> ControlFlow<(), Option<Instant>> {
+        let now = Now::read();
+        let mut state = self.client.lock();
+        state.exchange.handle_timeout(now, output);
+        if state.exchange.wants_new_port() || binding.ports.is_empty() {
+            drop(state);
+            self.rebind(binding, now, output);
+            state = self.client.lock();
+        }
+        if state.closed && state.exchange.is_idle() {
+            state.exchange.abandon(now, output);
+            state.startable = Some(now.instant);
+            return ControlFlow::Break(());
+        }
+        // An alarm that is no longer needed is left to go off. Under steady load it is then always
+        // earlier than a new request's deadline, and the host never has to wake us.
+        let standing = state.alarm.filter(|&alarm| alarm > now.instant);
+        state.alarm =
+            [standing, state.exchange.next_deadline(), binding.retry].into_iter().flatten().min();
+        ControlFlow::Continue(state.alarm)
+    }
+
+    /// Returns whether it left datagrams unread.
+    fn receive(&self, ports: &Ports, output: &mut Output<Port>) -> bool {
+        INBOX.with_borrow_mut(|inbox| {
+            let mut read = |port| {
+                let more = inbox.fill(port);
+                let now = Now::read();
+                let exchange = &mut self.client.lock().exchange;
+                for (meta, datagram) in inbox.datagrams() {
+                    exchange.handle_datagram(datagram, arrival(meta, now), now, output);
+                }
+                more
+            };
+            ports.iter().filter(|&port| (0..READS_PER_TURN).all(|_| read(port))).count() > 0
+        })
+    }
+
+    /// Opens the first port, or the next one when a server has asked for it.
+    fn rebind(&self, binding: &mut Binding, now: Now, output: &mut Output<Port>) {
+        binding.ports.close_unused();
+        binding.retry = binding.retry.filter(|&retry| retry > now.instant);
+        if binding.retry.is_some() || binding.ports.is_full() {
+            return;
+        }
+        match binding.ports.open(&self.client.connection) {
+            Ok(port) => {
+                let exchange = &mut self.client.lock().exchange;
+                exchange.debug(output, || format!("sending from {}", port.local_addr()));
+                exchange.set_port(Supply::Ready(port), now, output);
+                output
+                    .notices
+                    .extend(binding.backoff.reset().then_some(Notice::Recovered { cause: "bind" }));
+            }
+            Err(error) => {
+                // With an old port still open, requests go on using it.
+                if binding.ports.is_empty() {
+                    self.client.lock().exchange.set_port(Supply::Missing, now, output);
+                }
+                let on = self
+                    .client
+                    .connection
+                    .bind
+                    .map_or_else(String::new, |ip| format!(" to bind {ip}"));
+                let text = format!("cannot open a socket{on}: {error}");
+                output.notices.push(Notice::Problem { cause: "bind", text });
+                binding.retry = Some(now.instant + binding.backoff.next());
+            }
+        }
+    }
+
+    async fn discover(&self) -> Infallible {
+        let Servers::Discovered { name, resolvers } = &self.client.connection.servers else {
+            return std::future::pending().await;
+        };
+        let discovery = Discovery::new(name, resolvers);
+        let (mut backoff, mut output) = (Backoff::default(), Output::default());
+        loop {
+            let known = self.client.lock().exchange.servers();
+            let found = match &discovery {
+                Ok(discovery) => discovery.look_up(&known).await,
+                Err(error) => Err(error.clone()),
+            };
+            let (servers, refresh) = match found {
+                Ok(found) if found.unresolved.is_empty() => (found.servers, Ok(found.refresh)),
+                Ok(found) => {
+                    (found.servers, Err(format!("no address for {}", found.unresolved.join(", "))))
+                }
+                Err(error) => (known.clone(), Err(error)),
+            };
+            {
+                let exchange = &mut self.client.lock().exchange;
+                if servers.is_empty() {
+                    exchange.set_servers(Supply::Missing, Now::read(), &mut output);
+                } else if servers != known {
+                    exchange.debug(&mut output, || format!("DNS gave the servers {servers}"));
+                    exchange.set_servers(Supply::Ready(servers.clone()), Now::read(), &mut output);
+                }
+            }
+            let pause = match refresh {
+                Ok(refresh) => {
+                    output
+                        .notices
+                        .extend(backoff.reset().then_some(Notice::Recovered { cause: "dns" }));
+                    refresh
+                }
+                Err(error) => {
+                    let text = redact(&format!("{error}; {} servers are known", servers.len()));
+                    output.notices.push(Notice::Problem { cause: "dns", text });
+                    backoff.next()
+                }
+            };
+            self.emit(&mut output);
+            // Parked requests may be in flight now, and the host has new servers to publish.
+            self.client.wake.notify_one();
+            self.mailbox.beat();
+            sleep(pause).await;
+        }
+    }
+
+    fn emit(&self, output: &mut Output<Port>) {
+        self.client.transmit(output);
+        self.mailbox.deliver(output);
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        if self.retired {
+            return;
+        }
+        let (now, mut output) = (Now::read(), Output::default());
+        let mut state = self.client.lock();
+        state.exchange.abandon(now, &mut output);
+        if now.instant - self.started > Backoff::LONGEST {
+            state.restarts.reset();
+        }
+        state.startable = Some(now.instant + state.restarts.next());
+        drop(state);
+        self.mailbox.deliver(&mut output);
+    }
+}
+
+/// When the kernel received a datagram. Its stamp is on the wall clock, so only the age is used:
+/// a step of that clock can misjudge the few datagrams then in the buffer, and no deadline.
+fn arrival(meta: &RecvMeta, now: Now) -> Instant {
+    let age = meta.timestamp.map(|stamp| Duration::from_millis(now.unix_ms).saturating_sub(stamp));
+    age.and_then(|age| now.instant.checked_sub(age)).unwrap_or(now.instant)
+}
