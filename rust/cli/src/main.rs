@@ -1,1 +1,73 @@
-fn main() {}
+//! The `ratelimitly` command. It exits with 0 when all is fine, 1 when the thing examined is
+//! wrong, and 2 on wrong usage.
+
+mod check;
+mod keys;
+mod serve;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use ratelimitly_config::redact;
+use ratelimitly_proto::Protocol;
+
+/// Keys, checks and a local server for lua-resty-ratelimitly.
+///
+/// Keys come from --key-file or RATELIMITLY_AUTH_KEY, never from an argument.
+#[derive(Parser)]
+#[command(name = "ratelimitly", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a new key for the local server
+    Keygen(keys::Keygen),
+    /// Describe a key, without its secret
+    Key(keys::KeySource),
+    /// Run the single-host decision server
+    Serve(serve::Serve),
+    /// Check a directive file or a whole rl-nginx nginx.conf
+    Check(check::Check),
+}
+
+/// A mistake in how the command was called, found after its arguments were parsed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(&'static str);
+
+fn main() -> ExitCode {
+    let command = match Arguments::try_parse() {
+        Ok(arguments) => arguments.command,
+        // clap quotes a stray argument, which may be a key.
+        Err(error) if error.use_stderr() => {
+            eprint!("{}", redact(&error.to_string()));
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
+    let result = match command {
+        Command::Keygen(keygen) => keygen.run(),
+        Command::Key(source) => keys::describe(&source),
+        Command::Serve(serve) => serve.run(),
+        Command::Check(check) => check.run(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", redact(&format!("{error:#}")));
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+/// Parses the value of `--protocol`.
+fn protocol(text: &str) -> Result<Protocol, &'static str> {
+    match text {
+        "1" => Ok(Protocol::V1),
+        "2" => Ok(Protocol::V2),
+        _ => Err("must be 1 or 2"),
+    }
+}

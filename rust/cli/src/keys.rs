@@ -1,0 +1,81 @@
+//! `keygen` and `key`, and where every command gets its key.
+
+use std::io::{Write, stdout};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use rand::RngExt;
+use rand::rngs::StdRng;
+use ratelimitly_config::read_key_file;
+use ratelimitly_proto::{ApiKey, Auth};
+use zeroize::Zeroizing;
+
+use crate::Usage;
+
+const KEY_VARIABLE: &str = "RATELIMITLY_AUTH_KEY";
+
+#[derive(Args)]
+pub struct KeySource {
+    /// Read the key from this file instead of RATELIMITLY_AUTH_KEY
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Keygen {
+    /// How datagrams are authenticated
+    #[arg(long, value_enum, default_value_t = Kind::Aes)]
+    auth: Kind,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    /// Encrypted with AES-256-GCM
+    Aes,
+    /// The secret travels in clear
+    Cookie,
+}
+
+impl KeySource {
+    pub fn read(&self) -> Result<ApiKey> {
+        if let Some(path) = &self.key_file {
+            return Ok(read_key_file(path)?);
+        }
+        let text = std::env::var_os(KEY_VARIABLE)
+            .ok_or(Usage("give --key-file or set RATELIMITLY_AUTH_KEY"))?;
+        ApiKey::parse(Zeroizing::new(text.into_vec()).trim_ascii()).context(KEY_VARIABLE)
+    }
+}
+
+impl Keygen {
+    pub fn run(&self) -> Result<()> {
+        let auth = match self.auth {
+            Kind::Aes => Auth::Aes,
+            Kind::Cookie => Auth::Cookie,
+        };
+        let mut rng: StdRng = rand::make_rng();
+        let key = ApiKey::spell_local(auth, rng.random(), &Zeroizing::new(rng.random()));
+        Ok(writeln!(stdout(), "{}", *key)?)
+    }
+}
+
+pub fn describe(source: &KeySource) -> Result<()> {
+    let key = source.read()?;
+    let quotas = key.quotas;
+    let cap = |ms: Option<u64>| ms.map_or("unlimited".into(), |ms| ms.to_string());
+    let facts = [
+        ("auth", key.auth.name().into()),
+        ("format", key.format.to_string()),
+        ("key_id", key.id.to_string()),
+        ("dns_srv", key.default_dns_name()),
+        ("rate_buckets_max", quotas.buckets.to_string()),
+        ("latency_services_max", quotas.services.to_string()),
+        ("metrics_labels_max", quotas.labels.to_string()),
+        ("latency_buffer_size_max", quotas.buffer_size.to_string()),
+        ("dedup_ttl_ms_max", cap(quotas.horizon_ms.map(u64::from))),
+        ("rate_window_size_ms_max", cap(quotas.window_ms)),
+    ];
+    Ok(facts.iter().try_for_each(|(name, value)| writeln!(stdout(), "{name:<24} {value}"))?)
+}
