@@ -1,0 +1,137 @@
+-- Counters in the shared dict, where they add up across workers and outlive a reload, and their
+-- Prometheus text. A counter's key is its series.
+
+local native = require("resty.ratelimitly.native")
+
+local dict = ngx.shared.ratelimitly
+
+local REQUESTS = "ratelimitly_requests_total"
+local DURATION = "ratelimitly_decision_duration_seconds"
+local BOUNDS = native.duration_bounds_us
+
+---@type table<string, string>
+local FAILURES = {}
+---@type string[]
+local FAILURE_SERIES = {}
+for i, cause in ipairs(native.failures) do
+    FAILURES[cause] = ('ratelimitly_failures_total{cause="%s"}'):format(cause)
+    FAILURE_SERIES[i] = FAILURES[cause]
+end
+
+-- The series of each counter that the core keeps.
+local CORE = {
+    replays = "ratelimitly_replays_total",
+    dropped_invalid = 'ratelimitly_dropped_datagrams_total{reason="invalid"}',
+    dropped_unexpected = 'ratelimitly_dropped_datagrams_total{reason="unexpected"}',
+    reports_sent = 'ratelimitly_reports_total{result="sent"}',
+    reports_dropped = 'ratelimitly_reports_total{result="dropped"}',
+    duration_sum_us = "duration:sum",
+}
+
+local _M = {}
+
+---@param key string
+---@param amount number
+local function add(key, amount)
+    if amount > 0 then
+        dict:incr(key, amount, 0)
+    end
+end
+
+---@param key string
+---@return number
+local function get(key)
+    return tonumber((dict:get(key))) or 0
+end
+
+---@param scope ratelimitly.Scope
+---@param outcome ratelimitly.Outcome
+function _M.count(scope, outcome)
+    local name = outcome.name
+    if name == "-" then
+        return
+    elseif not scope.series[name] then
+        local label = scope.utf8_name:gsub('[\\"\n]', { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" })
+        scope.series[name] = ('%s{scope="%s",outcome="%s"}'):format(REQUESTS, label, name)
+    end
+    add(scope.series[name], 1)
+end
+
+---@param cause string
+function _M.count_failure(cause)
+    add(FAILURES[cause], 1)
+end
+
+---@param health ratelimitly.core.Health with what the core has counted since it was last asked
+function _M.add(health)
+    for field, key in pairs(CORE) do
+        add(key, health[field])
+    end
+    for i, count in ipairs(health.durations) do
+        add("duration:" .. (BOUNDS[i] or "more"), count)
+    end
+end
+
+---@param workers ratelimitly.WorkerHealth[]
+---@return string
+function _M.text(workers)
+    local lines = {}
+
+    ---@param name string
+    ---@param kind string
+    ---@param help string
+    local function family(name, kind, help)
+        table.insert(lines, ("# HELP %s %s\n# TYPE %s %s\n"):format(name, help, name, kind))
+    end
+
+    ---@param series string
+    ---@param value number
+    local function sample(series, value)
+        table.insert(lines, ("%s %.16g\n"):format(series, value))
+    end
+
+    ---@param name string
+    ---@param help string
+    ---@param keys string[] of which the family's are picked
+    local function counter(name, help, keys)
+        family(name, "counter", help)
+        for _, key in ipairs(keys) do
+            if key:sub(1, #name) == name then
+                sample(key, get(key))
+            end
+        end
+    end
+
+    local stored = dict:get_keys(0)
+    table.sort(stored)
+    counter(REQUESTS, "Requests evaluated, by scope and outcome.", stored)
+    counter("ratelimitly_failures_total", "Requests that got no decision, by cause.", FAILURE_SERIES)
+    counter(CORE.replays, "Requests sent again because a round passed without a reply.", { CORE.replays })
+    counter(
+        "ratelimitly_dropped_datagrams_total",
+        "Datagrams received and not used.",
+        { CORE.dropped_invalid, CORE.dropped_unexpected }
+    )
+    counter("ratelimitly_reports_total", "Latency reports.", { CORE.reports_sent, CORE.reports_dropped })
+
+    family(DURATION, "histogram", "Time from sending a request to its decision or timeout.")
+    local total = 0
+    for i = 1, #BOUNDS + 1 do
+        total = total + get("duration:" .. (BOUNDS[i] or "more"))
+        sample(('%s_bucket{le="%s"}'):format(DURATION, BOUNDS[i] and BOUNDS[i] / 1e6 or "+Inf"), total)
+    end
+    sample(DURATION .. "_sum", get(CORE.duration_sum_us) / 1e6)
+    sample(DURATION .. "_count", total)
+
+    local servers, open = 0, 0
+    for _, worker in ipairs(workers) do
+        servers, open = math.max(servers, worker.servers), open + (worker.breaker_open and 1 or 0)
+    end
+    family("ratelimitly_known_servers", "gauge", "The most servers that any worker knows.")
+    sample("ratelimitly_known_servers", servers)
+    family("ratelimitly_breaker_open", "gauge", "Workers whose breaker is open.")
+    sample("ratelimitly_breaker_open", open)
+    return table.concat(lines)
+end
+
+return _M

@@ -1,0 +1,45 @@
+-- Reads the nginx variables that the core's templates need.
+
+local var = ngx.var
+
+-- A request may well lack these; any other variable with no value is probably misspelt.
+local OPTIONAL = { "^http_", "^cookie_", "^arg_", "^sent_http_", "^upstream_http_", "^upstream_cookie_" }
+
+---Shared by all requests, so valid only until the caller yields.
+---@type table<integer, string>
+local values = {}
+---@type table<string|integer, true>
+local seen_missing = {}
+
+local _M = {}
+
+---@param name string|integer
+local function warn_once(name)
+    seen_missing[name] = true
+    if type(name) == "number" then
+        return
+    end
+    for _, pattern in ipairs(OPTIONAL) do
+        if name:find(pattern) then
+            return
+        end
+    end
+    ngx.log(ngx.WARN, "ratelimitly: the variable $", name, " has no value; is it misspelt? (logged once)")
+end
+
+---@param names (string|integer)[] every variable of the configuration, by slot
+---@param slots integer[] those to read
+---@return table<integer, string>
+function _M.read(names, slots)
+    for i = 1, #slots do
+        local slot = slots[i]
+        local value = var[names[slot]]
+        if not value and not seen_missing[names[slot]] then
+            warn_once(names[slot])
+        end
+        values[slot] = value or ""
+    end
+    return values
+end
+
+return _M
