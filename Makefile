@@ -1,0 +1,71 @@
+# `make install` fills PREFIX. LuaRocks sets the four folders itself.
+PREFIX  ?= /usr/local
+LUADIR  ?= $(PREFIX)/share/lua/5.1
+LIBDIR  ?= $(PREFIX)/lib/lua/5.1
+BINDIR  ?= $(PREFIX)/bin
+CONFDIR ?= $(PREFIX)/share/ratelimitly
+
+# Cargo.toml holds the one version number.
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+STAGE   := $(CURDIR)/build/stage
+STAGED  := PATH="$(STAGE)/bin:$$PATH" RATELIMITLY_PREFIX="$(STAGE)"
+TOOLS   := PATH="$$PATH:$(CURDIR)/build/tools/bin"
+SCRIPTS := .ci/run $(wildcard scripts/*)
+
+.PHONY: build install stage demo run test specs soak bench lint format rock clean
+
+build:
+	@scripts/need build
+	cargo build --release --locked
+
+install: build
+	mkdir -p "$(DESTDIR)$(LUADIR)/resty/ratelimitly" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly" \
+		"$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(CONFDIR)"
+	install -m 644 lua/resty/ratelimitly.lua "$(DESTDIR)$(LUADIR)/resty/"
+	install -m 644 lua/resty/ratelimitly/*.lua "$(DESTDIR)$(LUADIR)/resty/ratelimitly/"
+	sed 's/@VERSION@/$(VERSION)/' lua/resty/ratelimitly/native.lua > "$(DESTDIR)$(LUADIR)/resty/ratelimitly/native.lua"
+	install -m 755 "$(RELEASE)/libratelimitly_core.so" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly/core.so"
+	install -m 755 "$(RELEASE)/ratelimitly" "$(DESTDIR)$(BINDIR)/"
+	install -m 644 nginx-conf/*.conf "$(DESTDIR)$(CONFDIR)/"
+
+# The demo, the specs and the benchmark all run an installed copy.
+stage:
+	@$(MAKE) --no-print-directory --silent install PREFIX="$(STAGE)"
+
+demo run: stage
+	@scripts/need demo
+	@$(STAGED) scripts/demo $@
+
+test:
+	@scripts/need build test
+	cargo test --workspace --locked
+	@$(MAKE) --no-print-directory specs
+
+# `make specs SPECS=t/http/limits_spec.lua` runs one file; SPECS takes any arguments of busted.
+specs: stage
+	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/http)
+
+soak: stage
+	@scripts/need test
+	$(STAGED) scripts/luajit t/run.lua t/soak
+
+bench: stage
+	@scripts/need test bench
+	@$(STAGED) scripts/luajit t/bench/run.lua $(BENCH)
+
+lint:
+	@scripts/need build lint
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	luacheck --quiet .
+	$(TOOLS) stylua --check .
+	$(TOOLS) lua-language-server --check lua --checklevel Information --logpath build/luals --metapath build/luals/meta
+	shellcheck $(SCRIPTS)
+
+format:
+	cargo fmt --all
+	$(TOOLS) stylua .
+
+clean:
+	rm -rf build target

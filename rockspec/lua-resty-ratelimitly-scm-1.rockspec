@@ -1,0 +1,32 @@
+rockspec_format = "3.0"
+package = "lua-resty-ratelimitly"
+version = "scm-1"
+
+-- `luarocks make` builds the checkout it is run in. `make rock` writes a release's version and source here.
+source = {
+    url = "git+file://.",
+}
+
+description = {
+    summary = "Fleet-wide rate limits and load shedding for OpenResty, decided by RateLimitly over UDP",
+    license = "MIT",
+}
+
+supported_platforms = { "linux" }
+
+-- LuaJIT and lua-resty-core come with OpenResty, where LuaRocks cannot see them.
+dependencies = {
+    "lua == 5.1",
+}
+
+build = {
+    type = "make",
+    build_pass = false,
+    install_variables = {
+        LUADIR = "$(LUADIR)",
+        LIBDIR = "$(LIBDIR)",
+        BINDIR = "$(BINDIR)",
+        CONFDIR = "$(CONFDIR)",
+    },
+    copy_directories = {},
+}

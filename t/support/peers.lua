@@ -1,0 +1,114 @@
+-- What nginx talks to: the local server, the scriptable responder and dnsmasq.
+
+local json = require("dkjson")
+local system = require("support.system")
+
+local _M = {}
+
+local function endpoint(options)
+    local ip, port = options.ip or "127.0.0.1", options.port or system.free_port()
+    return {
+        ip = ip,
+        port = port,
+        id = options.id or 1,
+        address = (ip:find(":") and "[%s]:%d" or "%s:%d"):format(ip, port),
+    }
+end
+
+local function start(command, dir, ready)
+    os.remove(dir .. "/output")
+    local process = system.spawn(command, dir .. "/output")
+    system.await(command .. " to start", function()
+        local running = process:alive()
+        assert(running, process:output())
+        return process:output():find(ready)
+    end)
+    return process
+end
+
+local Server = {}
+Server.__index = Server
+
+-- `ratelimitly serve`. Options: key, ip, port, id, protocol (2 unless told).
+function _M.server(dir, options)
+    local self = setmetatable(endpoint(options), Server)
+    self.dir, self.key, self.protocol = dir, options.key, options.protocol or 2
+    self:start()
+    return self
+end
+
+function Server:start()
+    local key_file = system.write(self.dir .. "/api.key", self.key)
+    local command = "ratelimitly serve --listen %s --protocol %d --server-id %d --key-file %s"
+    self.process =
+        start(command:format(system.quote(self.address), self.protocol, self.id, key_file), self.dir, "listening")
+end
+
+function Server:stop()
+    self.process:stop()
+end
+
+local Responder = { stop = Server.stop }
+Responder.__index = Responder
+
+-- Options: those of `server`, and `script` (see responder.lua), which grants unless told.
+function _M.responder(dir, options)
+    local self = setmetatable(endpoint(options), Responder)
+    self.dir, self.key, self.protocol = dir, options.key, options.protocol or 2
+    self:script(options.script or "reply()")
+    local command = "scripts/luajit t/support/responder.lua %s %s %d %d %d"
+    self.process = start(command:format(dir, self.ip, self.port, self.protocol, self.id), dir, "listening")
+    return self
+end
+
+function Responder:script(source)
+    system.write(self.dir .. "/script", source)
+end
+
+-- Every "request" or "report" so far, in order. With `count`, waits for at least that many.
+function Responder:received(kind, count)
+    return system.await(("%d of kind %s"):format(count or 0, kind), function()
+        local messages = {}
+        for line in system.read(self.dir .. "/received"):gmatch("([^\n]+)\n") do
+            local message = json.decode(line)
+            messages[#messages + 1] = message.kind == kind and message or nil
+        end
+        return #messages >= (count or 0) and messages
+    end)
+end
+
+local Dns = { stop = Server.stop }
+Dns.__index = Dns
+
+-- dnsmasq on loopback, with no upstream, serving the zone `test`. Options: port, ttl, `servers`
+-- (each with id, ip and port) to publish under the name rl.test, and `extra` lines of dnsmasq.conf.
+function _M.dns(dir, options)
+    local self = setmetatable(endpoint(options), Dns)
+    self.dir, self.name = dir, "rl.test"
+    self:publish(options)
+    return self
+end
+
+-- Starts over with other records.
+function Dns:publish(options)
+    local lines = { "local=/test/", "local-ttl=" .. (options.ttl or 60), options.extra }
+    for i, server in ipairs(options.servers or {}) do
+        local target = ("s-%d.n%d.rl.test"):format(server.id, i)
+        table.insert(lines, ("srv-host=_ratelimitly._udp.rl.test,%s,%d"):format(target, server.port))
+        table.insert(lines, ("host-record=%s,%s"):format(target, server.ip))
+    end
+    if self.process then
+        self.process:stop()
+    end
+    local command = "env PATH=$PATH:/usr/sbin dnsmasq --no-daemon --no-resolv --no-hosts --bind-interfaces "
+        .. "--log-queries --listen-address=%s --port=%d --conf-file=%s"
+    local conf = system.write(self.dir .. "/dnsmasq.conf", table.concat(lines, "\n") .. "\n")
+    self.process = start(command:format(self.ip, self.port, conf), self.dir, "started")
+end
+
+-- How many SRV queries have come since it last started.
+function Dns:queries()
+    return select(2, self.process:output():gsub("query%[SRV%]", ""))
+end
+
+return _M

@@ -1,0 +1,153 @@
+-- Files, commands and processes.
+
+local ffi = require("ffi")
+local socket = require("socket")
+
+ffi.cdef("int kill(int pid, int signal);")
+
+local SIGNALS = { HUP = 1, QUIT = 3, KILL = 9, TERM = 15, CONT = 18, STOP = 19 }
+
+local _M = { now = socket.gettime, sleep = socket.sleep }
+
+-- Where the project is installed; `make specs` sets it.
+_M.prefix = assert(os.getenv("RATELIMITLY_PREFIX"), "run the specs through make")
+
+function _M.quote(word)
+    return "'" .. tostring(word):gsub("'", [['\'']]) .. "'"
+end
+
+-- Returns nil for a file that cannot be read.
+function _M.read(path)
+    local file = io.open(path, "rb")
+    if not file then
+        return nil
+    end
+    local text = file:read("*a")
+    file:close()
+    return text
+end
+
+-- Replaces the file in one step, so that no reader sees half of it.
+function _M.write(path, text)
+    local file = assert(io.open(path .. ".new", "wb"))
+    assert(file:write(text))
+    file:close()
+    assert(os.rename(path .. ".new", path))
+    return path
+end
+
+-- Runs a shell command. Returns its output, errors included, and its exit code.
+function _M.try(command)
+    local pipe = assert(io.popen("(" .. command .. ") 2>&1; printf '\\n%d' $?"))
+    local output, code = pipe:read("*a"):match("^(.*)\n(%d+)$")
+    pipe:close()
+    return output, tonumber(code)
+end
+
+-- Like `try`, for a command that must succeed.
+function _M.run(command)
+    local output, code = _M.try(command)
+    assert(code == 0, ("%s exited with %d:\n%s"):format(command, code, output))
+    return output
+end
+
+-- Polls until `condition` returns a true value, and returns that.
+function _M.await(what, condition, seconds)
+    local give_up = _M.now() + (seconds or 20)
+    while true do
+        local result = condition()
+        if result then
+            return result
+        elseif _M.now() > give_up then
+            error("gave up waiting for " .. what, 2)
+        end
+        _M.sleep(0.01)
+    end
+end
+
+local handed_out = {}
+
+-- A loopback port that is free for TCP and UDP. It lies below the kernel's ephemeral range, so no
+-- client socket can take it before it is used.
+function _M.free_port()
+    for _ = 1, 1000 do
+        local low, high = assert(io.open("/dev/urandom", "rb")):read(2):byte(1, 2)
+        local port = 10000 + (high * 256 + low) % 20000
+        local tcp, udp = socket.tcp4(), socket.udp4()
+        local free = not handed_out[port] and tcp:bind("127.0.0.1", port) and udp:setsockname("127.0.0.1", port)
+        tcp:close()
+        udp:close()
+        if free then
+            handed_out[port] = true
+            return port
+        end
+    end
+    error("no free port")
+end
+
+function _M.signal(pid, name)
+    return ffi.C.kill(pid, SIGNALS[name]) == 0
+end
+
+function _M.alive(pid)
+    local state = (_M.read("/proc/" .. pid .. "/stat") or ""):match(".*%) (%a)")
+    return state ~= nil and state ~= "Z"
+end
+
+function _M.children(parent)
+    local pids = {}
+    for pid in _M.try("pgrep -P " .. parent):gmatch("%d+") do
+        table.insert(pids, tonumber(pid))
+    end
+    return pids
+end
+
+-- Fills each {{name}} of a template.
+function _M.fill(template, values)
+    return (
+        template:gsub("{{([%w_]+)}}", function(name)
+            return tostring((assert(values[name], "no value for {{" .. name .. "}}")))
+        end)
+    )
+end
+
+local Process = {}
+Process.__index = Process
+
+-- Starts a command in the background, with its output appended to the file `log`.
+function _M.spawn(command, log)
+    local pipe = assert(io.popen(("echo $$; exec %s >>%s 2>&1 </dev/null"):format(command, _M.quote(log))))
+    return setmetatable({ pid = tonumber(pipe:read("*l")), pipe = pipe, log_path = log }, Process)
+end
+
+function Process:output()
+    return _M.read(self.log_path) or ""
+end
+
+function Process:alive()
+    return self.pipe ~= nil and _M.alive(self.pid)
+end
+
+function Process:signal(name)
+    assert(self.pipe and _M.signal(self.pid, name), "the process is gone")
+end
+
+function Process:wait(seconds)
+    _M.await("process " .. self.pid .. " to exit", function()
+        return not self:alive()
+    end, seconds)
+end
+
+function Process:stop()
+    if self.pipe then
+        self:signal("TERM")
+        self:signal("CONT")
+        local stopped, err = pcall(self.wait, self)
+        self:signal("KILL")
+        self.pipe:close()
+        self.pipe = nil
+        assert(stopped, err)
+    end
+end
+
+return _M
