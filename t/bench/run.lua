@@ -1,0 +1,123 @@
+-- `make bench`: this project beside no limiter, limit_req and Redis, interleaved in one nginx.
+-- BENCH="rounds=5 seconds=2 connections=1,64,640 only=none,ours" changes what is run.
+
+package.path = "t/?.lua;" .. package.path
+local contenders = require("bench.contenders")
+local system = require("support.system")
+local world = require("support.world")
+
+-- A run in which more requests than this got no real decision does not count.
+local MAX_UNDECIDED = 0.0001
+local MAX_ATTEMPTS = 3
+
+local settings = { rounds = "5", seconds = "2", connections = "1,64,640", only = "" }
+for _, argument in ipairs(arg) do
+    local name, value = argument:match("^(%w+)=(.*)")
+    settings[assert(settings[name] and name, "unknown setting: " .. argument)] = value
+end
+
+local WRK_SCRIPT = [[
+function done(summary, latency)
+    local e = summary.errors
+    print("result", summary.requests, summary.duration, e.connect + e.read + e.write + e.status + e.timeout,
+        latency:percentile(50), latency:percentile(99))
+end
+]]
+
+-- All threads of a process, ours among them.
+local function cpu_ns(pid)
+    local total = 0
+    for line in system.run("cat /proc/" .. pid .. "/task/*/schedstat"):gmatch("[^\n]+") do
+        total = total + tonumber(line:match("%d+"))
+    end
+    return total
+end
+
+local function measure(nginx, name, connections, seconds)
+    local worker, script = nginx:workers()[1], system.write(nginx.dir .. "/wrk.lua", WRK_SCRIPT)
+    local before = cpu_ns(worker)
+    local output =
+        system.run(("wrk -t1 -c%d -d%ds -s %s %s"):format(connections, seconds, script, nginx:url("/" .. name)))
+    local requests, micros, failed, p50, p99 = output:match("result" .. ("%s+(%d+)"):rep(5))
+    return {
+        rate = requests / micros * 1e6,
+        p50 = p50 / 1000,
+        p99 = p99 / 1000,
+        cpu = (cpu_ns(worker) - before) / requests / 1000,
+        undecided = failed / requests,
+    }
+end
+
+local function counted_run(nginx, name, connections)
+    for _ = 1, MAX_ATTEMPTS do
+        local run = measure(nginx, name, connections, settings.seconds)
+        if run.undecided <= MAX_UNDECIDED then
+            return run
+        end
+        print(("(a run of %s does not count: %.3f%% got no decision)"):format(name, run.undecided * 100))
+    end
+    error(("%s got too few decisions in %d runs in a row"):format(name, MAX_ATTEMPTS))
+end
+
+-- The median, least and greatest of one figure.
+local function spread(runs, figure)
+    local values = {}
+    for i, run in ipairs(runs) do
+        values[i] = run[figure]
+    end
+    table.sort(values)
+    return (values[math.ceil(#values / 2)] + values[math.floor(#values / 2) + 1]) / 2, values[1], values[#values]
+end
+
+local function print_table(connections, chosen, runs)
+    print(("\n### Connections: %d\n"):format(connections))
+    print("| | req/s (least to most) | p50 ms | p99 ms | nginx CPU us/req | no decision |\n|---|---|---|---|---|---|")
+    for _, contender in ipairs(chosen) do
+        local own = runs[contender.name]
+        local rates = ("%.0f (%.0f to %.0f)"):format(spread(own, "rate"))
+        local p50, p99, cpu = spread(own, "p50"), spread(own, "p99"), spread(own, "cpu")
+        local worst = select(3, spread(own, "undecided"))
+        print(("| %s | %s | %.3f | %.3f | %.1f | %.4f%% |"):format(contender.title, rates, p50, p99, cpu, worst * 100))
+    end
+    print("\n| Ratio of medians | req/s | p50 | p99 | nginx CPU |\n|---|---|---|---|---|")
+    for _, pair in ipairs(contenders.ratios) do
+        local cells = {}
+        for i, figure in ipairs(runs[pair[1]] and runs[pair[2]] and { "rate", "p50", "p99", "cpu" } or {}) do
+            cells[i] = ("%.2f"):format(spread(runs[pair[1]], figure) / spread(runs[pair[2]], figure))
+        end
+        if #cells > 0 then
+            print(("| %s | %s |"):format(pair[3], table.concat(cells, " | ")))
+        end
+    end
+    io.stdout:flush()
+end
+
+local function main()
+    local nginx, chosen = contenders.start(), {}
+    for _, contender in ipairs(contenders.list) do
+        if settings.only == "" or ("," .. settings.only .. ","):find("," .. contender.name .. ",", 1, true) then
+            table.insert(chosen, contender)
+            -- Warms the JIT and the pools.
+            measure(nginx, contender.name, 64, 1)
+        end
+    end
+    local machine = system.read("/proc/cpuinfo"):match("model name%s*: ([^\n]+)") or "unknown processor"
+    local cores = system.run("nproc"):match("%d+")
+    print(("%s, %s cores; %s rounds of %s s"):format(machine, cores, settings.rounds, settings.seconds))
+
+    for connections in settings.connections:gmatch("%d+") do
+        local runs = {}
+        for round = 1, tonumber(settings.rounds) do
+            for _, contender in ipairs(chosen) do
+                runs[contender.name] = runs[contender.name] or {}
+                runs[contender.name][round] = counted_run(nginx, contender.name, connections)
+                nginx:get("/metrics")
+            end
+        end
+        print_table(connections, chosen, runs)
+    end
+end
+
+local ok, err = xpcall(main, debug.traceback)
+world.clean_up()
+assert(ok, err)
