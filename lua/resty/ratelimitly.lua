@@ -62,7 +62,7 @@ function _M.access(name)
     local setup, scope = scope_named(name)
     local _, status = admission.admit(setup, scope, true)
     -- Returning, or exiting with OK, would open a `satisfy any` location to anyone.
-    return ngx.exit(status or ngx.DECLINED)
+    ngx.exit(status or ngx.DECLINED)
 end
 
 ---Decides, and leaves enforcing to the caller or to a later `access`.

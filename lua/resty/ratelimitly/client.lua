@@ -57,7 +57,7 @@ function _M.new(settings)
     end
     local connection = core:describe()
     log.lines(ngx.WARN, connection.warnings)
-    return setmetatable({ core = core, horizon = connection.horizon }, Client)
+    return setmetatable({ core = core, horizon = connection.horizon }, Client), nil
 end
 
 ---Asks for a decision, and yields until there is one. A denial is a decision, not an error.

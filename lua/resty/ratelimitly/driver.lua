@@ -92,7 +92,8 @@ end
 ---@param doorbell udpsock
 ---@return string?
 local function listen(doorbell)
-    local rung, err = true, nil
+    ---@type string?, string?
+    local rung, err = "", nil
     while true do
         if turn() then
             if not do_chores() then
@@ -139,7 +140,8 @@ local function drive(premature)
     end
     local doorbell, err = open_doorbell()
     if not doorbell then
-        return fail("cannot open the doorbell: " .. err)
+        fail("cannot open the doorbell: " .. err)
+        return
     end
 
     flush_signal, flush_due, failed = assert(semaphore.new()), false, false
@@ -202,7 +204,7 @@ function _M.await(waiter, horizon)
         local woken = waiter.semaphore:wait(horizon + SLACK)
         if not woken then
             turn()
-            woken = waiter.result and waiter.semaphore:wait(0)
+            woken = waiter.result ~= nil and waiter.semaphore:wait(0)
             if not flush_signal and not failed and monotonic_time() < next_attempt then
                 fail("the timer did not run; is lua_max_running_timers too low?")
             end

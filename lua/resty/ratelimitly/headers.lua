@@ -78,7 +78,7 @@ end
 ---@return string?
 local function already_set(name)
     local value = header[name]
-    return type(value) == "table" and table.concat(value, ", ") or value
+    return type(value) == "table" and table.concat(value, ", ") or value --[[@as string?]]
 end
 
 ---@param setup ratelimitly.Setup
@@ -134,10 +134,10 @@ local function legacy(scope, figures, later)
     end
     local earlier = later and figures[tightest + 4] == 0 and tonumber(already_set("X-RateLimit-Remaining"))
     if not earlier or remaining(figures, tightest) < earlier then
-        header["X-RateLimit-Limit"] = figures[tightest + 1]
-        header["X-RateLimit-Remaining"] = remaining(figures, tightest)
+        header["X-RateLimit-Limit"] = tostring(figures[tightest + 1])
+        header["X-RateLimit-Remaining"] = tostring(remaining(figures, tightest))
         -- No reply says when a bucket refills; a whole window is always enough.
-        header["X-RateLimit-Reset"] = figures[tightest + 2] / 1000
+        header["X-RateLimit-Reset"] = tostring(figures[tightest + 2] / 1000)
     end
 end
 
