@@ -44,7 +44,7 @@ test:
 
 # `make specs SPECS=t/http/limits_spec.lua` runs one file; SPECS takes any arguments of busted.
 specs: stage
-	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/http)
+	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/http t/command)
 
 soak: stage
 	@scripts/need test

@@ -2,6 +2,7 @@
 //! wrong, and 2 on wrong usage.
 
 mod check;
+mod doctor;
 mod keys;
 mod serve;
 
@@ -31,6 +32,8 @@ enum Command {
     Serve(serve::Serve),
     /// Check a directive file or a whole rl-nginx nginx.conf
     Check(check::Check),
+    /// Try the key, DNS and each server with real exchanges, and say what is wrong
+    Doctor(doctor::Doctor),
 }
 
 /// A mistake in how the command was called, found after its arguments were parsed.
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::Key(source) => keys::describe(&source),
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
+        Command::Doctor(doctor) => doctor.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

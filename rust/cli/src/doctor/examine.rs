@@ -1,0 +1,136 @@
+//! What the replies of one address, or their absence, mean.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ratelimitly_config::Connection;
+use ratelimitly_proto::Protocol;
+
+use super::Finding;
+use super::probe::{Probe, Prober, Reply};
+
+/// Longer than the horizon that any current key allows.
+const PATIENCE: Duration = Duration::from_millis(2500);
+/// Each question is asked this often, so that one lost datagram proves nothing.
+const TRIES: usize = 3;
+const NOTABLE_SKEW_S: i64 = 5;
+
+pub enum Examination {
+    Answered(Vec<Finding>),
+    /// For a known reason.
+    Unreachable(String),
+    Silent,
+}
+
+/// `id` is the server ID that DNS gave for the address.
+pub fn examine(
+    connection: &Connection,
+    id: Option<u64>,
+    address: SocketAddr,
+    uses_trackers: bool,
+) -> Examination {
+    let run = || -> io::Result<_> {
+        let mut prober = Prober::new(connection, address)?;
+        let replies = prober.ask(&[Probe::default(); TRIES], 1, PATIENCE)?;
+        let Some(reply) = replies.first() else { return explain_silence(&mut prober) };
+        let mut findings = judge_reply(connection, id, reply);
+        findings.push(judge_protocol(
+            &mut prober,
+            connection.protocol,
+            reply.round_trip,
+            uses_trackers,
+        )?);
+        Ok(Examination::Answered(findings))
+    };
+    run().unwrap_or_else(|error| {
+        Examination::Unreachable(match error.kind() {
+            ErrorKind::ConnectionRefused => {
+                "the port is closed: nothing listens there, or a firewall rejects UDP".into()
+            }
+            _ => format!("cannot be sent to: {error}"),
+        })
+    })
+}
+
+fn judge_reply(connection: &Connection, id: Option<u64>, reply: &Reply) -> Vec<Finding> {
+    let round_trip = format!("round trip {:.2} ms", reply.round_trip.as_secs_f64() * 1000.0);
+    let horizon = connection.policy.horizon_ms();
+    let mut findings = vec![match reply.round_trip < connection.policy.horizon() {
+        true => Finding::Fine(format!("{round_trip}, within the horizon of {horizon} ms")),
+        false => Finding::Fault(format!(
+            "{round_trip} is longer than the horizon of {horizon} ms; raise the policy's unit"
+        )),
+    }];
+    if id.is_some_and(|id| id != reply.server_id) {
+        findings.push(Finding::Fault(format!(
+            "it replies as server {}, so its replies are dropped",
+            reply.server_id
+        )));
+    }
+    if !reply.matches {
+        findings.push(Finding::Fault(
+            "its reply does not answer the resource that was asked for".into(),
+        ));
+    }
+    if reply.clock_ahead_s.abs() >= NOTABLE_SKEW_S {
+        findings.push(Finding::Warning(skew(reply.clock_ahead_s)));
+    }
+    findings
+}
+
+fn judge_protocol(
+    prober: &mut Prober,
+    ours: Protocol,
+    round_trip: Duration,
+    uses_trackers: bool,
+) -> io::Result<Finding> {
+    let mut speaks = |protocol| {
+        let probes = [Probe { guard: Some(protocol), shift_s: 0 }; TRIES];
+        let replies = prober.ask(&probes, 1, 2 * round_trip + Duration::from_secs(1))?;
+        io::Result::Ok(replies.iter().any(|reply| reply.matches))
+    };
+    let other = if ours == Protocol::V1 { Protocol::V2 } else { Protocol::V1 };
+    let text = if speaks(ours)? {
+        return Ok(Finding::Fine(format!("speaks protocol {}", ours as u8)));
+    } else if speaks(other)? {
+        format!(
+            "speaks protocol {0}, not {1}; set ratelimitly_protocol {0}",
+            other as u8, ours as u8
+        )
+    } else {
+        "answers plain requests, but guards in neither protocol".into()
+    };
+    Ok(match uses_trackers {
+        true => Finding::Fault(text),
+        false => {
+            Finding::Warning(format!("{text} (it will matter once a guard or a report is used)"))
+        }
+    })
+}
+
+/// A server that answers a shifted timestamp, and not ours, has a clock that disagrees with ours.
+fn explain_silence(prober: &mut Prober) -> io::Result<Examination> {
+    // Drift of up to twenty minutes, and a wrong time zone or day.
+    let steps = |size: i64, count: i64| (1..=count).flat_map(move |n| [n * size, -n * size]);
+    let probes: Vec<_> = steps(40, 30)
+        .chain(steps(1800, 52))
+        .map(|shift_s| Probe { guard: None, shift_s })
+        .collect();
+    Ok(match prober.ask(&probes, 1, PATIENCE)?.first() {
+        Some(reply) => Examination::Answered(vec![Finding::Fault(format!(
+            "it answers only a shifted timestamp: {}; the key and the network are fine",
+            skew(reply.clock_ahead_s)
+        ))]),
+        None if prober.strangers > 0 => Examination::Unreachable(
+            "what comes back does not authenticate: another key, or not a RateLimitly server"
+                .into(),
+        ),
+        None => Examination::Silent,
+    })
+}
+
+fn skew(server_ahead_s: i64) -> String {
+    let direction = if server_ahead_s > 0 { "behind" } else { "ahead of" };
+    format!("this host's clock is about {} s {direction} the server's", server_ahead_s.abs())
+}

@@ -1,0 +1,86 @@
+local system = require("support.system")
+local world = require("support.world")
+
+local RULES = [[
+    ratelimitly_zone only bucket=only rate=1r/h;
+    ratelimitly_tracker backend service=backend;
+    ratelimitly_guard fast tracker=backend threshold=1s;
+    scope api { ratelimitly zone=only guard=fast; }
+]]
+
+local function doctor(directives, wrapper)
+    local file = system.write(world.dir() .. "/ratelimitly.conf", directives)
+    local output, code = system.try((wrapper or "") .. " ratelimitly doctor " .. file)
+    assert.not_matches("qqqqyp", output, "the key is shown")
+    return output, code
+end
+
+local function assert_fault(pattern, output, code)
+    assert.matches("FAULT [^\n]*" .. pattern, output)
+    assert.equal(1, code, output)
+end
+
+local function but(peer, changes)
+    return setmetatable(changes, { __index = peer })
+end
+
+describe("ratelimitly doctor", function()
+    after_each(world.clean_up)
+
+    it("shows each server's round trip, and spends no token of a real bucket", function()
+        local first, second = world.server({ id = 1 }), world.server({ id = 2, ip = "::1" })
+        local directives = world.reach(first, nil, world.dns({ servers = { first, second } })) .. RULES
+        local output, code = doctor(directives)
+        assert.equal(0, code, output)
+        assert.matches("ok +server 1 at 127.0.0.1:%d+: round trip [%d.]+ ms", output)
+        assert.matches("ok +server 2 at %[::1%]:%d+: speaks protocol 2", output)
+        assert.equal("200 allowed", world.nginx({ directives = directives }):result("/api"))
+    end)
+
+    for ours, theirs in pairs({ 2, 1 }) do
+        it(("tells protocol %d from %d"):format(theirs, ours), function()
+            local reach = world.reach(but(world.server({ protocol = theirs }), { protocol = ours }))
+            assert_fault("set ratelimitly_protocol " .. theirs, doctor(reach .. RULES))
+            local output, code = doctor(reach)
+            assert.matches("warning [^\n]*once a guard or a report is used", output)
+            assert.equal(0, code)
+        end)
+    end
+
+    it("tells a skewed clock", function()
+        local output, code = doctor(world.reach(world.server()), "DONT_FAKE_MONOTONIC=1 faketime -f +10m")
+        assert_fault("clock is about %d+ s ahead of the server's", output, code)
+        assert.near(600, tonumber(output:match("about (%d+) s")), 10)
+    end)
+
+    it("tells a round trip longer than the horizon", function()
+        local responder = world.responder({ script = "reply({ delay = 0.2 })" })
+        assert_fault("longer than the horizon of 60 ms", doctor(world.reach(responder, "standard")))
+    end)
+
+    it("tells a closed port", function()
+        local server = world.server()
+        server:stop()
+        assert_fault("the port is closed", doctor(world.reach(server)))
+    end)
+
+    it("lists the suspects of a silence that it cannot explain", function()
+        local wrong_key = system.run("ratelimitly keygen"):match("%S+")
+        assert_fault(
+            "Suspects: a wrong or revoked key; UDP blocked",
+            doctor(world.reach(but(world.server(), { key = wrong_key })))
+        )
+    end)
+
+    it("clears the key when another server takes it, and sees a wrong server ID", function()
+        local misnamed, silent = but(world.responder({ id = 9 }), { id = 1 }), world.responder({ id = 2, script = "" })
+        local output, code = doctor(world.reach(silent, nil, world.dns({ servers = { misnamed, silent } })))
+        assert_fault("server 1 at .-replies as server 9", output, code)
+        assert_fault("server 2 at .-the key and the clock work elsewhere", output, code)
+    end)
+
+    it("tells a name without servers", function()
+        local peer = { key = world.keys.aes, protocol = 2 }
+        assert_fault("dns: .-_ratelimitly._udp.rl.test.-no SRV record", doctor(world.reach(peer, nil, world.dns())))
+    end)
+end)
