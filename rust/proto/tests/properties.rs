@@ -1,0 +1,118 @@
+//! Seeded properties of the codec, of judging, and of policies.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ratelimitly_proto::*;
+
+fn envelope(aes: bool, secret: u8) -> Envelope {
+    let text = ApiKey::spell_local(if aes { Auth::Aes } else { Auth::Cookie }, 1, &[secret; 32]);
+    Envelope::new(&ApiKey::parse(text.as_bytes()).unwrap())
+}
+
+prop_compose! {
+    /// Few distinct names, so that IDs repeat.
+    fn any_request()(
+        v1: bool,
+        resources in vec((0..4u8, any::<u16>()), 0..16),
+        guards in vec((0..3u8, any::<u32>()), 0..8),
+        label in vec(any::<u8>(), 0..=256),
+    ) -> (Protocol, Request) {
+        let settings = TrackerSettings { ttl_ms: 1, max_samples: 2, buffer_size: v1.then_some(3), min_samples: 4 };
+        let rate = Rate { limit: 5, window_ms: 6 };
+        let blocks = Blocks {
+            resources: resources.iter().map(|&(name, tokens)| Resource::new(&[name], rate, tokens)).collect(),
+            guards: guards.iter().map(|&(name, ms)| Guard::new(Tracker::new(&[name], settings), ms)).collect(),
+        };
+        (if v1 { Protocol::V1 } else { Protocol::V2 }, Request { blocks, label })
+    }
+}
+
+const HEADER: Header =
+    Header { sender: 1, request_id: RequestId([2; 16]), unix_ms: 3, keep_port: true };
+
+fn sealed(envelope: &Envelope, request: &Request) -> Vec<u8> {
+    let mut datagram = Vec::new();
+    envelope.seal(&HEADER, &[4; 12], &mut datagram, |out| Pdu::write_request(request, 60, out));
+    datagram
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_request_survives_the_wire_at_its_stated_size((protocol, request) in any_request(), aes: bool) {
+        let envelope = envelope(aes, 1);
+        let mut datagram = sealed(&envelope, &request);
+        let room = if aes { Auth::Aes } else { Auth::Cookie }.max_pdu();
+        prop_assert_eq!(MAX_DATAGRAM - datagram.len(), room - request.size());
+
+        let (header, pdu) = envelope.open(&mut datagram).unwrap();
+        let mut read = Request::default();
+        pdu.read_request(protocol, &mut read).unwrap();
+        prop_assert_eq!((header, read), (HEADER, request));
+        prop_assert!(pdu.read_response(protocol, &mut Blocks::default()).is_err(), "a reflected request");
+    }
+
+    #[test]
+    fn a_short_datagram_or_another_key_never_opens((_, request) in any_request(), aes: bool, cut: prop::sample::Index) {
+        let mut datagram = sealed(&envelope(aes, 1), &request);
+        prop_assert_eq!(envelope(aes, 2).open(&mut datagram.clone()).unwrap_err(), WireError::Unauthentic);
+        prop_assert!(envelope(!aes, 1).open(&mut datagram.clone()).is_err());
+        datagram.truncate(cut.index(datagram.len()));
+        prop_assert!(envelope(aes, 1).open(&mut datagram).is_err());
+    }
+
+    #[test]
+    fn aes_notices_any_flipped_bit((_, request) in any_request(), at: prop::sample::Index, bit in 0..8) {
+        let mut datagram = sealed(&envelope(true, 1), &request);
+        *at.get_mut(&mut datagram) ^= 1u8 << bit;
+        prop_assert!(envelope(true, 1).open(&mut datagram).is_err());
+    }
+
+    #[test]
+    fn judging_restores_the_order_and_refuses_other_blocks((_, request) in any_request(), victim: prop::sample::Index) {
+        let asked = request.blocks;
+        // A stable sort moves blocks about, and keeps the order of those that share an ID.
+        let mut answer = asked.clone();
+        answer.resources.sort_by_key(|resource| resource.id);
+        answer.guards.sort_by_key(|guard| guard.tracker.id);
+        prop_assert_eq!(answer.judge(&asked), Ok(asked.verdict()));
+        prop_assert_eq!(&answer, &asked);
+
+        prop_assume!(!asked.resources.is_empty());
+        victim.get_mut(&mut answer.resources).id.0[0] ^= 1;
+        prop_assert_eq!(answer.judge(&asked), Err(Mismatch));
+        answer.resources = asked.resources[1..].to_vec();
+        prop_assert_eq!(answer.judge(&asked), Err(Mismatch));
+    }
+
+    #[test]
+    fn a_generated_key_parses_and_one_wrong_character_does_not(id: u64, secret: [u8; 32], at: prop::sample::Index) {
+        let mut text = ApiKey::spell_local(Auth::Aes, id, &secret).as_bytes().to_vec();
+        let key = ApiKey::parse(&text).unwrap();
+        prop_assert_eq!((key.id, key.secret()), (id, &secret));
+        let character = at.get_mut(&mut text);
+        *character = if *character == b'q' { b'p' } else { b'q' };
+        prop_assert!(ApiKey::parse(&text).is_err());
+    }
+}
+
+#[test]
+fn a_longer_header_and_bytes_after_the_blocks_are_skipped() {
+    let (envelope, mut datagram) = (envelope(false, 1), Vec::new());
+    let blocks = Blocks {
+        resources: vec![Resource::new(b"a", Rate { limit: 1, window_ms: 1 }, 0)],
+        guards: vec![],
+    };
+    envelope.seal(&HEADER, &[0; 12], &mut datagram, |out| Pdu::write_response(&blocks, out));
+    datagram.extend([9; 8]);
+    datagram[40 + 36 + 2] += 8;
+    datagram.splice(40..40, [9; 4]);
+    datagram[2] += 4;
+
+    let (header, pdu) = envelope.open(&mut datagram).unwrap();
+    let mut read = Blocks::default();
+    pdu.read_response(Protocol::V2, &mut read).unwrap();
+    assert_eq!((header, read), (HEADER, blocks));
+}

@@ -1,0 +1,224 @@
+//! The server's rules, under a fake clock.
+
+use ratelimitly_proto::*;
+use ratelimitly_server::{Decider, Now};
+
+/// From t/vectors.json: 100 buckets, 3 services, a buffer of 50 and a 300 ms horizon.
+const KEY: &str = "rl-cookie1jggqqqqqqqqqqqqpqgpsgpgxquyqjzstpsxsurcszyfpx9q4zct3sxg6rvwp68slvsqqqqqrqqqqqpcqqqqryqqqqqkqzqqqg0axlc";
+const UNIX_MS: u64 = 1_800_000_000_000;
+
+struct Rig {
+    decider: Decider,
+    envelope: Envelope,
+    header: Header,
+    now_ms: u64,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let key = ApiKey::parse(KEY.as_bytes()).unwrap();
+        let header = Header {
+            sender: key.id,
+            request_id: RequestId([0; 16]),
+            unix_ms: UNIX_MS,
+            keep_port: false,
+        };
+        Self {
+            envelope: Envelope::new(&key),
+            decider: Decider::new(key, Protocol::V1, 7),
+            header,
+            now_ms: 0,
+        }
+    }
+
+    fn send(&mut self, pdu: impl FnOnce(&mut Vec<u8>)) -> Option<Blocks> {
+        let (mut datagram, mut reply, mut blocks) = (Vec::new(), Vec::new(), Blocks::default());
+        self.envelope.seal(&self.header, &[0; 12], &mut datagram, pdu);
+        self.decider.handle(&mut datagram, Now { monotonic_ms: self.now_ms, unix_ms: UNIX_MS })?(
+            &mut reply,
+        );
+        let (header, pdu) = self.envelope.open(&mut reply).unwrap();
+        assert_eq!(
+            (header.sender, header.request_id, header.keep_port),
+            (7, self.header.request_id, true)
+        );
+        pdu.read_response(Protocol::V1, &mut blocks).unwrap();
+        Some(blocks)
+    }
+
+    /// Under the latest request ID again.
+    fn replay(&mut self, resources: &[Resource], guards: &[Guard]) -> Option<Blocks> {
+        let blocks = Blocks { resources: resources.into(), guards: guards.into() };
+        self.send(|out| {
+            Pdu::write_request(&Request { blocks, label: b"label".into() }, u32::MAX, out)
+        })
+    }
+
+    fn ask(&mut self, resources: &[Resource], guards: &[Guard]) -> Option<Blocks> {
+        self.header.request_id =
+            RequestId((u128::from_le_bytes(self.header.request_id.0) + 1).to_le_bytes());
+        self.replay(resources, guards)
+    }
+
+    /// The tokens used and the deficit of each resource.
+    fn charge(&mut self, resources: &[Resource]) -> Vec<(u32, u16)> {
+        figures(self.ask(resources, &[]))
+    }
+
+    fn report(&mut self, tracker: Tracker, latencies: &[u32]) {
+        let samples: Vec<_> =
+            latencies.iter().map(|&observed_ms| Sample { tracker, observed_ms }).collect();
+        assert_eq!(self.send(|out| Pdu::write_report(&samples, out)), None);
+    }
+
+    fn latency(&mut self, tracker: Tracker) -> u32 {
+        self.ask(&[], &[Guard::new(tracker, 1)]).unwrap().guards[0].latency_ms
+    }
+}
+
+fn figures(response: Option<Blocks>) -> Vec<(u32, u16)> {
+    response
+        .unwrap()
+        .resources
+        .iter()
+        .map(|resource| (resource.used(), resource.deficit()))
+        .collect()
+}
+
+fn bucket(name: impl ToString, limit: u32, tokens: u16) -> Resource {
+    Resource::new(name.to_string().as_bytes(), Rate { limit, window_ms: 1000 }, tokens)
+}
+
+fn tracker(name: &str, buffer_size: u32, min_samples: u32) -> Tracker {
+    Tracker::new(
+        name.as_bytes(),
+        TrackerSettings {
+            ttl_ms: 1000,
+            max_samples: 3,
+            buffer_size: Some(buffer_size),
+            min_samples,
+        },
+    )
+}
+
+#[test]
+fn a_bucket_refills_continuously_up_to_its_rate() {
+    let mut rig = Rig::new();
+    for (now_ms, tokens, expected) in [
+        (0, 3, (3, 0)),
+        (0, 3, (3, 2)),
+        (0, 1, (4, 0)),
+        (249, 1, (4, 1)),
+        (250, 1, (4, 0)),
+        (9000, 5, (0, 1)),
+        (9000, 4, (4, 0)),
+    ] {
+        rig.now_ms = now_ms;
+        assert_eq!(rig.charge(&[bucket("a", 4, tokens)]), [expected], "{tokens} at {now_ms}");
+    }
+}
+
+#[test]
+fn charging_is_all_or_nothing_and_a_bucket_named_twice_pays_twice() {
+    let (mut rig, wide, narrow) = (Rig::new(), bucket("wide", 9, 1), bucket("narrow", 3, 1));
+    assert_eq!(rig.charge(&[narrow, wide, narrow]), [(2, 0), (1, 0), (2, 0)]);
+    assert_eq!(rig.charge(&[narrow, wide, narrow]), [(2, 0), (1, 0), (2, 1)]);
+    rig.report(tracker("slow", 8, 0), &[100]);
+    assert_eq!(
+        rig.ask(&[wide], &[Guard::new(tracker("slow", 8, 0), 100)]).unwrap().verdict(),
+        Verdict::Shed
+    );
+    assert_eq!(rig.charge(&[narrow, wide]), [(3, 0), (2, 0)]);
+}
+
+#[test]
+fn extreme_and_zero_rates_do_no_harm() {
+    let mut rig = Rig::new();
+    let resource = |limit, window_ms| Resource::new(b"a", Rate { limit, window_ms }, u16::MAX);
+    assert_eq!(rig.charge(&[resource(u32::MAX, u32::MAX)]), [(65535, 0)]);
+    assert_eq!(rig.charge(&[resource(0, 1), resource(1, 0)]), [(0, 65535), (1, 65535)]);
+}
+
+#[test]
+fn a_replay_is_answered_from_memory_for_as_long_as_the_key_allows() {
+    let (mut rig, slow) =
+        (Rig::new(), [Resource::new(b"a", Rate { limit: 5, window_ms: 3_600_000 }, 1)]);
+    assert_eq!(rig.charge(&slow), [(1, 0)]);
+    for (now_ms, used) in [(299, 1), (300, 2), (599, 2)] {
+        rig.now_ms = now_ms;
+        assert_eq!(figures(rig.replay(&slow, &[])), [(used, 0)], "at {now_ms}");
+        rig.decider.expire(now_ms);
+    }
+}
+
+#[test]
+fn what_is_stale_foreign_or_in_the_other_protocol_gets_no_answer() {
+    let mut rig = Rig::new();
+    for (unix_ms, answered) in
+        [(UNIX_MS - 30_001, false), (UNIX_MS + 30_001, false), (UNIX_MS - 30_000, true)]
+    {
+        rig.header.unix_ms = unix_ms;
+        assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[]).is_some(), answered);
+    }
+    assert_eq!(rig.send(|out| Pdu::write_response(&Blocks::default(), out)), None);
+    let version_2 =
+        Tracker::new(b"a", TrackerSettings { buffer_size: None, ..tracker("a", 1, 1).settings });
+    assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[Guard::new(version_2, 1)]), None);
+    rig.header.sender += 1;
+    assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[]), None);
+    rig.header.sender -= 1;
+    rig.envelope = Envelope::new(
+        &ApiKey::parse(ApiKey::spell_local(Auth::Cookie, 4242, &[0; 32]).as_bytes()).unwrap(),
+    );
+    assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[]), None);
+}
+
+#[test]
+fn a_guard_reads_the_least_of_the_latest_unexpired_samples_once_there_are_enough() {
+    let (mut rig, backend, small) = (Rig::new(), tracker("backend", 8, 2), tracker("small", 2, 0));
+    assert_eq!(rig.latency(small), 0);
+    rig.report(small, &[1, 30, 20]);
+    assert_eq!(rig.latency(small), 20);
+
+    rig.report(backend, &[10]);
+    assert_eq!(rig.latency(backend), 0);
+    rig.report(backend, &[50, 60]);
+    assert_eq!(rig.latency(backend), 10);
+    rig.now_ms = 500;
+    rig.report(backend, &[90, 80]);
+    for (now_ms, latency) in [(999, 60), (1000, 80), (1500, 0)] {
+        rig.now_ms = now_ms;
+        assert_eq!(rig.latency(backend), latency, "at {now_ms}");
+    }
+}
+
+#[test]
+fn a_full_table_forgets_refilled_buckets_and_never_a_debt() {
+    let mut rig = Rig::new();
+    assert_eq!(rig.charge(&[bucket("quick", 10, 1)]), [(1, 0)]);
+    for name in 1..100 {
+        assert_eq!(rig.charge(&[bucket(name, 1, 1)]), [(1, 0)]);
+    }
+    assert_eq!(rig.charge(&[bucket("new", 1, 1)]), [(1, 1)]);
+    rig.now_ms = 100;
+    assert_eq!(rig.charge(&[bucket("new", 1, 1)]), [(1, 0)]);
+    assert_eq!(rig.charge(&[bucket("newer", 1, 1)]), [(1, 1)]);
+    assert_eq!(rig.charge(&[bucket(1, 1, 1)]), [(1, 1)]);
+}
+
+#[test]
+fn state_is_bounded_and_idle_state_expires() {
+    let mut rig = Rig::new();
+    for name in ["a", "b", "c", "d"] {
+        rig.report(tracker(name, 8, 0), &[1]);
+    }
+    for name in 0..150 {
+        rig.charge(&[bucket(name, 1, 1)]);
+    }
+    for _ in 0..200_100 {
+        rig.ask(&[], &[]);
+    }
+    assert_eq!(rig.decider.held(), [100, 3, 200_000]);
+    assert_eq!(rig.decider.expire(1000), None);
+    assert_eq!(rig.decider.held(), [0, 0, 0]);
+}
