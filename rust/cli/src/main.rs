@@ -5,6 +5,7 @@ mod check;
 mod doctor;
 mod keys;
 mod serve;
+mod translate;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,8 @@ enum Command {
     Check(check::Check),
     /// Try the key, DNS and each server with real exchanges, and say what is wrong
     Doctor(doctor::Doctor),
+    /// Turn an rl-nginx nginx.conf into one that runs on this project
+    Translate(translate::Translate),
 }
 
 /// A mistake in how the command was called, found after its arguments were parsed.
@@ -57,6 +60,7 @@ fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
         Command::Doctor(doctor) => doctor.run(),
+        Command::Translate(translate) => translate.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,185 @@
+//! The blocks of `http` that requests pass through, each with the scope that applies in it.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, ensure};
+use ratelimitly_config::syntax::{Body, Dialect, Directive, Document, flatten};
+use ratelimitly_config::{Config, Scope, is_ours};
+
+/// `http` first, then its blocks in the order in which they open.
+pub struct Blocks<'a>(Vec<Block<'a>>);
+
+pub struct Block<'a> {
+    pub head: &'a Directive,
+    /// Its own directives, with includes replaced by what they bring in.
+    pub directives: Vec<&'a Directive>,
+    /// The name of its own scope, if it has one.
+    pub name: Option<String>,
+    /// Its own scope or the inherited one.
+    pub scope: Option<&'a Scope>,
+    parent: Option<usize>,
+    children: Vec<usize>,
+}
+
+/// The `http` block of a configuration that has something to translate.
+pub fn http(document: &Document) -> Result<&Directive> {
+    let file = document.files[0].path.display();
+    let http = flatten(&document.directives).find(|directive| directive.name() == b"http");
+    let http = http.filter(|_| document.dialect == Dialect::Nginx);
+    let http =
+        http.with_context(|| format!("{file}: has no http block; give the main nginx.conf"))?;
+    let uses_module = everything(&document.directives).any(|directive| is_ours(directive.name()));
+    ensure!(uses_module, "{file}: has no ratelimitly directive, so there is nothing to translate");
+    Ok(http)
+}
+
+/// Every directive at any depth, `include`s among them.
+pub fn everything(directives: &[Directive]) -> Box<dyn Iterator<Item = &Directive> + '_> {
+    Box::new(directives.iter().flat_map(|directive| {
+        let inner = match &directive.body {
+            Body::Block(inner) | Body::Included { directives: inner, .. } => &inner[..],
+            _ => &[],
+        };
+        std::iter::once(directive).chain(everything(inner))
+    }))
+}
+
+/// Whether the first argument of `directive` is `value`, in any case, as nginx has it.
+pub fn says(directive: &Directive, value: &str) -> bool {
+    directive.arguments().first().is_some_and(|word| word.eq_ignore_ascii_case(value.as_bytes()))
+}
+
+impl<'a> Blocks<'a> {
+    /// `config` was read from the document of `http`, so it has its scopes in the same order.
+    pub fn read(http: &'a Directive, config: &'a Config) -> Result<Self> {
+        let mut blocks = Self(Vec::new());
+        blocks.add(http, None);
+        let (mut scopes, mut taken) = (config.scopes.iter(), HashSet::new());
+        for index in 1..blocks.0.len() {
+            let block = &blocks.0[index];
+            if block.directives.iter().any(|directive| is_ours(directive.name())) {
+                let name = blocks.fresh_name(block, &mut taken);
+                blocks.0[index].name = Some(name);
+                blocks.0[index].scope = Some(scopes.next().context("a block has no scope")?);
+            } else {
+                blocks.0[index].scope = blocks.parent(block).and_then(|parent| parent.scope);
+            }
+        }
+        Ok(blocks)
+    }
+
+    pub fn http(&self) -> &Block<'a> {
+        &self.0[0]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Block<'a>> {
+        self.0.iter()
+    }
+
+    pub fn parent(&self, block: &Block) -> Option<&Block<'a>> {
+        block.parent.map(|parent| &self.0[parent])
+    }
+
+    pub fn children(&self, block: &Block) -> impl Iterator<Item = &Block<'a>> {
+        block.children.iter().map(|&child| &self.0[child])
+    }
+
+    /// `block`, then the blocks around it.
+    pub fn outwards<'s>(&'s self, block: &'s Block<'a>) -> impl Iterator<Item = &'s Block<'a>> {
+        std::iter::successors(Some(block), |block| self.parent(block))
+    }
+
+    /// The directives of this name that apply in `block`: those of the nearest block with any.
+    pub fn inherited(&self, block: &Block<'a>, name: &str) -> Vec<&'a Directive> {
+        let mut levels = self.outwards(block).map(|block| block.all(name).collect::<Vec<_>>());
+        levels.find(|found| !found.is_empty()).unwrap_or_default()
+    }
+
+    /// Whether a request can be served under this block's own settings.
+    pub fn serves(&self, block: &Block) -> bool {
+        let catch_all = |child: &Block| matches!(child.location(), Some((b"" | b"^~", b"/")));
+        block.is("location") || (block.is("server") && !self.children(block).any(catch_all))
+    }
+
+    fn add(&mut self, head: &'a Directive, parent: Option<usize>) {
+        let Body::Block(inner) = &head.body else { return };
+        let index = self.0.len();
+        let (directives, children) = (flatten(inner).collect(), Vec::new());
+        self.0.push(Block { head, directives, name: None, scope: None, parent, children });
+        if let Some(parent) = parent {
+            self.0[parent].children.push(index);
+        }
+        for directive in flatten(inner) {
+            if matches!(directive.name(), b"server" | b"location" | b"if" | b"limit_except") {
+                self.add(directive, Some(index));
+            }
+        }
+    }
+
+    /// A name that means something in metrics, such as `example_com_api`.
+    fn fresh_name(&self, block: &Block<'a>, taken: &mut HashSet<String>) -> String {
+        const MAX_WORDS: usize = 6;
+        const MAX_WORD: usize = 16;
+        let server = self.outwards(block).find_map(|block| block.all("server_name").next());
+        let server =
+            server.and_then(|names| names.arguments().first()).map_or(&[][..], |name| name);
+        let path =
+            block.location().map_or(&[][..], |(_, path)| if path == b"/" { b"root" } else { path });
+        let words =
+            [server, path].into_iter().flat_map(|text| text.split(|b| !b.is_ascii_alphanumeric()));
+        let words = words.filter(|word| (1..=MAX_WORD).contains(&word.len())).take(MAX_WORDS);
+        let mut stem = words.map(String::from_utf8_lossy).collect::<Vec<_>>().join("_");
+        if stem.is_empty() {
+            stem = String::from_utf8_lossy(block.head.name()).into();
+        }
+        let (mut name, mut number) = (stem.clone(), 1);
+        while !taken.insert(name.clone()) {
+            number += 1;
+            name = format!("{stem}_{number}");
+        }
+        name
+    }
+}
+
+impl<'a> Block<'a> {
+    pub fn is(&self, kind: &str) -> bool {
+        self.head.name() == kind.as_bytes()
+    }
+
+    /// Its own directives of this name.
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &'a Directive> {
+        self.directives.iter().copied().filter(move |directive| directive.name() == name.as_bytes())
+    }
+
+    /// Its own Lua handler for a phase, whether a block, a file or a string.
+    pub fn handler(&self, phase: &str) -> Option<&'a Directive> {
+        let forms = ["_block", "_file", ""];
+        forms.iter().find_map(|form| self.all(&format!("{phase}_by_lua{form}")).next())
+    }
+
+    /// A location's modifier, which may be empty or touch the path, and its path.
+    pub fn location(&self) -> Option<(&'a [u8], &'a [u8])> {
+        match self.head.arguments() {
+            [modifier, path] if self.is("location") => Some((modifier, path)),
+            [word] if self.is("location") => Some(word.split_at(match **word {
+                [b'~', b'*', ..] => 2,
+                [b'~' | b'=', ..] => 1,
+                _ => 0,
+            })),
+            _ => None,
+        }
+    }
+
+    pub fn limits(&self) -> bool {
+        self.scope.is_some_and(|scope| scope.items() > 0)
+    }
+
+    pub fn reports(&self) -> bool {
+        self.scope.is_some_and(|scope| scope.report.is_some())
+    }
+
+    /// Whether our access handler must run here.
+    pub fn is_active(&self) -> bool {
+        self.limits() || self.reports()
+    }
+}

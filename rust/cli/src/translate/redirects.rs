@@ -1,0 +1,231 @@
+//! Internal redirects between differently limited locations.
+//!
+//! The native module decides once, after `try_files`. Lua decides before it, and again in each
+//! location on the way. No limit is lost by that, but a request can meet more of them.
+
+use bstr::ByteSlice;
+use ratelimitly_config::syntax::Directive;
+use ratelimitly_config::{Config, Scope, Variable};
+use regex_lite::RegexBuilder;
+
+use super::Findings;
+use super::blocks::{Block, Blocks};
+
+/// Variables that `try_files` changes.
+const PATH_VARIABLES: [&str; 4] =
+    ["uri", "document_uri", "request_filename", "fastcgi_script_name"];
+
+pub fn find(blocks: &Blocks, config: &Config, findings: &mut Findings) {
+    let decides = |block: &&Block| {
+        block.is_active() && blocks.serves(block) && block.all("return").next().is_none()
+    };
+    for block in blocks.iter().filter(decides) {
+        let server = blocks.outwards(block).find(|block| block.is("server"));
+        let (Some(scope), Some(server)) = (block.scope, server) else { continue };
+        let from = Origin { blocks, config, server, block, scope };
+        for directive in block.all("try_files") {
+            from.try_files(directive, findings);
+        }
+        for directive in blocks.inherited(block, "error_page") {
+            // A refused request meets no further limit on the way to its page.
+            match directive.arguments() {
+                [codes @ .., uri]
+                    if codes.iter().any(|code| **code != *b"429" && !code.starts_with(b"=")) =>
+                {
+                    from.after_decision(directive, uri, findings)
+                }
+                _ => {}
+            }
+        }
+        if !block.directives.iter().any(|directive| makes_content(directive.name())) {
+            let folder = match block.location() {
+                Some((b"" | b"^~" | b"=", path)) => path.strip_suffix(b"/").unwrap_or(path),
+                _ => b"",
+            };
+            for directive in blocks.inherited(block, "index") {
+                for file in directive.arguments() {
+                    let folder =
+                        if file.starts_with(b"/") { vec![] } else { [folder, b"/"].concat() };
+                    from.after_decision(directive, &[&folder, &**file].concat(), findings);
+                }
+            }
+        }
+    }
+}
+
+fn makes_content(name: &[u8]) -> bool {
+    name.ends_with(b"_pass") || name.starts_with(b"content_by_lua")
+}
+
+/// A block with a scope, which requests leave for another of its server.
+struct Origin<'a> {
+    blocks: &'a Blocks<'a>,
+    config: &'a Config,
+    server: &'a Block<'a>,
+    block: &'a Block<'a>,
+    scope: &'a Scope,
+}
+
+impl<'a> Origin<'a> {
+    fn try_files(&self, directive: &Directive, findings: &mut Findings) {
+        let Some(fallback) = directive.arguments().last() else { return };
+        let here = findings.describe(self.block.head);
+        let mut warn = |change: String| {
+            findings.warn(directive, format!("Lua decides before try_files, so {change}"))
+        };
+        if fallback.starts_with(b"=") && self.block.limits() {
+            warn(format!(
+                "a request for a missing file now counts against the limits of {here}; allow for that in their rates"
+            ));
+        }
+        let targets = self.targets(fallback);
+        let sets = |name: &str| {
+            let mut sets = targets.iter().flat_map(|target| target.all("set"));
+            sets.any(|set| {
+                set.arguments()
+                    .first()
+                    .is_some_and(|word| word.eq_ignore_ascii_case(format!("${name}").as_bytes()))
+            })
+        };
+        for slot in self.config.slots(self.scope) {
+            if let Variable::Named(name) = &self.config.variables[slot]
+                && self.block.limits()
+                && (PATH_VARIABLES.contains(&&name[..]) || sets(name))
+            {
+                warn(format!(
+                    "the rules of {here} see ${name} as it is before; build them on a variable that does not change"
+                ));
+            }
+        }
+        let differs = |target: &&Block| {
+            target.scope.is_none_or(|other| {
+                let (ours, theirs) = (self.scope, other);
+                let same_rules = (&ours.zones, &ours.guards, &ours.label)
+                    == (&theirs.zones, &theirs.guards, &theirs.label);
+                (self.block.limits() && !same_rules) || self.takes_report_of(target)
+            })
+        };
+        for target in targets.into_iter().filter(differs) {
+            let message = format!(
+                "Lua decides before try_files, so a request that goes on to {} now meets the \
+                 rules and report of {here} first; give both the same, or keep only those of the target",
+                findings.describe(target.head)
+            );
+            findings.warn(directive, message);
+        }
+    }
+
+    /// For `index` and `error_page`, which act when the native module has decided.
+    fn after_decision(&self, directive: &Directive, uri: &[u8], findings: &mut Findings) {
+        for target in self.targets(uri) {
+            let adds_limit = target.scope.is_some_and(|other| {
+                other.zones.iter().any(|zone| !self.scope.zones.contains(zone))
+                    || other.guards.iter().any(|guard| !self.scope.guards.contains(guard))
+            });
+            let change = match (self.block.limits() && adds_limit, self.takes_report_of(target)) {
+                (true, _) => "meets the limits of both; give both the same rules",
+                (_, true) => "is reported to the tracker of the first; give both the same report",
+                _ => continue,
+            };
+            let (here, there) =
+                (findings.describe(self.block.head), findings.describe(target.head));
+            findings.warn(
+                directive,
+                format!(
+                    "a request that this sends from {here} to {there} {change} if that is not meant"
+                ),
+            );
+        }
+    }
+
+    /// The first report that a request meets is the one sent.
+    fn takes_report_of(&self, target: &Block) -> bool {
+        self.block.reports() && self.scope.report != target.scope.and_then(|scope| scope.report)
+    }
+
+    /// Every block in which a redirect to `uri` may end.
+    fn targets(&self, uri: &[u8]) -> Vec<&'a Block<'a>> {
+        let path = uri.split_str("?").next().unwrap_or_default();
+        let mut locations = self.locations(self.server);
+        match (path.first(), path.find_byte(b'$')) {
+            (Some(b'@'), None) => locations
+                .find(|(_, _, name)| *name == path)
+                .map(|(block, ..)| block)
+                .into_iter()
+                .collect(),
+            (Some(b'/'), None) => self.matches(self.server, path),
+            (Some(b'/' | b'@' | b'$'), Some(variable)) => {
+                let mut found = self.beginning_with(self.server, &path[..variable]);
+                if path.starts_with(b"/") {
+                    found.extend(self.matches(self.server, &path[..variable]));
+                }
+                found
+            }
+            // A status, or a redirect that the client follows.
+            _ => Vec::new(),
+        }
+    }
+
+    /// nginx's choice of location, but with every regular expression that may match.
+    fn matches(&self, parent: &'a Block<'a>, path: &[u8]) -> Vec<&'a Block<'a>> {
+        let mut locations = self.locations(parent);
+        if let Some((exact, ..)) =
+            locations.find(|&(_, modifier, name)| modifier == b"=" && name == path)
+        {
+            return vec![exact];
+        }
+        let longest = self
+            .locations(parent)
+            .filter(|(_, modifier, name)| {
+                matches!(*modifier, b"" | b"^~") && path.starts_with(name)
+            })
+            .max_by_key(|(.., name)| name.len());
+        let mut found =
+            longest.map_or_else(|| vec![parent], |(block, ..)| self.matches(block, path));
+        if longest.is_some_and(|(_, modifier, _)| modifier == b"^~") {
+            return found;
+        }
+        for (block, modifier, pattern) in
+            self.locations(parent).filter(|(_, modifier, _)| modifier.starts_with(b"~"))
+        {
+            let regex = RegexBuilder::new(&pattern.to_str_lossy())
+                .case_insensitive(modifier == b"~*")
+                .build();
+            match regex.map(|regex| regex.is_match(&path.to_str_lossy())) {
+                Ok(false) => {}
+                Ok(true) => {
+                    // It beats the prefix, though not what was found inside the prefix.
+                    let prefix = longest.map_or(parent, |(block, ..)| block);
+                    found.retain(|other| !std::ptr::eq(*other, prefix));
+                    found.extend(self.matches(block, path));
+                    break;
+                }
+                // PCRE knows more syntax than this engine does.
+                Err(_) => found.extend(self.matches(block, path)),
+            }
+        }
+        found
+    }
+
+    /// The locations that a path may reach when only its `start` is known.
+    fn beginning_with(&self, parent: &'a Block<'a>, start: &[u8]) -> Vec<&'a Block<'a>> {
+        let mut found = Vec::new();
+        for (block, modifier, name) in self.locations(parent) {
+            if name.starts_with(start) || (modifier.starts_with(b"~") && !start.starts_with(b"@")) {
+                found.push(block);
+            }
+            found.extend(self.beginning_with(block, start));
+        }
+        found
+    }
+
+    /// The locations directly in `parent`, each with its modifier and path.
+    fn locations(
+        &self,
+        parent: &'a Block<'a>,
+    ) -> impl Iterator<Item = (&'a Block<'a>, &'a [u8], &'a [u8])> {
+        let children = self.blocks.children(parent);
+        children
+            .filter_map(|block| block.location().map(|(modifier, path)| (block, modifier, path)))
+    }
+}

@@ -1,0 +1,101 @@
+//! Moves the module's directives out of nginx's files and into the text of `ratelimitly.conf`.
+
+use ratelimitly_config::syntax::{Directive, Document};
+use ratelimitly_config::{Config, is_ours};
+use ratelimitly_proto::Protocol;
+
+use super::blocks::{Block, Blocks, says};
+use super::sources::Sources;
+use super::{Findings, KEY, secrets};
+
+/// The number of the protocol to write, and why.
+pub fn protocol(
+    told: Option<Protocol>,
+    blocks: &Blocks,
+    config: &Config,
+    findings: &mut Findings,
+) -> (u8, &'static str) {
+    let has_buffer = |tracker: &&Directive| {
+        tracker.arguments().iter().any(|word| word.starts_with(b"buffer_size="))
+    };
+    let buffered: Vec<_> = blocks.http().all("ratelimitly_tracker").filter(has_buffer).collect();
+    let old_key = config.connection.as_ref().is_some_and(|connection| connection.key.format == 0);
+    match (told, blocks.http().all("ratelimitly_protocol").next()) {
+        (Some(Protocol::V1), _) => (1, "as --protocol says"),
+        (Some(Protocol::V2), _) => {
+            for tracker in buffered {
+                findings.refuse(
+                    tracker,
+                    "protocol 2 has no buffer_size; remove it, or use --protocol 1",
+                );
+            }
+            (2, "as --protocol says")
+        }
+        (None, Some(written)) => (if says(written, "2") { 2 } else { 1 }, "as the input says"),
+        _ if old_key => (1, "the key is of format 0"),
+        _ if !buffered.is_empty() => (1, "a tracker sets buffer_size, which protocol 2 lacks"),
+        _ => (2, "the official clients speak it now; --protocol 1 keeps the wire of rl-nginx"),
+    }
+}
+
+pub fn extract(
+    document: &Document,
+    blocks: &Blocks,
+    protocol: u8,
+    sources: &mut Sources,
+) -> Vec<u8> {
+    let mut writer = Writer { document, blocks, text: Vec::new() };
+    writer.line(
+        0,
+        b"# nginx -t does not read this file. Run `ratelimitly check` on it before a reload.",
+    );
+    writer.line(0, format!("ratelimitly_protocol {protocol};").as_bytes());
+    for directive in &blocks.http().directives {
+        match directive.name() {
+            _ if secrets::gives_key(directive) => {
+                writer.line(0, format!("ratelimitly_auth_key_file {KEY};").as_bytes())
+            }
+            b"ratelimitly_protocol" => {}
+            // Lua cannot read nginx's resolver, so it stands in both files.
+            name if is_ours(name) || name == b"resolver" => writer.copy(0, directive),
+            _ => {}
+        }
+    }
+    writer.scopes_in(blocks.http(), 0);
+
+    let directives = blocks.iter().flat_map(|block| &block.directives);
+    directives.filter(|directive| is_ours(directive.name())).for_each(|ours| sources.remove(ours));
+    writer.text
+}
+
+struct Writer<'a> {
+    document: &'a Document,
+    blocks: &'a Blocks<'a>,
+    text: Vec<u8>,
+}
+
+impl Writer<'_> {
+    fn scopes_in(&mut self, parent: &Block, depth: usize) {
+        for block in self.blocks.children(parent) {
+            let Some(name) = &block.name else {
+                self.scopes_in(block, depth);
+                continue;
+            };
+            self.text.push(b'\n');
+            self.line(depth, format!("scope {name} {{").as_bytes());
+            for directive in block.directives.iter().filter(|directive| is_ours(directive.name())) {
+                self.copy(depth + 1, directive);
+            }
+            self.scopes_in(block, depth + 1);
+            self.line(depth, b"}");
+        }
+    }
+
+    fn copy(&mut self, depth: usize, directive: &Directive) {
+        self.line(depth, &self.document.files[directive.file].text[directive.span.clone()]);
+    }
+
+    fn line(&mut self, depth: usize, text: &[u8]) {
+        self.text.extend([&b"    ".repeat(depth), text, b"\n"].concat());
+    }
+}

@@ -1,0 +1,459 @@
+local system = require("support.system")
+local translation = require("support.translation")
+local world = require("support.world")
+
+local LIMITED = "location /a { ratelimitly zone=a; {{ok}} }"
+
+local function assert_has(text, part)
+    assert(text:find(part, 1, true), ("%q is not in:\n%s"):format(part, text))
+end
+
+local function assert_asks(run, expected)
+    for path, summary in pairs(expected) do
+        assert.equal(path .. " " .. summary, path .. " " .. run:ask(path))
+    end
+end
+
+describe("a translated configuration", function()
+    after_each(world.clean_up)
+
+    it("asks what rl-nginx asks, through every kind of inheritance", function()
+        local run = translation.run({
+            http = [[
+                map_hash_bucket_size 128;
+                ratelimitly_group both zone=b zone=a;
+                ratelimitly_zone known "bucket=boundary:$arg_name" rate=10000r/s;
+            ]],
+            server = [[
+                ratelimitly_label server;
+                location /inherits { {{ok}} }
+                location /replaces {
+                    ratelimitly group=both guard=g;
+                    ratelimitly zone=b guard=g;
+                    location /replaces/nested { {{ok}} }
+                    location /replaces/plain { location /replaces/plain/label {
+                        ratelimitly_label first; ratelimitly_label "m=$request_method"; {{ok}}
+                    } }
+                    {{ok}}
+                }
+                location = /guard { ratelimitly guard=g; ratelimitly_label ""; {{ok}} }
+                location ~ "^/known{1}$" { ratelimitly zone=known; {{ok}} }
+                location /if { ratelimitly zone=c; if ($arg_x) { {{ok}} } }
+                location /except { ratelimitly zone=c; limit_except POST { allow all; } }
+                location /jump { rewrite ^ /guard last; }
+                location /named { error_page 418 = @named; return 418; }
+                location @named { ratelimitly zone=c; {{ok}} }
+                ratelimitly zone=a;
+            ]],
+        })
+        assert.is_nil(run.output:match("warning.*"))
+        assert_asks(run:start(), {
+            ["/inherits"] = "200 [a 'server']",
+            ["/replaces"] = "200 [b a b g 'server']",
+            ["/replaces/nested"] = "200 [b a b g 'server']",
+            ["/replaces/plain/label"] = "200 [b a b g 'm=GET']",
+            ["/guard"] = "200 [g]",
+            ["/known?name=known-bucket"] = "200 [98300f8a73dd010d75b92ce8d2298cc7 'server']",
+            ["/if?x=1"] = "200 [c 'server']",
+            ["/except"] = "404 [c 'server']",
+            ["/jump"] = "200 [g]",
+            ["/named"] = "200 [c 'server']",
+            ["/nowhere"] = "404 [a 'server']",
+        })
+        run.nginx:allow_log("No such file", "ratelimitly: limited")
+        run.responder:script("reply({ deficits = { 1 } })")
+        local refused = run.nginx:get("/inherits")
+        assert.same({ 429, "deny" }, { refused.status, refused.verdict })
+    end)
+
+    it("reports where rl-nginx does, beside the Lua handlers that were there", function()
+        local run = translation.run({
+            http = [[
+                lua_shared_dict seen 64k;
+                init_by_lua_block { ngx.shared.seen:set("init", 1) return }
+                init_worker_by_lua_block { -- a comment
+                    ngx.shared.seen:set("worker", 2)
+                }
+                log_by_lua_block {
+                    (ngx.shared.seen):set("http", 3)
+                }
+            ]],
+            server = [[
+                ratelimitly_report t;
+                location /inherits { {{ok}} }
+                location /limited { ratelimitly zone=a; ratelimitly_report off; {{ok}} }
+                location /off { ratelimitly_report off; {{ok}} }
+                location /theirs { ratelimitly_report off; access_by_lua_block { ngx.exit(403) } }
+                location /own { ratelimitly_report u; log_by_lua_block {ngx.shared.seen:set("own", 4)} {{ok}} }
+                location /seen { content_by_lua_block {
+                    for _, name in ipairs { "init", "worker", "http", "own" } do
+                        ngx.print(ngx.shared.seen:get(name))
+                    end
+                } }
+            ]],
+        })
+        assert_has(run.output, run:place("init_by_lua_block") .. ": init_by_lua_block: now starts with our call")
+        -- A decision waits for discovery, which a report would not.
+        assert.equal("200 [a]", run:start():ask("/limited"))
+        for _, path in ipairs({ "/inherits", "/off", "/theirs", "/own" }) do
+            assert.equal(path == "/theirs" and "403" or "200", run:ask(path))
+        end
+        assert.equal("t u", run:reports(2))
+        assert.equal("1234", run.nginx:get("/seen").body)
+    end)
+
+    it("follows includes of every kind, and needs no file of the old folder", function()
+        local run = translation.run({
+            connection = "include ratelimitly.conf;",
+            http = [[
+                include mime.types;
+                map $arg_plan $plan { include maps/*.map; }
+                geo $net { include ../shared/nets; }
+                include {{old}}/sites/*.conf;
+                include none/*.conf;
+            ]],
+            server = [[
+                server_name three;
+                ratelimitly zone=a;
+                include "./snippets/api.conf";
+                location /rule { include snippets/rule.conf; {{ok}} }
+                include ../shared/loc*.conf;
+            ]],
+            files = {
+                ["ratelimitly.conf"] = [[
+                    ratelimitly_auth_key {{key}}; ratelimitly_dns_srv rl.test; ratelimitly_resolver {{dns}};
+                ]],
+                ["mime.types"] = "types { include more.types; }",
+                ["more.types"] = "text/x-one one;",
+                ["maps/plans.map"] = "default free; include maps/deeper/gold;",
+                ["maps/deeper/gold"] = "g gold;",
+                ["../shared/nets"] = "127.0.0.0/8 near;",
+                ["../shared/location.conf"] = "location /outside { ratelimitly zone=c; {{ok}} }",
+                ["snippets/rule.conf"] = "ratelimitly zone=b;",
+                ["snippets/api.conf"] = 'location /api { ratelimitly_label "$plan $net"; {{ok}} }',
+                ["sites/one.conf"] = "server { listen 127.0.0.1:{{port}}; server_name one;\n"
+                    .. "include snippets/rule.conf; include snippets/api.conf; }",
+                ["sites/two.conf"] = "server { listen 127.0.0.1:{{port}}; server_name two;\n"
+                    .. "ratelimitly zone=c; include snippets/api*; }",
+            },
+        })
+        system.run(("rm -r %s %s/shared"):format(run.old, run.base))
+        run:start()
+        assert.equal("200 [b 'gold near']", run:ask("/api?plan=g", { Host = "one" }))
+        assert.equal("200 [c 'free near']", run:ask("/api", { Host = "two" }))
+        for path, summary in pairs({ api = "[a 'free near']", rule = "[b]", outside = "[c]" }) do
+            assert.equal("200 " .. summary, run:ask("/" .. path, { Host = "three" }))
+        end
+    end)
+
+    for name, newline in pairs({ LF = "\n", CRLF = "\r\n" }) do
+        it("keeps all other text, with " .. name, function()
+            local function lines(text)
+                return (text:gsub("\n", newline))
+            end
+            local run = translation.run({
+                out = "new",
+                files = { ["same.conf"] = "# untouched\ngzip  on ;" },
+                conf = lines([[
+load_module "modules/ngx_http_rn_module.so";
+load_module modules/ngx_http_lua_module.so;
+events {}
+http {
+	# ratelimitly zone=commented;
+	ratelimitly_auth_key {{key}}; # was {{key}}
+	ratelimitly_zone a  "bucket=a;}"
+		rate=1r/s;
+	resolver 127.0.0.1:1;
+	include {{old}}/same.conf;
+	server { # main
+		server_name example.com;
+		location /api/ { ratelimitly zone=a; set $x 'ratelimitly zone=a;'; }
+		ratelimitly_label x;
+	}
+}
+]]),
+            })
+            local expected = lines([[
+load_module modules/ngx_http_lua_module.so;
+events {}
+http {
+	# ratelimitly zone=commented;
+	# was <hidden>
+	resolver 127.0.0.1:1;
+	include {{old}}/same.conf;
+	server { # main
+		server_name example.com;
+		location /api/ { access_by_lua_block { {{rl}}.access("example_com_api") } set $x 'ratelimitly zone=a;'; }
+	}
+
+	include ratelimitly-http.conf;
+	init_by_lua_block { {{rl}}.configure("{{out}}/ratelimitly.conf") }
+	init_worker_by_lua_block { {{rl}}.init_worker() }
+	log_by_lua_block { {{rl}}.log() }
+}
+]])
+            local out = system.run("cd " .. run.out .. " && pwd -P"):sub(1, -2)
+            local values = { old = run.old, out = out, rl = 'require("resty.ratelimitly")' }
+            assert.equal(system.fill(expected, values), run:read("nginx.conf"))
+            assert_has(run:read("ratelimitly.conf"), "resolver 127.0.0.1:1;")
+            assert_has(run.output, "old/nginx.conf:6: the key in this comment is left out")
+            assert.is_nil(run.output:find("needs ngx_lua"))
+        end)
+    end
+
+    for name, connection in pairs({
+        directive = "ratelimitly_auth_key {{key}};",
+        file = "ratelimitly_auth_key_file secret;",
+        include = "include {{old}}/key.conf;",
+    }) do
+        it("has the key (from " .. name .. ") in one file, which only its owner can read", function()
+            local run = translation.run({
+                out = "new",
+                connection = connection .. " ratelimitly_server 127.0.0.1:1;",
+                server = LIMITED,
+                files = { secret = "{{key}}\n", ["key.conf"] = "ratelimitly_auth_key\n'{{key}}';" },
+            })
+            local holders =
+                system.run(("cd %s && grep -rl %s . | xargs stat -c '%%n %%a'"):format(run.out, world.keys.cookie))
+            assert.equal("./api.key 600\n", holders)
+            assert_has(system.run("ratelimitly check --strict " .. run.out .. "/ratelimitly.conf"), "scopes: 1")
+            assert_has(run.output, "needs ngx_lua")
+        end)
+    end
+
+    it("has no copy that more people can read than could read its original", function()
+        local run = translation.run({ out = "new" })
+        system.run(
+            ("cd %s && chmod 600 old/nginx.conf && ratelimitly translate old/nginx.conf --out a/b"):format(run.base)
+        )
+        assert.equal("600\n", system.run("stat -c %a " .. run.base .. "/a/b/nginx.conf"))
+    end)
+
+    it("meets the limits on both sides of try_files, as the warning says", function()
+        local run = translation.run({
+            server = [[
+                location / { ratelimitly zone=a; try_files $uri @app; }
+                location @app { ratelimitly zone=b; ratelimitly zone=a; {{ok}} }
+            ]],
+            files = { page = "page" },
+        })
+        assert_has(run.output, "Lua decides before try_files")
+        assert_asks(run:start(), { ["/page"] = "200 [a]", ["/missing"] = "200 [a] [b]" })
+    end)
+
+    local BUFFER = "ratelimitly_tracker v service=v buffer_size=9;"
+    for name, case in pairs({
+        ["by default"] = { protocol = 2 },
+        ["for a buffer_size"] = { protocol = 1, http = BUFFER },
+        ["when told"] = { protocol = 1, flags = "--protocol 1" },
+        ["when the input says so"] = { protocol = 1, http = "ratelimitly_protocol 1;" },
+        ["when told, whatever the input says"] = {
+            protocol = 2,
+            http = "ratelimitly_protocol 1;",
+            flags = "--protocol 2",
+        },
+    }) do
+        it(("speaks protocol %d %s"):format(case.protocol, name), function()
+            case.server = "location / { ratelimitly zone=a guard=g; {{ok}} }"
+            local run = translation.run(case):start()
+            assert_has(run.output, "protocol " .. case.protocol .. ": ")
+            assert.equal("200 [a g]", run:ask("/"))
+            local guard = run.responder:received("request")[1].guards[1]
+            assert.equal(case.protocol == 1 and 32 or nil, guard.buffer_size)
+        end)
+    end
+
+    it("speaks protocol 1 for a format-0 key", function()
+        local key = assert(system.read("t/vectors.json"):match('"(rl%-aes1%w+)",%s*"auth": "aes",%s*"format": 0'))
+        local run = translation.run({ key = key, server = LIMITED })
+        assert_has(run.output, "protocol 1: the key is of format 0")
+        assert_has(run:read("ratelimitly.conf"), "ratelimitly_protocol 1;")
+    end)
+end)
+
+describe("translate", function()
+    after_each(world.clean_up)
+
+    -- Each case has the text on whose line the message points, then a part of the message.
+    local function check(code, level, case)
+        local run = translation.run(case)
+        assert.equal(code, run.code, run.output)
+        local start = ("%s: %s"):format(level, case[1] and run:place(case[1]) .. ":" or "")
+        local at = assert(run.output:find(start, 1, true), start .. " is not in:\n" .. run.output)
+        assert_has(run.output:match("[^\n]*", at), case[2])
+    end
+
+    local refusals = {
+        ["satisfy any in the location"] = {
+            "satisfy",
+            "satisfy all;",
+            server = "location / { ratelimitly zone=a;\nsatisfy any; allow 127.0.0.1; deny all; }",
+        },
+        ["satisfy any from http"] = {
+            "satisfy",
+            "location /a (old/nginx.conf:",
+            http = "satisfy ANY;",
+            server = LIMITED,
+        },
+        ["satisfy any in a child"] = {
+            "satisfy",
+            "try_files /.none @name",
+            server = "ratelimitly guard=g;\nlocation @child { satisfy any; }",
+        },
+        ["an access handler in the same place"] = {
+            "access_by_lua",
+            "needs its one access handler",
+            server = "location / { ratelimitly zone=a;\naccess_by_lua_block { return } }",
+        },
+        ["an access handler in a parent"] = {
+            "access_by_lua",
+            "would be replaced by",
+            http = "access_by_lua_file a.lua;",
+            server = LIMITED,
+        },
+        ["an access handler in a child"] = {
+            "access_by_lua",
+            "would replace",
+            server = "ratelimitly zone=a; location / { location /b {\naccess_by_lua 'return'; } }",
+        },
+        ["an access handler in an if"] = {
+            "access_by_lua",
+            "rewrite_by_lua_block",
+            server = "location / { ratelimitly_report t; if ($arg_a) {\naccess_by_lua_block { return } } }",
+        },
+        ["an init handler in a file"] = { "init_by_lua", "dofile", http = "init_by_lua_file a.lua;", server = LIMITED },
+        ["a log handler in a file, above a report"] = {
+            "log_by_lua",
+            "no reports",
+            http = "log_by_lua_file a.lua;",
+            server = "location / { ratelimitly_report t; }",
+        },
+        ["buffer_size under protocol 2"] = {
+            "buffer_size",
+            "--protocol 1",
+            http = "ratelimitly_tracker v service=v buffer_size=9;",
+            flags = "--protocol 2",
+        },
+        ["a key in another directive"] = { "set $k", "holds a key", server = "set $k {{key}};" },
+        ["a key in Lua"] = { "local k", "holds a key", server = "log_by_lua_block {\nlocal k = '{{key}}' }" },
+        ["an invalid input"] = { "zone=z", '"z"', server = "ratelimitly zone=z;" },
+        ["a missing include in a map"] = { "include gone", "cannot be read", http = "map $a $b {\ninclude gone; }" },
+        ["a map that includes itself"] = {
+            nil,
+            "include itself",
+            http = "map $a $b { include loop; }",
+            files = { loop = "include loop;" },
+        },
+        ["a pattern that would match its own files"] = { "include rate", "narrower", http = "include rate*.conf;" },
+        ["a folder that the input would include"] = {
+            "include *",
+            "change the input",
+            http = "include */nginx.conf;",
+            out = "old/new",
+        },
+        ["a folder whose name is a pattern"] = { nil, "miss includes", out = "new[1]" },
+        ["lua_code_cache off"] = { "lua_code_cache", "set it to on", http = "lua_code_cache off;", server = LIMITED },
+        ["the input's folder"] = { nil, "is not empty", out = "old" },
+        ["a folder around the input"] = { nil, "is not empty", out = "." },
+        ["a file as the folder"] = { nil, "cannot be used as a folder", out = "old/nginx.conf" },
+        ["a file with no http"] = { nil, "has no http block", conf = "events {}" },
+        ["a directive file"] = { nil, "has no http block", conf = "ratelimitly_fail open;" },
+        ["a file with nothing to move"] = { nil, "nothing to translate", conf = "events {} http {}" },
+    }
+    for name, case in pairs(refusals) do
+        it("refuses " .. name .. ", and writes nothing", function()
+            check(1, "error", case)
+        end)
+    end
+
+    local function redirect(directive, target)
+        return ("location / { ratelimitly zone=a;\n%s; }\nlocation %s { ratelimitly zone=b; }"):format(
+            directive,
+            target
+        )
+    end
+    local warnings = {
+        ["try_files to a name"] = { "try_files", "location @b (", server = redirect("try_files $uri @b", "@b") },
+        ["try_files to a pattern"] = {
+            "try_files",
+            "location ~* \\.php$ (",
+            server = redirect("try_files $uri /i.PHP?$args", "~* \\.php$"),
+        },
+        ["try_files to a variable"] = {
+            "try_files",
+            "location /b/c (",
+            server = redirect("try_files $uri /b$uri", "/b/c"),
+        },
+        ["try_files to no limit"] = {
+            "try_files",
+            "location @b (",
+            server = "location / { ratelimitly zone=a;\ntry_files $uri @b; } location @b {}",
+        },
+        ["try_files to a status"] = { "try_files", "missing file", server = redirect("try_files $uri =404", "/b") },
+        ["try_files under a bucket of $uri"] = {
+            "try_files",
+            "see $uri",
+            http = "ratelimitly_zone p bucket=$uri rate=1r/s;",
+            server = "ratelimitly zone=p;\ntry_files $uri /i;",
+        },
+        ["index"] = { "index", "location =/i.php (", server = redirect("index i.php", "=/i.php") },
+        ["an inherited error_page"] = {
+            "error_page",
+            "limits of both",
+            http = "error_page 502 /b/page;",
+            server = redirect("gzip on", "^~ /b"),
+        },
+        ["error_page to another report"] = {
+            "error_page",
+            "tracker of the first",
+            server = "location / { ratelimitly_report t;\nerror_page 404 @b; } location @b { ratelimitly_report u; }",
+        },
+        ["return under a report"] = {
+            "return",
+            "not reported",
+            server = "ratelimitly_report t; location / { if ($arg_a) {\nreturn 204; } }",
+        },
+        ["satisfy any under a report"] = {
+            "satisfy",
+            "skip the report",
+            server = "ratelimitly_report t;\nsatisfy any;",
+        },
+        ["a worker handler in a file"] = { "init_worker", "first request", http = "init_worker_by_lua_file a.lua;" },
+        ["an access handler that is not postponed"] = {
+            "access_by",
+            "authentication",
+            http = "access_by_lua_no_postpone on;",
+        },
+        ["a relative certificate"] = {
+            "ssl_cert",
+            "old/tls/a.pem is not copied",
+            server = "ssl_certificate tls/a.pem;",
+        },
+        ["a relative password file"] = {
+            "auth_basic",
+            "old/users is not copied",
+            server = "auth_basic_user_file users;",
+        },
+    }
+    for name, case in pairs(warnings) do
+        it("warns of " .. name, function()
+            check(0, "warning", case)
+        end)
+    end
+
+    it("is silent where nothing changes", function()
+        local run = translation.run({
+            server = [[
+                ssl_certificate /full/a.pem;
+                location /open { satisfy any; access_by_lua_block { return } try_files $uri @b; }
+                location /all { satisfy any; location /all/in { satisfy all; ratelimitly zone=a; } }
+                location /a { ratelimitly zone=a; try_files $uri /same.html; error_page 429 @b; error_page 404 /open; }
+                location /b { ratelimitly zone=b; return 204; }
+                location /same { ratelimitly zone=a; }
+                location ~ \.php$ { ratelimitly zone=c; }
+                location @b { ratelimitly zone=b; }
+            ]],
+        })
+        assert.same({ 0 }, { run.code, run.output:match("warning.*") })
+    end)
+end)
