@@ -10,6 +10,9 @@ local Setup = require("resty.ratelimitly.setup")
 
 local ngx = ngx
 
+-- In the content phase, declining would hand the request to nginx's static file handler.
+local BEFORE_CONTENT = { server_rewrite = true, rewrite = true, access = true, precontent = true }
+
 local _M = { _VERSION = native.version }
 
 ---@type ratelimitly.Setup?
@@ -60,6 +63,10 @@ end
 ---@param name string a scope
 function _M.access(name)
     local setup, scope = scope_named(name)
+    local phase = ngx.get_phase()
+    if not BEFORE_CONTENT[phase] then
+        error(("ratelimitly: access() belongs in the access or precontent phase, not in %s"):format(phase), 2)
+    end
     local _, status = admission.admit(setup, scope, true)
     -- Returning, or exiting with OK, would open a `satisfy any` location to anyone.
     ngx.exit(status or ngx.DECLINED)

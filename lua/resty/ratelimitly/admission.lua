@@ -100,12 +100,14 @@ local function first_scope(setup, scope, enforce)
 
     -- Nearly every request ends here, having made no table and no string.
     local whole = not figures or figures.rows == 0 or figures.rows == #scope.keys
-    if outcome == scope.clean and whole and report.upstreams_before(setup, scope) == 0 then
+    -- Another light thread of this request may have written the ledger while this one waited.
+    local text = var.ratelimitly_ledger
+    if outcome == scope.clean and whole and text == ledgers.EMPTY and report.upstreams_before(setup, scope) == 0 then
         var.ratelimitly_ledger, var.ratelimitly_outcome = scope.clean_ledger, outcome.name
         return outcome
     end
 
-    local ledger = {}
+    local ledger = ledgers.parse(text)
     report.claim(ledger, setup, scope)
     if figures then
         settle(ledger, scope, outcome, figures)
@@ -123,7 +125,6 @@ local function later_scope(ledger, setup, scope, enforce)
         -- The request is on its way to its error page.
         return outcomes[ledger.outcome]
     end
-    report.claim(ledger, setup, scope)
     local outcome, settled = recall(ledger, scope)
     if enforce and ledger.held and not scope.dry_run then
         -- It will be refused for an earlier `check`, so it must not be charged.
@@ -131,14 +132,24 @@ local function later_scope(ledger, setup, scope, enforce)
     end
     if settled then
         local fresh, figures = evaluate(setup, scope, settled)
+        ledger = ledgers.parse(var.ratelimitly_ledger)
         headers.describe(setup, scope, fresh, figures, true)
         settle(ledger, scope, fresh, figures)
         outcome = worse(outcome, fresh.mark)
     end
+    report.claim(ledger, setup, scope)
     if (settled or outcome.refusal) and ledger[scope.key] ~= outcome.mark then
         metrics.count(scope, outcome)
     end
     return outcome, conclude(ledger, scope, outcome, enforce)
+end
+
+---Whether `error_page` has brought the request here after `deny`, `auth_basic` or the like refused it.
+---Charging for that page would let strangers drain the buckets of a protected location.
+---@return boolean
+local function refused_by_nginx()
+    local status = ngx.status
+    return (status == ngx.HTTP_UNAUTHORIZED or status == ngx.HTTP_FORBIDDEN) and ngx.req.is_internal()
 end
 
 ---May yield.
@@ -148,7 +159,7 @@ end
 ---@return ratelimitly.Outcome outcome
 ---@return integer? status present if the request is not to go on
 function _M.admit(setup, scope, enforce)
-    if ngx.is_subrequest then
+    if ngx.is_subrequest or (enforce and refused_by_nginx()) then
         return NONE
     end
     local text = var.ratelimitly_ledger

@@ -2,8 +2,19 @@
 
 local var = ngx.var
 
--- A request may well lack these; any other variable with no value is probably misspelt.
-local OPTIONAL = { "^http_", "^cookie_", "^arg_", "^sent_http_", "^upstream_http_", "^upstream_cookie_" }
+-- A request may well lack a header, cookie or argument; any other variable with no value is probably misspelt.
+local OPTIONAL = {
+    "^http_",
+    "^sent_http_",
+    "^upstream_http_",
+    "^content_type$",
+    "^content_length$",
+    "^cookie_",
+    "^upstream_cookie_",
+    "^arg_",
+    "^args$",
+    "^query_string$",
+}
 
 ---Shared by all requests, so valid only until the caller yields.
 ---@type table<integer, string>
