@@ -37,6 +37,10 @@ Translation.__index = Translation
 
 local _M = {}
 
+function _M.assert_has(text, part)
+    assert(text:find(part, 1, true), ("%q is not in:\n%s"):format(part, text))
+end
+
 -- Options: the parts `http`, `server` and `connection`, or a whole `conf`; `files`, by their path
 -- from the input's folder; `protocol` and `key`, for the responder; `flags`; `out`. Texts may use
 -- {{old}}, {{port}}, {{key}}, {{dns}} and {{ok}}, a content handler.

@@ -3,13 +3,15 @@
 //! The native module decides once, after `try_files`. Lua decides before it, and again in each
 //! location on the way. No limit is lost by that, but a request can meet more of them.
 
+use std::collections::BTreeSet;
+
 use bstr::ByteSlice;
 use ratelimitly_config::syntax::Directive;
 use ratelimitly_config::{Config, Scope, Variable};
 use regex_lite::RegexBuilder;
 
 use super::Findings;
-use super::blocks::{Block, Blocks};
+use super::blocks::{Block, Blocks, says};
 
 /// Variables that `try_files` changes.
 const PATH_VARIABLES: [&str; 4] =
@@ -57,6 +59,24 @@ fn makes_content(name: &[u8]) -> bool {
     name.ends_with(b"_pass") || name.starts_with(b"content_by_lua")
 }
 
+/// The variables in one of nginx's complex values, in lower case.
+fn names_in(value: &[u8]) -> impl Iterator<Item = String> {
+    value.split_str("$").skip(1).map(|rest| {
+        let rest = rest.strip_prefix(b"{").unwrap_or(rest).iter();
+        let name = rest.take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'_');
+        name.map(|byte| char::from(byte.to_ascii_lowercase())).collect()
+    })
+}
+
+/// Whether entering a location gives a variable its value, by `set` or by a capture.
+fn defines(location: &Block, name: &str) -> bool {
+    let captures = location.location().is_some_and(|(modifier, pattern)| {
+        let group = if name.parse::<u8>().is_ok() { "(".into() } else { format!("<{name}>") };
+        modifier.starts_with(b"~") && pattern.to_ascii_lowercase().contains_str(group)
+    });
+    captures || location.all("set").any(|set| says(set, &format!("${name}")))
+}
+
 /// A block with a scope, which requests leave for another of its server.
 struct Origin<'a> {
     blocks: &'a Blocks<'a>,
@@ -79,18 +99,9 @@ impl<'a> Origin<'a> {
             ));
         }
         let targets = self.targets(fallback);
-        let sets = |name: &str| {
-            let mut sets = targets.iter().flat_map(|target| target.all("set"));
-            sets.any(|set| {
-                set.arguments()
-                    .first()
-                    .is_some_and(|word| word.eq_ignore_ascii_case(format!("${name}").as_bytes()))
-            })
-        };
-        for slot in self.config.slots(self.scope) {
-            if let Variable::Named(name) = &self.config.variables[slot]
-                && self.block.limits()
-                && (PATH_VARIABLES.contains(&&name[..]) || sets(name))
+        for name in self.variables().iter().filter(|_| self.block.limits()) {
+            if PATH_VARIABLES.contains(&&name[..])
+                || targets.iter().any(|target| defines(target, name))
             {
                 warn(format!(
                     "the rules of {here} see ${name} as it is before; build them on a variable that does not change"
@@ -113,6 +124,27 @@ impl<'a> Origin<'a> {
             );
             findings.warn(directive, message);
         }
+    }
+
+    /// The names of the variables that the scope's rules read, directly or through a `map`.
+    fn variables(&self) -> BTreeSet<String> {
+        let name = |slot| match &self.config.variables[slot] {
+            Variable::Named(name) => name.clone(),
+            Variable::Capture(number) => number.to_string(),
+        };
+        let mut pending: Vec<_> = self.config.slots(self.scope).into_iter().map(name).collect();
+        let mut names = BTreeSet::new();
+        while let Some(name) = pending.pop() {
+            for map in self.blocks.http().all("map").filter(|_| !names.contains(&name)) {
+                if let [source, result] = map.arguments()
+                    && names_in(result).any(|result| result == name)
+                {
+                    pending.extend(names_in(source));
+                }
+            }
+            names.insert(name);
+        }
+        names
     }
 
     /// For `index` and `error_page`, which act when the native module has decided.

@@ -1,0 +1,209 @@
+local translation = require("support.translation")
+local world = require("support.world")
+
+local LIMITED = "location /a { ratelimitly zone=a; {{ok}} }"
+
+describe("translate", function()
+    after_each(world.clean_up)
+
+    -- Each case has the text on whose line the message points, then a part of the message.
+    local function check(code, level, case)
+        local run = translation.run(case)
+        assert.equal(code, run.code, run.output)
+        local start = ("%s: %s"):format(level, case[1] and run:place(case[1]) .. ":" or "")
+        local at = assert(run.output:find(start, 1, true), start .. " is not in:\n" .. run.output)
+        translation.assert_has(run.output:match("[^\n]*", at), case[2])
+    end
+
+    local refusals = {
+        ["satisfy any in the location"] = {
+            "satisfy",
+            "satisfy all;",
+            server = "location / { ratelimitly zone=a;\nsatisfy any; allow 127.0.0.1; deny all; }",
+        },
+        ["satisfy any from http"] = {
+            "satisfy",
+            "location /a (old/nginx.conf:",
+            http = "satisfy ANY;",
+            server = LIMITED,
+        },
+        ["satisfy any in a child"] = {
+            "satisfy",
+            "try_files /.none @name",
+            server = "ratelimitly guard=g;\nlocation @child { satisfy any; }",
+        },
+        ["an access handler in the same place"] = {
+            "access_by_lua",
+            "needs its one access handler",
+            server = "location / { ratelimitly zone=a;\naccess_by_lua_block { return } }",
+        },
+        ["an access handler in a parent"] = {
+            "access_by_lua",
+            "would be replaced by",
+            http = "access_by_lua_file a.lua;",
+            server = LIMITED,
+        },
+        ["an access handler in a child"] = {
+            "access_by_lua",
+            "would replace",
+            server = "ratelimitly zone=a; location / { location /b {\naccess_by_lua 'return'; } }",
+        },
+        ["an access handler in an if"] = {
+            "access_by_lua",
+            "rewrite_by_lua_block",
+            server = "location / { ratelimitly_report t; if ($arg_a) {\naccess_by_lua_block { return } } }",
+        },
+        ["an init handler in a file"] = { "init_by_lua", "dofile", http = "init_by_lua_file a.lua;", server = LIMITED },
+        ["a log handler in a file, above a report"] = {
+            "log_by_lua",
+            "no reports",
+            http = "log_by_lua_file a.lua;",
+            server = "location / { ratelimitly_report t; }",
+        },
+        ["buffer_size under protocol 2"] = {
+            "buffer_size",
+            "--protocol 1",
+            http = "ratelimitly_tracker v service=v buffer_size=9;",
+            flags = "--protocol 2",
+        },
+        ["a key in another directive"] = { "set $k", "holds a key", server = "set $k {{key}};" },
+        ["a key in Lua"] = { "local k", "holds a key", server = "log_by_lua_block {\nlocal k = '{{key}}' }" },
+        ["an invalid input"] = { "zone=z", '"z"', server = "ratelimitly zone=z;" },
+        ["a missing include in a map"] = { "include gone", "cannot be read", http = "map $a $b {\ninclude gone; }" },
+        ["a map that includes itself"] = {
+            nil,
+            "include itself",
+            http = "map $a $b { include loop; }",
+            files = { loop = "include loop;" },
+        },
+        ["a pattern that would match its own files"] = { "include rate", "narrower", http = "include rate*.conf;" },
+        ["a folder that the input would include"] = {
+            "include *",
+            "change the input",
+            http = "include */nginx.conf;",
+            out = "old/new",
+        },
+        ["a folder whose name is a pattern"] = { nil, "miss includes", out = "new[1]" },
+        ["lua_code_cache off"] = { "lua_code_cache", "set it to on", http = "lua_code_cache off;", server = LIMITED },
+        ["the input's folder"] = { nil, "is not empty", out = "old" },
+        ["a folder around the input"] = { nil, "is not empty", out = "." },
+        ["a file as the folder"] = { nil, "cannot be used as a folder", out = "old/nginx.conf" },
+        ["a file with no http"] = { nil, "has no http block", conf = "events {}" },
+        ["a directive file"] = { nil, "has no http block", conf = "ratelimitly_fail open;" },
+        ["a file with nothing to move"] = { nil, "nothing to translate", conf = "events {} http {}" },
+    }
+    for name, case in pairs(refusals) do
+        it("refuses " .. name .. ", and writes nothing", function()
+            check(1, "error", case)
+        end)
+    end
+
+    local function redirect(directive, target)
+        return ("location / { ratelimitly zone=a;\n%s; }\nlocation %s { ratelimitly zone=b; }"):format(
+            directive,
+            target
+        )
+    end
+    local warnings = {
+        ["try_files to a name"] = { "try_files", "location @b (", server = redirect("try_files $uri @b", "@b") },
+        ["try_files to a pattern"] = {
+            "try_files",
+            "location ~* \\.php$ (",
+            server = redirect("try_files $uri /i.PHP?$args", "~* \\.php$"),
+        },
+        ["try_files to a variable"] = {
+            "try_files",
+            "location /b/c (",
+            server = redirect("try_files $uri /b$uri", "/b/c"),
+        },
+        ["try_files to no limit"] = {
+            "try_files",
+            "location @b (",
+            server = "location / { ratelimitly zone=a;\ntry_files $uri @b; } location @b {}",
+        },
+        ["try_files to a status"] = { "try_files", "missing file", server = redirect("try_files $uri =404", "/b") },
+        ["try_files under a bucket of $uri"] = {
+            "try_files",
+            "see $uri",
+            http = "ratelimitly_zone p bucket=$uri rate=1r/s;",
+            server = "ratelimitly zone=p;\ntry_files $uri /i;",
+        },
+        ["try_files under a bucket mapped from $uri"] = {
+            "try_files",
+            "see $uri",
+            http = 'map "x${URI}" $m { default $m; } map $m$n $n { } ratelimitly_zone p bucket=$n rate=1r/s;',
+            server = "ratelimitly zone=p;\ntry_files $uri /i;",
+        },
+        ["try_files to where a bucket's variable is set"] = {
+            "try_files",
+            "see $plan",
+            http = "ratelimitly_zone p bucket=$plan rate=1r/s;",
+            server = "ratelimitly zone=p;\ntry_files $uri @b; location @b { set $plan b; }",
+        },
+        ["try_files to where a bucket's variable is captured"] = {
+            "try_files",
+            "see $app",
+            http = "ratelimitly_zone p bucket=$app rate=1r/s;",
+            server = "ratelimitly zone=p;\ntry_files $uri /i.php; location ~ ^/(?<app>.+)php$ { }",
+        },
+        ["index"] = { "index", "location =/i.php (", server = redirect("index i.php", "=/i.php") },
+        ["an inherited error_page"] = {
+            "error_page",
+            "limits of both",
+            http = "error_page 502 /b/page;",
+            server = redirect("gzip on", "^~ /b"),
+        },
+        ["error_page to another report"] = {
+            "error_page",
+            "tracker of the first",
+            server = "location / { ratelimitly_report t;\nerror_page 404 @b; } location @b { ratelimitly_report u; }",
+        },
+        ["return under a report"] = {
+            "return",
+            "not reported",
+            server = "ratelimitly_report t; location / { if ($arg_a) {\nreturn 204; } }",
+        },
+        ["satisfy any under a report"] = {
+            "satisfy",
+            "skip the report",
+            server = "ratelimitly_report t;\nsatisfy any;",
+        },
+        ["a worker handler in a file"] = { "init_worker", "first request", http = "init_worker_by_lua_file a.lua;" },
+        ["an access handler that is not postponed"] = {
+            "access_by",
+            "authentication",
+            http = "access_by_lua_no_postpone on;",
+        },
+        ["a relative certificate"] = {
+            "ssl_cert",
+            "old/tls/a.pem is not copied",
+            server = "ssl_certificate tls/a.pem;",
+        },
+        ["a relative password file"] = {
+            "auth_basic",
+            "old/users is not copied",
+            server = "auth_basic_user_file users;",
+        },
+    }
+    for name, case in pairs(warnings) do
+        it("warns of " .. name, function()
+            check(0, "warning", case)
+        end)
+    end
+
+    it("is silent where nothing changes", function()
+        local run = translation.run({
+            server = [[
+                ssl_certificate /full/a.pem;
+                location /open { satisfy any; access_by_lua_block { return } try_files $uri @b; }
+                location /all { satisfy any; location /all/in { satisfy all; ratelimitly zone=a; } }
+                location /a { ratelimitly zone=a; try_files $uri /same.html; error_page 429 @b; error_page 404 /open; }
+                location /b { ratelimitly zone=b; return 204; }
+                location /same { ratelimitly zone=a; }
+                location ~ \.php$ { ratelimitly zone=c; }
+                location @b { ratelimitly zone=b; }
+            ]],
+        })
+        assert.same({ 0 }, { run.code, run.output:match("warning.*") })
+    end)
+end)
