@@ -44,6 +44,7 @@ impl KeySource {
             return Ok(read_key_file(path)?);
         }
         let text = std::env::var_os(KEY_VARIABLE)
+            .filter(|text| !text.is_empty())
             .ok_or(Usage("give --key-file or set RATELIMITLY_AUTH_KEY"))?;
         ApiKey::parse(Zeroizing::new(text.into_vec()).trim_ascii()).context(KEY_VARIABLE)
     }

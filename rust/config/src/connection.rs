@@ -148,6 +148,7 @@ impl ConnectionDraft {
 }
 
 fn read_policy(field: &Field) -> Result<Policy, Problem> {
+    const CUSTOM: [&str; 4] = ["replays", "replay_gap", "final_wait_units", "completion_delivery"];
     type Named = fn(u32) -> Result<Policy, ratelimitly_proto::PolicyError>;
     let kinds: [(_, Option<Named>); 3] = [
         ("standard", Some(Policy::standard)),
@@ -157,20 +158,16 @@ fn read_policy(field: &Field) -> Result<Policy, Problem> {
 
     let policy = match field.optional("kind", |kind| kind.choice(&kinds))?.unwrap_or(kinds[0].1) {
         Some(named) => {
+            if let Some(extra) = CUSTOM.iter().find_map(|key| field.get(key)) {
+                return Err(extra.misuse("belongs to the custom policy; the others take only unit"));
+            }
             field.only(&["kind", "unit"])?;
             named(
                 field.optional("unit", |unit| unit.duration())?.unwrap_or(Policy::DEFAULT_UNIT_MS),
             )
         }
         None => {
-            field.only(&[
-                "kind",
-                "unit",
-                "replays",
-                "replay_gap",
-                "final_wait_units",
-                "completion_delivery",
-            ])?;
+            field.only(&[&["kind", "unit"][..], &CUSTOM].concat())?;
             Policy::custom(
                 field.require("unit")?.duration()?,
                 field.require("replays")?.number(0..=u16::MAX)?,

@@ -33,6 +33,10 @@ impl Config {
     }
 
     pub fn from_document(document: &Document) -> Result<Self, Problem> {
+        // Most likely a failed copy, which must not replace a working configuration.
+        if document.directives.is_empty() {
+            return Err(Problem::new(document.files[0].path.display(), "holds no directives"));
+        }
         let mut reader = Reader { document, draft: Draft::default() };
         let context = match document.dialect {
             Dialect::Directives => Context::Top,
@@ -96,7 +100,14 @@ impl Reader<'_> {
                 (b"scope", ..) if !nginx => {
                     return Err(self.problem(directive, "needs a name and a { } block"));
                 }
-                _ if !nginx => return Err(self.unknown(directive)),
+                (b"server" | b"location", Body::Block(_), _) if !nginx => {
+                    let message = "belongs in a whole nginx.conf; a directive file has \"scope NAME { }\" in its place";
+                    return Err(self.problem(directive, message));
+                }
+                // No other module would answer to our name in capitals or behind an invisible character.
+                (name, ..) if !nginx || name.to_ascii_lowercase().contains_str("ratelimitly") => {
+                    return Err(self.unknown(directive));
+                }
                 (b"http", Body::Block(inner), Context::Main) => {
                     self.block(inner, Context::Top, None)?
                 }
@@ -198,7 +209,7 @@ impl Reader<'_> {
             arguments.iter().filter_map(|word| word.strip_prefix(b"guard=")).map(Value::text);
         let place = self.place(directive);
         let value = named(arguments.iter().filter(|word| !word.starts_with(b"guard=")))
-            .and_then(|named| with(named, "guards", Value::List(guards.collect())))
+            .and_then(|named| with(named, "guard", Value::List(guards.collect())))
             .map_err(|why| Problem::new(&place, why))?;
         self.draft.add_rule(scope, &Field::directive(&value, &place))
     }
@@ -313,9 +324,9 @@ fn group(words: &[Word]) -> Result<Value, String> {
 fn named<'w>(words: impl IntoIterator<Item = &'w Word>) -> Result<Named, String> {
     let mut names = HashSet::new();
     let entry = |word: &'w Word| {
-        let (name, value) = word
-            .split_once_str("=")
-            .ok_or_else(|| format!("{} is not NAME=VALUE", quoted(word)))?;
+        let (name, value) = word.split_once_str("=").ok_or_else(|| {
+            format!("{} is not NAME=VALUE; is a \";\" or a quote missing?", quoted(word))
+        })?;
         if !word.quoted && matches!(value, [b'"' | b'\'', ..]) {
             let name = name.escape_ascii();
             return Err(format!(

@@ -13,7 +13,7 @@ use crate::value::{Field, Value};
 
 pub(crate) const MAX_SCOPES: usize = 16_384;
 /// Zones and guards in one scope. A datagram holds 39 at best.
-const MAX_ITEMS: usize = 1024;
+const MAX_ITEMS: usize = 256;
 
 /// What one scope names itself. The top level is a draft too, with options only.
 #[derive(Default)]
@@ -74,10 +74,11 @@ impl ScopeDraft {
     }
 
     pub fn add_rule(&mut self, rule: &Field, defined: &Definitions) -> Result<(), Problem> {
-        rule.only(&["zone", "group", "guards"])?;
+        let guards = if rule.in_file { "guard" } else { "guards" };
+        rule.only(&["zone", "group", guards])?;
         let rules = self.rules.get_or_insert_default();
         let mut guarded = false;
-        if let Some(guards) = rule.get("guards") {
+        if let Some(guards) = rule.get(guards) {
             for guard in guards.items()? {
                 rules.guards.insert(defined.guards.find("guard", &guard)?);
                 guarded = true;

@@ -29,7 +29,7 @@ impl Value {
 pub(crate) struct Field<'a> {
     pub value: &'a Value,
     place: Place<'a>,
-    in_file: bool,
+    pub in_file: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -1,18 +1,22 @@
 //! Follows `include` directives, within the stated limits.
 
 use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use bstr::ByteSlice;
+use glob::{MatchOptions, Pattern};
 
 use super::{
     Body, Directive, Document, MAX_BYTES, MAX_DEPTH, MAX_INCLUDES, SourceFile, parser, read_text,
 };
 use crate::problem::Problem;
 
-pub(super) fn follow(document: &mut Document) -> Result<(), Problem> {
+pub(super) fn follow(document: &mut Document, words: usize) -> Result<(), Problem> {
     let mut directives = std::mem::take(&mut document.directives);
     let bytes = document.files[0].text.len();
-    Follower { document, bytes, includes: 0 }.walk(&mut directives, 0)?;
+    Follower { document, bytes, words, includes: 0 }.walk(&mut directives, 0)?;
     document.directives = directives;
     Ok(())
 }
@@ -20,6 +24,7 @@ pub(super) fn follow(document: &mut Document) -> Result<(), Problem> {
 struct Follower<'a> {
     document: &'a mut Document,
     bytes: usize,
+    words: usize,
     includes: usize,
 }
 
@@ -62,7 +67,7 @@ impl Follower<'_> {
                 )));
             }
             let (source, file) = (SourceFile { path, text }, self.document.files.len());
-            let mut inner = parser::parse(&source, file, depth)?;
+            let mut inner = parser::parse(&source, file, depth, &mut self.words)?;
             self.document.files.push(source);
             self.walk(&mut inner, depth)?;
             files.push(file);
@@ -75,19 +80,54 @@ impl Follower<'_> {
 /// The files that `pattern` names, in order. As in nginx, a glob may match none, and `*` passes
 /// over hidden files.
 pub fn expand(folder: &Path, pattern: &[u8]) -> Result<Vec<PathBuf>, String> {
-    let pattern = Path::new(OsStr::from_bytes(pattern));
-    if !pattern.as_os_str().as_bytes().iter().any(|byte| b"*?[".contains(byte)) {
-        return Ok(vec![folder.join(pattern)]);
+    let is_glob = |bytes: &[u8]| bytes.find_byteset(b"*?[").is_some();
+    let path = Path::new(OsStr::from_bytes(pattern));
+    if !is_glob(pattern) {
+        return Ok(vec![folder.join(path)]);
     }
-    // glob(3) has no `**`, which the crate would follow through a whole tree.
-    let mut pattern = pattern.to_string_lossy().into_owned();
-    while pattern.contains("**") {
-        pattern = pattern.replace("**", "*");
+    // The crate's own walk passes over names that are not UTF-8 and over hidden folders that are
+    // spelled out, so only its matching is used.
+    let mut paths = vec![folder.to_path_buf()];
+    for part in path {
+        if is_glob(part.as_bytes()) {
+            paths = matches(&paths, &part.to_string_lossy())?;
+        } else {
+            paths.iter_mut().for_each(|path| path.push(part));
+        }
     }
-    let pattern = Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(pattern);
-    let options =
-        glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let paths =
-        glob::glob_with(&pattern.to_string_lossy(), options).map_err(|error| error.to_string())?;
-    paths.take(MAX_INCLUDES + 1).collect::<Result<_, _>>().map_err(|error| error.to_string())
+    paths.retain(|path| !path.symlink_metadata().is_err_and(|error| is_absent(&error)));
+    paths.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
+    Ok(paths)
+}
+
+/// The entries of `folders` whose names match `pattern`.
+fn matches(folders: &[PathBuf], pattern: &str) -> Result<Vec<PathBuf>, String> {
+    // Unlike the crate, glob(3) has `[^a]` and has no `**`.
+    let mut pattern: Vec<_> = pattern.replace("[^", "[!").chars().collect();
+    pattern.dedup_by(|a, b| (*a, *b) == ('*', '*'));
+    let pattern = Pattern::new(&String::from_iter(pattern)).map_err(|error| error.to_string())?;
+    let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
+
+    let mut found = Vec::new();
+    for folder in folders {
+        let unreadable = |error| format!("{}: cannot be read: {error}", folder.display());
+        let entries = match Path::new(".").join(folder).read_dir() {
+            Err(error) if is_absent(&error) => continue,
+            entries => entries.map_err(unreadable)?,
+        };
+        for entry in entries {
+            let name = entry.map_err(unreadable)?.file_name();
+            if pattern.matches_with(&name.to_string_lossy(), options) {
+                found.push(folder.join(name));
+            }
+            if found.len() > MAX_INCLUDES {
+                return Err(format!("the pattern matches more than {MAX_INCLUDES} names"));
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
 }

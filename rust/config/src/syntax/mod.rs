@@ -19,6 +19,9 @@ pub use includes::expand;
 pub const MAX_BYTES: usize = 16 << 20;
 /// Bytes in one word. nginx has the same limit.
 pub const MAX_WORD: usize = 4096;
+/// Words and variables in a file and all that it includes, outside Lua code and the entries of a
+/// `map` and its like. It bounds memory: the shortest of them takes some 200 bytes.
+pub const MAX_WORDS: usize = 500_000;
 /// Blocks and includes inside each other.
 pub const MAX_DEPTH: usize = 64;
 /// Includes followed, counting a file each time it is included.
@@ -80,15 +83,24 @@ pub struct Word {
 
 impl Document {
     pub fn read(path: &Path) -> Result<Self, Problem> {
-        let mut document = Self::parse(path, read_text(path, MAX_BYTES)?)?;
-        includes::follow(&mut document)?;
+        let mut words = 0;
+        let mut document = Self::parse_counting(path, read_text(path, MAX_BYTES)?, &mut words)?;
+        includes::follow(&mut document, words)?;
         Ok(document)
     }
 
     /// Parses the text of one file, and leaves its includes unread.
     pub fn parse(path: &Path, text: Zeroizing<Vec<u8>>) -> Result<Self, Problem> {
+        Self::parse_counting(path, text, &mut 0)
+    }
+
+    fn parse_counting(
+        path: &Path,
+        text: Zeroizing<Vec<u8>>,
+        words: &mut usize,
+    ) -> Result<Self, Problem> {
         let file = SourceFile { path: path.into(), text };
-        let directives = parser::parse(&file, 0, 0)?;
+        let directives = parser::parse(&file, 0, 0, words)?;
         let whole =
             directives.iter().any(|directive| matches!(directive.name(), b"http" | b"events"));
         let dialect = if whole { Dialect::Nginx } else { Dialect::Directives };
@@ -154,6 +166,10 @@ pub(crate) fn read_text(path: &Path, limit: usize) -> Result<Zeroizing<Vec<u8>>,
         }
         [0xef, 0xbb, 0xbf, ..] => drop(text.drain(..3)),
         _ => {}
+    }
+    // With bare CRs for line ends, the first comment would swallow the whole file.
+    if !text.contains(&b'\n') {
+        text.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
     }
     Ok(text)
 }
