@@ -1,0 +1,15 @@
+//! The configuration's contract, through the public API. One binary, since linking is the slow part.
+
+mod connection;
+mod definitions;
+mod files;
+mod limits;
+mod manual;
+mod nginx_conf;
+mod properties;
+mod rendering;
+mod scopes;
+mod secrets;
+mod support;
+mod tokens;
+mod warnings;

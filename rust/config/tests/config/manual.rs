@@ -1,0 +1,18 @@
+//! The directive files in the manual load as they are printed.
+
+use ratelimitly_proto::Protocol;
+
+use crate::support::*;
+
+#[test]
+fn every_directive_file_loads_and_sets_protocol_2() {
+    let blocks = include_str!("../../../../docs/configuration.md").split("```");
+    let examples = blocks.filter_map(|block| block.strip_prefix("nginx\n"));
+    let files: Vec<_> = examples.filter(|text| !text.starts_with("# nginx.conf")).collect();
+    assert!(!files.is_empty());
+    for text in files {
+        let text = format!("{text} resolver 127.0.0.1;");
+        let config = load(&[("main.conf", &text[..]), ("api.key", KEY)]).unwrap();
+        assert_eq!((config.connection.unwrap().protocol, config.warnings), (Protocol::V2, vec![]));
+    }
+}
