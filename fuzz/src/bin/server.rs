@@ -1,0 +1,36 @@
+//! Datagrams to the server: a series of them, so that buckets and trackers build up.
+
+#![no_main]
+
+use libfuzzer_sys::fuzz_target;
+use ratelimitly_fuzz::{peer, seal, with_true_size};
+use ratelimitly_proto::{Blocks, Envelope, Header, MAX_DATAGRAM, RequestId};
+use ratelimitly_server::{Decider, Now};
+
+fuzz_target!(|input: (u8, Vec<(u8, u16, &[u8])>)| {
+    let (key, protocol) = peer(input.0);
+    let (envelope, sender) = (Envelope::new(&key), key.id);
+    let mut decider = Decider::new(key, protocol, 1);
+    let mut now = Now { monotonic_ms: 0, unix_ms: 1 << 40 };
+
+    for (id, elapsed_ms, bytes) in input.1 {
+        now.monotonic_ms += u64::from(elapsed_ms);
+        decider.expire(now.monotonic_ms);
+        let request_id = RequestId([id; 16]);
+        let header = Header { sender, request_id, unix_ms: now.unix_ms, keep_port: false };
+        let _ = decider.handle(&mut bytes.to_vec(), now);
+
+        for pdu in [bytes, &with_true_size(bytes)] {
+            let mut reply = Vec::new();
+            let mut datagram = seal(&envelope, &header, pdu);
+            let Some(write) = decider.handle(&mut datagram, now) else { continue };
+            write(&mut reply);
+            assert!(reply.len() <= MAX_DATAGRAM);
+            let (header, response) = envelope.open(&mut reply).unwrap();
+            assert_eq!(header.request_id, request_id);
+            response.read_response(protocol, &mut Blocks::default()).unwrap();
+        }
+    }
+    decider.expire(now.monotonic_ms + (1 << 40));
+    assert_eq!(decider.held(), [0; 3], "everything is forgotten in the end");
+});
