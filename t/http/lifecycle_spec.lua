@@ -36,6 +36,10 @@ local SERVER = [[
     location /rewrite        { rewrite ^ /last/page last; }
     location /custom         { error_page 429 /last/page?$args; }
     location /custom_named   { error_page 429 @last; }
+    location /own_refusal {
+        access_by_lua_block { ngx.exit(rl.check(ngx.var.arg_first) and ngx.DECLINED or 429) }
+        error_page 429 @last;
+    }
 
     # Checks each scope of `check`, at once if `parallel`, and tells the results in a header.
     location /check {
@@ -160,6 +164,10 @@ describe("a request's lifecycle", function()
             assert.same({ case[2], case[3] }, { response.headers["x-checks"], line })
         end)
     end
+
+    it("serves the error page of a handler that enforces check itself", function()
+        assert_page("429 limited: full", "/own_refusal?first=full&last=full")
+    end)
 
     for _, way in ipairs({ "auth_request", "mirror", "ssi", "capture" }) do
         it("neither decides nor reports a subrequest of " .. way, function()

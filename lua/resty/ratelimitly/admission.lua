@@ -144,12 +144,13 @@ local function later_scope(ledger, setup, scope, enforce)
     return outcome, conclude(ledger, scope, outcome, enforce)
 end
 
----Whether `error_page` has brought the request here after `deny`, `auth_basic` or the like refused it.
----Charging for that page would let strangers drain the buckets of a protected location.
+---Whether `error_page` has brought the request here after a refusal by someone else: `deny`,
+---`auth_basic`, or a handler acting on `check`. Charging for that page would let strangers drain
+---a protected location's buckets, and refusing again would lose the page.
 ---@return boolean
-local function refused_by_nginx()
+local function refused_elsewhere()
     local status = ngx.status
-    return (status == ngx.HTTP_UNAUTHORIZED or status == ngx.HTTP_FORBIDDEN) and ngx.req.is_internal()
+    return (status == 401 or status == 403 or status == 429) and ngx.req.is_internal()
 end
 
 ---May yield.
@@ -159,7 +160,7 @@ end
 ---@return ratelimitly.Outcome outcome
 ---@return integer? status present if the request is not to go on
 function _M.admit(setup, scope, enforce)
-    if ngx.is_subrequest or (enforce and refused_by_nginx()) then
+    if ngx.is_subrequest or (enforce and refused_elsewhere()) then
         return NONE
     end
     local text = var.ratelimitly_ledger
