@@ -73,7 +73,8 @@ async fn limits_and_sheds(auth: Auth) {
         assert_eq!(response.selected_server_id(), Some(7));
     }
 
-    let inventory = LatencyTracker::builder("inventory").min_samples(1).build().unwrap();
+    let inventory = LatencyTracker::builder("inventory").sample_ttl(Duration::from_secs(60));
+    let inventory = inventory.max_samples(8).min_samples(1).build().unwrap();
     client.report_latency(&inventory, Duration::from_millis(250)).await.unwrap();
     for (threshold, decision) in [(250, Decision::Rejected), (251, Decision::Granted)] {
         let request = client.request().guard(&inventory, Duration::from_millis(threshold)).unwrap();
