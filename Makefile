@@ -38,7 +38,7 @@ demo run: stage
 	@$(STAGED) scripts/demo $@
 
 test:
-	@scripts/need build test
+	@scripts/need build test rock
 	cargo test --workspace --locked
 	@$(MAKE) --no-print-directory specs
 
@@ -54,6 +54,10 @@ bench: stage
 	@scripts/need test bench
 	@$(STAGED) scripts/luajit t/bench/run.lua $(BENCH)
 
+rock:
+	@scripts/need build rock
+	scripts/rock $(VERSION) $(or $(ROCKS),build/rocks)
+
 lint:
 	@scripts/need build lint
 	cargo fmt --all --check
@@ -62,6 +66,7 @@ lint:
 	$(TOOLS) stylua --check .
 	$(TOOLS) lua-language-server --check lua --checklevel Information --logpath build/luals --metapath build/luals/meta
 	shellcheck $(SCRIPTS)
+	$(TOOLS) actionlint
 
 format:
 	cargo fmt --all

@@ -1,0 +1,71 @@
+local system = require("support.system")
+local world = require("support.world")
+
+local NAME = "lua-resty-ratelimitly"
+local VERSION = system.read("Cargo.toml"):match('\nversion = "(.-)"')
+
+describe("a package, installed into an empty tree,", function()
+    local scratch
+
+    lazy_setup(function()
+        scratch = system.run("mktemp -d"):match("%S+")
+        system.run(("make rock ROCKS=%s/rocks"):format(scratch))
+        -- The builds from source reuse the compiled dependencies, in a copy.
+        system.run(
+            ('mkdir %s/target && cp -a "${CARGO_TARGET_DIR:-target}/release" %s/target'):format(scratch, scratch)
+        )
+    end)
+
+    lazy_teardown(function()
+        system.run("rm -rf " .. scratch)
+    end)
+
+    after_each(world.clean_up)
+
+    local function installs_and_limits(package, env)
+        local tree = world.dir()
+        local install = "cd %s && %s luarocks --lua-version 5.1 --tree %s install %s"
+        system.run(install:format(tree, env or "CARGO_TARGET_DIR=" .. scratch .. "/target", tree, package))
+        assert.equal("ratelimitly " .. VERSION .. "\n", system.run(tree .. "/bin/ratelimitly --version"))
+
+        local rock_dir = system.run(("luarocks --lua-version 5.1 --tree %s show --rock-dir %s"):format(tree, NAME))
+        local nginx = world.nginx({
+            env = "RATELIMITLY_PREFIX=" .. tree,
+            snippet = ("include %s/conf/ratelimitly-http.conf;"):format(rock_dir:match("%S+")),
+            directives = world.reach(world.server())
+                .. "ratelimitly_zone all bucket=all rate=2r/h; scope api { ratelimitly zone=all; }",
+            server = [[
+                location /api { access_by_lua_block { rl.access("api") } content_by_lua_block { ngx.say("ok") } }
+                location /about { content_by_lua_block { ngx.print(rl._VERSION, debug.getinfo(rl.access).source) } }
+            ]],
+        })
+        nginx:allow_log("ratelimitly: limited")
+        assert.same({ ["200 allowed"] = 2, ["429 limited"] = 1 }, (nginx:tally("/api", 3)))
+        assert.equal(VERSION .. "@" .. tree .. "/share/lua/5.1/resty/ratelimitly.lua", nginx:get("/about").body)
+    end
+
+    it("limits requests: the binary rock, with no Rust to be found", function()
+        local broken = world.dir()
+        system.run(("ln -s /bin/false %s/cargo && ln -s /bin/false %s/rustc"):format(broken, broken))
+        installs_and_limits(
+            ("%s/rocks/%s-%s-1.linux-*.rock"):format(scratch, NAME, VERSION),
+            "PATH=" .. broken .. ":$PATH"
+        )
+    end)
+
+    it("limits requests: the source rock", function()
+        installs_and_limits(("%s/rocks/%s-%s-1.src.rock"):format(scratch, NAME, VERSION))
+    end)
+
+    it("limits requests: the development rockspec, from a git URL", function()
+        local dir = world.dir()
+        local repository = ("%s/%s-%s"):format(dir, NAME, VERSION)
+        system.run(("tar -xzf %s/rocks/*.tar.gz -C %s"):format(scratch, dir))
+        local commit = "git -c user.name=test -c user.email=test@localhost commit -qm test"
+        system.run(("cd %s && git init -q && git add . && %s"):format(repository, commit))
+        local file = NAME .. "-scm-1.rockspec"
+        local rockspec =
+            system.read("rockspec/" .. file):gsub('url = ".-"', ('url = "git+file://%s"'):format(repository))
+        installs_and_limits(system.write(dir .. "/" .. file, rockspec))
+    end)
+end)
