@@ -1,0 +1,113 @@
+local system = require("support.system")
+local world = require("support.world")
+
+-- Keeps a test's nginx inside its own folder.
+local LOCAL_PATHS =
+    "client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;"
+
+-- Starts an example as it is, but for its addresses and a patient policy. Returns nginx and the server.
+local function start(name)
+    local server = world.server()
+    local dns = world.dns({ servers = { server } })
+    local backend = world.nginx({
+        directives = "",
+        headers = "",
+        server = "location / { content_by_lua_block { ngx.sleep(tonumber(ngx.var.arg_delay) or 0.001) } }",
+    })
+    local changes = {
+        ["127.0.0.1:8080"] = "127.0.0.1:{{port}}",
+        ["127.0.0.1:8081"] = "127.0.0.1:" .. backend.port,
+        ["127.0.0.1:7080"] = server.address,
+        ["127.0.0.1:5353"] = dns.address,
+        ["limits.example.com"] = dns.name,
+    }
+    local files = { ["api.key"] = server.key }
+    for file in system.run("ls examples/" .. name):gmatch("%S+") do
+        files[file] = system.read("examples/" .. name .. "/" .. file):gsub("[%w.:]+", changes)
+    end
+    if files["ratelimitly.conf"] then
+        files["ratelimitly.conf"] = files["ratelimitly.conf"]:gsub("ratelimitly_policy.-;", "")
+            .. "ratelimitly_policy standard unit=300ms;"
+    end
+    local conf = files["nginx.conf"]:gsub("protocol = 2", '%0, policy = { unit = "300ms" }')
+    local logs = conf:find("access_log") and "" or "access_log off;"
+    conf = "pid nginx.pid; error_log error.log warn;\n" .. conf:gsub("\nhttp {", "%0" .. LOCAL_PATHS .. logs)
+    files["nginx.conf"] = nil
+
+    local nginx = world.nginx({ conf = conf, files = files }):allow_log("ratelimitly: limited", "ratelimitly: shed")
+    if files["ratelimitly.conf"] then
+        system.run("ratelimitly check --strict " .. nginx.dir .. "/ratelimitly.conf")
+    end
+    return nginx, server
+end
+
+-- How many requests are served before the first 429.
+local function served(nginx, headers, from)
+    for count = 0, 100 do
+        local status = nginx:get("/", headers, from).status
+        if status ~= 200 then
+            assert.equal(429, status)
+            return count
+        end
+    end
+end
+
+describe("the example", function()
+    after_each(world.clean_up)
+
+    it("demo grants, limits, sheds and recovers", function()
+        local port = system.free_port()
+        local output = system.run(("PORT=%d BACKEND_PORT=%d scripts/demo demo"):format(port, system.free_port()))
+        assert.matches("200 +allowed.*429 +limited.*503 +shed.*200 +allowed", output)
+    end)
+
+    it("behind-proxy limits each forwarded address, and believes only the balancer", function()
+        local nginx = start("behind-proxy")
+        assert.equal(10, served(nginx, { ["X-Forwarded-For"] = "192.0.2.1" }))
+        assert.equal(10, served(nginx, { ["X-Forwarded-For"] = "2001:db8::1" }))
+        assert.equal(0, served(nginx, { ["X-Forwarded-For"] = "2001:db8::2" }))
+        assert.equal(10, served(nginx, { ["X-Forwarded-For"] = "192.0.2.2" }, "127.0.0.2"))
+        assert.equal(0, served(nginx, { ["X-Forwarded-For"] = "192.0.2.3" }, "127.0.0.2"))
+    end)
+
+    it("api-plans holds each key to its plan, and charges no day for a refusal", function()
+        local nginx, free = start("api-plans"), { ["X-API-Key"] = "example-key-free" }
+        assert.equal(401, nginx:get("/", { ["X-API-Key"] = "invented" }).status)
+        assert.equal(3, served(nginx, free))
+        assert.equal('"minute";r=0, "day";r=97', nginx:get("/", free).headers["ratelimit"])
+        assert.equal(20, served(nginx, { ["X-API-Key"] = "example-key-pro" }))
+    end)
+
+    it("load-shedding sheds searches before checkouts, and recovers with the backend", function()
+        local nginx = start("load-shedding")
+        assert.equal(200, nginx:get("/search").status)
+        assert.same({ ["200 nil"] = 4 }, (nginx:tally("/checkout?delay=0.25", 4, 4)))
+        assert.equal(503, nginx:get("/search").status)
+        assert.equal(200, nginx:get("/checkout").status)
+        assert.equal(200, nginx:get("/search").status)
+    end)
+
+    it("production tells quotas, falls back in an outage, and shows both", function()
+        local nginx, server = start("production")
+        assert.equal('"per_client";r=59', nginx:get("/").headers["ratelimit"])
+        assert.equal(200, nginx:get("/internal/status").status)
+        assert.equal(403, nginx:get("/internal/metrics", nil, "127.0.0.2").status)
+        nginx:await_log("access forbidden by rule")
+
+        server:stop()
+        nginx:allow_log("ratelimitly: timeout", "ratelimitly: breaker")
+        assert.same({ ["200 nil"] = 20, ["429 nil"] = 20 }, (nginx:tally("/", 40, 20)))
+        assert.matches('{scope="site",outcome="local_limited"} 20\n', nginx:get("/internal/metrics").body, 1, true)
+        assert.matches(
+            "200 [%d.]+ outcome=allowed.*429 [%d.]+ outcome=local_limited",
+            system.read(nginx.dir .. "/access.log")
+        )
+    end)
+
+    it("plugin limits each consumer at its own rate", function()
+        local nginx = start("plugin")
+        assert.equal(401, nginx:get("/").status)
+        assert.equal(3, served(nginx, { ["X-API-Key"] = "example-key-free" }))
+        assert.equal("599", nginx:get("/", { ["X-API-Key"] = "example-key-pro" }).headers["x-quota-remaining"])
+    end)
+end)
