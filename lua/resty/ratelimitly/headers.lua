@@ -7,6 +7,7 @@ local header = ngx.header
 
 ---A zone's members of the two IETF fields, as far as they stay the same between requests.
 ---@class ratelimitly.Member
+---@field quoted string the name
 ---@field limit integer
 ---@field window_ms integer
 ---@field policy string
@@ -37,17 +38,26 @@ local function member_of(name, limit, window_ms)
     if not member or member.limit ~= limit or member.window_ms ~= window_ms then
         local quoted = quote(name)
         local policy = ("%s;q=%d;w=%d"):format(quoted, limit, window_ms / 1000)
-        member = { limit = limit, window_ms = window_ms, policy = policy, state = quoted .. ";r=" }
+        member = { quoted = quoted, limit = limit, window_ms = window_ms, policy = policy, state = quoted .. ";r=" }
         members[name] = member
     end
     return member
 end
 
+---Adds a member to a list, in place of any that has its name.
 ---@param list string?
+---@param quoted string the name
 ---@param member string
 ---@return string
-local function append(list, member)
-    return list and list .. ", " .. member or member
+local function put(list, quoted, member)
+    if not list then
+        return member
+    end
+    local at = (", " .. list):find(", " .. quoted .. ";", 1, true)
+    if not at then
+        return list .. ", " .. member
+    end
+    return list:sub(1, at - 1) .. member .. list:match("^[^,]*(.*)", at + #quoted)
 end
 
 ---@param figures ratelimitly.Figures
@@ -95,10 +105,8 @@ local function ietf(setup, scope, figures, later)
         if zone and (figures.rows == 1 or not superseded(scope, figures, at)) then
             local member = member_of(setup.zone_names[zone], figures[at + 1], figures[at + 2])
             -- A zone that an earlier denial left uncharged has a member already.
-            if not (later and states and states:find(member.state, 1, true)) then
-                policies = append(policies, member.policy)
-                states = append(states, member.state .. remaining(figures, at))
-            end
+            policies = put(policies, member.quoted, member.policy)
+            states = put(states, member.quoted, member.state .. remaining(figures, at))
         end
     end
     if policies then
