@@ -95,13 +95,14 @@ end
 function Client:report(tracker, milliseconds)
     expect(tracker, "table", "tracker")
     expect(milliseconds, "number", "milliseconds")
-    if ngx.get_phase() == "init" then
+    local phase = ngx.get_phase()
+    if phase == "init" then
         error("ratelimitly: report() works only in a worker, not in init_by_lua", 2)
     elseif milliseconds ~= milliseconds or milliseconds < 0 then
         return nil, "milliseconds: must not be negative or NaN"
     elseif not self.core then
         return nil, "closed"
-    elseif ngx.get_phase() ~= "exit_worker" and not driver.ensure() then
+    elseif phase ~= "exit_worker" and not driver.ensure() then
         return nil, "not_running"
     end
 
@@ -111,7 +112,12 @@ function Client:report(tracker, milliseconds)
     elseif err then
         return nil, err
     end
-    driver.flush()
+    if phase == "exit_worker" then
+        -- The event loop has ended, so the driver will never flush again.
+        native.turn({})
+    else
+        driver.flush()
+    end
     return true
 end
 

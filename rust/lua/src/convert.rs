@@ -7,6 +7,7 @@ use std::path::Path;
 use mlua::serde::de::{Deserializer, Options};
 use mlua::{LuaString, Table};
 use ratelimitly_config::{Problem, Value, Variables};
+use serde_path_to_error::Segment;
 
 /// The table in which Lua has put one request's variables, at their slots plus one.
 pub struct Values(pub Table);
@@ -24,14 +25,7 @@ pub fn value(table: mlua::Value) -> Result<Value, Problem> {
     let options = Options::new().detect_mixed_tables(true);
     serde_path_to_error::deserialize(Deserializer::new_with_options(table, options)).map_err(
         |error| {
-            let message = match error.inner() {
-                mlua::Error::DeserializeError(message) => message.clone(),
-                other => other.to_string(),
-            };
-            let mut problem = match error.path().iter().len() {
-                0 => Problem::new("the table", message),
-                _ => Problem::new(error.path(), message),
-            };
+            let mut problem = Problem::new(place(error.path()), explain(error.inner()));
             problem.misuse = true;
             problem
         },
@@ -45,4 +39,31 @@ pub fn path(bytes: &[u8]) -> &Path {
 /// A latency as the wire holds it: whole milliseconds from 1 to `u32::MAX`.
 pub fn observed_ms(milliseconds: f64) -> u32 {
     (milliseconds.round() as u32).max(1)
+}
+
+/// Spells a path as the configuration crate does, with lists counted from 1.
+fn place(path: &serde_path_to_error::Path) -> String {
+    // Deeper than any setting lies.
+    const SHOWN: usize = 8;
+    let steps = path.iter().take(SHOWN).map(|segment| match segment {
+        Segment::Seq { index } => format!("[{}]", index + 1),
+        Segment::Unknown => String::new(),
+        name => format!(".{name}"),
+    });
+    let steps: String = steps.collect();
+    steps.strip_prefix('.').map_or_else(|| format!("the table{steps}"), String::from)
+}
+
+/// serde calls both `ngx.null` and a hole in a list a "unit value", which tells a Lua user nothing.
+fn explain(error: &mlua::Error) -> String {
+    match error {
+        mlua::Error::DeserializeError(message) if message.starts_with("invalid type") => {
+            "must not be null, or a hole in a list".into()
+        }
+        mlua::Error::DeserializeError(message) if message.starts_with("unsupported value") => {
+            "must be a boolean, number, string or table".into()
+        }
+        mlua::Error::DeserializeError(message) => message.clone(),
+        other => other.to_string(),
+    }
 }

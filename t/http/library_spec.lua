@@ -1,0 +1,76 @@
+-- What only a fresh nginx can show of the client library. The rest is in t/nginx.
+local world = require("support.world")
+
+-- No snippet, and nothing of ours unless a spec adds it.
+local CONF = [[
+worker_processes 2;
+pid nginx.pid;
+error_log error.log warn;
+events {}
+http {
+    access_log off;
+    client_body_temp_path temp;
+    proxy_temp_path temp;
+    fastcgi_temp_path temp;
+    uwsgi_temp_path temp;
+    scgi_temp_path temp;
+    init_by_lua_block {
+        function connect()
+            local library = require("resty.ratelimitly.client")
+            package.loaded.client = package.loaded.client or assert(library.new { {{reach}} })
+            return package.loaded.client
+        end
+        {{init}}
+    }
+    {{http}}
+    server {
+        listen 127.0.0.1:{{port}} reuseport;
+        location / {
+            content_by_lua_block {
+                local decision = assert(connect():check { resources = { { bucket = "b", rate = "10r/h" } } })
+                ngx.header["X-Outcome"], ngx.header["X-Worker"] = tostring(decision.allowed), ngx.worker.pid()
+            }
+        }
+    }
+}
+]]
+
+local function options(peer, init, http)
+    return { conf = CONF, values = { reach = world.reach_fields(peer), init = init or "", http = http or "" } }
+end
+
+describe("the client library, without the snippet,", function()
+    after_each(world.clean_up)
+
+    for when, init in pairs({ ["inside a request"] = "", ["before the fork"] = "connect()" }) do
+        it("decides in every worker when it is first required " .. when, function()
+            local results, workers = world.nginx(options(world.server(), init)):tally("/", 60, 30)
+            assert.same({ ["200 true"] = 10, ["200 false"] = 50 }, results)
+            assert.truthy(next(workers, (next(workers))), "one worker served everything")
+        end)
+    end
+
+    for _, signal in ipairs({ "QUIT", "TERM" }) do
+        it("reports from init_worker, and from exit_worker after " .. signal, function()
+            local responder = world.responder()
+            local http = [[
+                init_worker_by_lua_block { assert(connect():report({ service = "s" }, 1)) }
+                exit_worker_by_lua_block { assert(connect():report({ service = "s" }, 2)) }
+            ]]
+            local nginx = world.nginx(options(responder, "", http))
+            responder:received("report", 2)
+            nginx.process:signal(signal)
+            nginx.process:wait()
+            assert.equal(2, responder:received("report", 4)[4].samples[1].observed_ms)
+        end)
+    end
+
+    for call, message in pairs({
+        ["check({})"] = "must yield, which the init phase does not allow",
+        ['report({ service = "s" }, 1)'] = "works only in a worker",
+    }) do
+        it("refuses " .. call .. " in the master", function()
+            assert.matches(message, world.nginx_refusal(options(world.responder(), "connect():" .. call)))
+        end)
+    end
+end)

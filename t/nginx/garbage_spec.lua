@@ -1,0 +1,41 @@
+local inside = require("support.inside")
+local rl = require("resty.ratelimitly")
+
+local CALLS = 20
+
+-- The fewest bytes that a round of calls allocates with the collector stopped. Compiling traces and
+-- the heartbeat allocate now and then, but what each call makes would be in every round.
+local function least_garbage(rate)
+    local zones = { z = { bucket = inside.fresh_name() .. "$remote_addr", rate = rate } }
+    rl.configure(inside.settings("server", { zones = zones, scopes = { api = { rules = { { zone = "z" } } } } }))
+    return inside.during("access", function()
+        local least, outcome = math.huge, nil
+        -- The interpreter boxes lua-resty-core's pointers, so earlier specs must not leave code uncompiled.
+        jit.flush()
+        for _ = 1, 300 do
+            collectgarbage("stop")
+            local before = collectgarbage("count")
+            for _ = 1, CALLS do
+                -- As at the start of a request.
+                ngx.var.ratelimitly_ledger = "-"
+                outcome = select(2, rl.check("api"))
+            end
+            least = math.min(least, (collectgarbage("count") - before) * 1024)
+            collectgarbage("restart")
+        end
+        return least, outcome
+    end)
+end
+
+describe("Lua garbage", function()
+    it("is not made by a grant", function()
+        assert.same({ 0, "allowed" }, { least_garbage("1000000r/s") })
+    end)
+
+    it("is seen by the same measure where there is some, as in a refusal", function()
+        inside.allow_log("ratelimitly: limited")
+        local bytes, outcome = least_garbage("1r/h")
+        assert.equal("limited", outcome)
+        assert.is_true(bytes >= CALLS)
+    end)
+end)
