@@ -102,6 +102,12 @@ describe("the recipe for", function()
         assert.equal(1, #responder:received("report"))
     end)
 
+    it("the page of a 401 limits it, by its =", function()
+        local locations = recipe("The page of a 401 or 403 is not limited")
+        assert.same({ ["200 allowed"] = 2, ["429 limited"] = 1 }, (serve(locations, nil, USERS):tally("/account/", 3)))
+        assert.equal("401 -", serve((locations:gsub("= @", "@")), nil, USERS):result("/account/"))
+    end)
+
     it("an access handler runs the user's check, and then the limit", function()
         local nginx = serve(recipe("A location has one access handler"))
         assert.equal("403 -", nginx:result("/orders/"))

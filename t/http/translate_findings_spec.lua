@@ -60,6 +60,16 @@ describe("translate", function()
             http = "log_by_lua_file a.lua;",
             server = "location / { ratelimitly_report t; }",
         },
+        ["a limit on the page of a 401"] = {
+            "error_page",
+            "skips the limits",
+            server = LIMITED .. "\nerror_page 401 /a;",
+        },
+        ["a limit on a page served as 403"] = {
+            "error_page",
+            "skips the limits",
+            server = LIMITED .. "\nerror_page 404 =403 /a;",
+        },
         ["buffer_size under protocol 2"] = {
             "buffer_size",
             "--protocol 1",
@@ -157,6 +167,11 @@ describe("translate", function()
             "error_page",
             "tracker of the first",
             server = "location / { ratelimitly_report t;\nerror_page 404 @b; } location @b { ratelimitly_report u; }",
+        },
+        ["an inherited limit on the page of a 403"] = {
+            "error_page",
+            "skips the limits",
+            server = "ratelimitly zone=a; location / {\nerror_page 403 /page; }",
         },
         ["return under a report"] = {
             "return",

@@ -4,6 +4,7 @@ mod blocks;
 mod hazards;
 mod hooks;
 mod layout;
+mod locations;
 mod output;
 mod redirects;
 mod secrets;

@@ -1,30 +1,31 @@
 //! Internal redirects between differently limited locations.
 //!
 //! The native module decides once, after `try_files`. Lua decides before it, and again in each
-//! location on the way. No limit is lost by that, but a request can meet more of them.
+//! location on the way. So a request can meet more limits, and on one kind of error page fewer.
 
 use std::collections::BTreeSet;
 
 use bstr::ByteSlice;
 use ratelimitly_config::syntax::Directive;
 use ratelimitly_config::{Config, Scope, Variable};
-use regex_lite::RegexBuilder;
 
 use super::Findings;
 use super::blocks::{Block, Blocks, says};
+use super::locations::Router;
 
 /// Variables that `try_files` changes.
 const PATH_VARIABLES: [&str; 4] =
     ["uri", "document_uri", "request_filename", "fastcgi_script_name"];
 
 pub fn find(blocks: &Blocks, config: &Config, findings: &mut Findings) {
-    let decides = |block: &&Block| {
-        block.is_active() && blocks.serves(block) && block.all("return").next().is_none()
-    };
-    for block in blocks.iter().filter(decides) {
-        let server = blocks.outwards(block).find(|block| block.is("server"));
-        let (Some(scope), Some(server)) = (block.scope, server) else { continue };
-        let from = Origin { blocks, config, server, block, scope };
+    for block in blocks.iter().filter(|block| blocks.serves(block)) {
+        let Some(router) = Router::around(blocks, block) else { continue };
+        for directive in blocks.inherited(block, "error_page") {
+            page_of_a_denial(directive, &router, findings);
+        }
+        let decides = block.is_active() && block.all("return").next().is_none();
+        let Some(scope) = block.scope.filter(|_| decides) else { continue };
+        let from = Origin { blocks, config, router, block, scope };
         for directive in block.all("try_files") {
             from.try_files(directive, findings);
         }
@@ -55,6 +56,28 @@ pub fn find(blocks: &Blocks, config: &Config, findings: &mut Findings) {
     }
 }
 
+/// `access` charges nothing for a page that is served with the status 401 or 403.
+fn page_of_a_denial(directive: &Directive, router: &Router, findings: &mut Findings) {
+    let denial = |status: &[u8]| matches!(status, b"401" | b"403");
+    let [codes @ .., uri] = directive.arguments() else { return };
+    let served_so = match codes.last().and_then(|last| last.strip_prefix(b"=")) {
+        Some(status) => denial(status),
+        None => codes.iter().any(|code| denial(code)),
+    };
+    for target in router.targets(uri).into_iter().filter(|target| served_so && target.limits()) {
+        let message = format!(
+            "a page served as 401 or 403 skips the limits of {}; to keep them, write \"=\" alone \
+             before the target, which then sets the status",
+            findings.describe(target.head)
+        );
+        // A rule that the page only inherits was not written for it.
+        match target.all("ratelimitly").next() {
+            Some(_) => findings.refuse(directive, message),
+            None => findings.warn(directive, message),
+        }
+    }
+}
+
 fn makes_content(name: &[u8]) -> bool {
     name.ends_with(b"_pass") || name.starts_with(b"content_by_lua")
 }
@@ -81,12 +104,12 @@ fn defines(location: &Block, name: &str) -> bool {
 struct Origin<'a> {
     blocks: &'a Blocks<'a>,
     config: &'a Config,
-    server: &'a Block<'a>,
+    router: Router<'a>,
     block: &'a Block<'a>,
     scope: &'a Scope,
 }
 
-impl<'a> Origin<'a> {
+impl Origin<'_> {
     fn try_files(&self, directive: &Directive, findings: &mut Findings) {
         let Some(fallback) = directive.arguments().last() else { return };
         let here = findings.describe(self.block.head);
@@ -98,7 +121,7 @@ impl<'a> Origin<'a> {
                 "a request for a missing file now counts against the limits of {here}; allow for that in their rates"
             ));
         }
-        let targets = self.targets(fallback);
+        let targets = self.router.targets(fallback);
         for name in self.variables().iter().filter(|_| self.block.limits()) {
             if PATH_VARIABLES.contains(&&name[..])
                 || targets.iter().any(|target| defines(target, name))
@@ -149,7 +172,7 @@ impl<'a> Origin<'a> {
 
     /// For `index` and `error_page`, which act when the native module has decided.
     fn after_decision(&self, directive: &Directive, uri: &[u8], findings: &mut Findings) {
-        for target in self.targets(uri) {
+        for target in self.router.targets(uri) {
             let adds_limit = target.scope.is_some_and(|other| {
                 other.zones.iter().any(|zone| !self.scope.zones.contains(zone))
                     || other.guards.iter().any(|guard| !self.scope.guards.contains(guard))
@@ -173,91 +196,5 @@ impl<'a> Origin<'a> {
     /// The first report that a request meets is the one sent.
     fn takes_report_of(&self, target: &Block) -> bool {
         self.block.reports() && self.scope.report != target.scope.and_then(|scope| scope.report)
-    }
-
-    /// Every block in which a redirect to `uri` may end.
-    fn targets(&self, uri: &[u8]) -> Vec<&'a Block<'a>> {
-        let path = uri.split_str("?").next().unwrap_or_default();
-        let mut locations = self.locations(self.server);
-        match (path.first(), path.find_byte(b'$')) {
-            (Some(b'@'), None) => locations
-                .find(|(_, _, name)| *name == path)
-                .map(|(block, ..)| block)
-                .into_iter()
-                .collect(),
-            (Some(b'/'), None) => self.matches(self.server, path),
-            (Some(b'/' | b'@' | b'$'), Some(variable)) => {
-                let mut found = self.beginning_with(self.server, &path[..variable]);
-                if path.starts_with(b"/") {
-                    found.extend(self.matches(self.server, &path[..variable]));
-                }
-                found
-            }
-            // A status, or a redirect that the client follows.
-            _ => Vec::new(),
-        }
-    }
-
-    /// nginx's choice of location, but with every regular expression that may match.
-    fn matches(&self, parent: &'a Block<'a>, path: &[u8]) -> Vec<&'a Block<'a>> {
-        let mut locations = self.locations(parent);
-        if let Some((exact, ..)) =
-            locations.find(|&(_, modifier, name)| modifier == b"=" && name == path)
-        {
-            return vec![exact];
-        }
-        let longest = self
-            .locations(parent)
-            .filter(|(_, modifier, name)| {
-                matches!(*modifier, b"" | b"^~") && path.starts_with(name)
-            })
-            .max_by_key(|(.., name)| name.len());
-        let mut found =
-            longest.map_or_else(|| vec![parent], |(block, ..)| self.matches(block, path));
-        if longest.is_some_and(|(_, modifier, _)| modifier == b"^~") {
-            return found;
-        }
-        for (block, modifier, pattern) in
-            self.locations(parent).filter(|(_, modifier, _)| modifier.starts_with(b"~"))
-        {
-            let regex = RegexBuilder::new(&pattern.to_str_lossy())
-                .case_insensitive(modifier == b"~*")
-                .build();
-            match regex.map(|regex| regex.is_match(&path.to_str_lossy())) {
-                Ok(false) => {}
-                Ok(true) => {
-                    // It beats the prefix, though not what was found inside the prefix.
-                    let prefix = longest.map_or(parent, |(block, ..)| block);
-                    found.retain(|other| !std::ptr::eq(*other, prefix));
-                    found.extend(self.matches(block, path));
-                    break;
-                }
-                // PCRE knows more syntax than this engine does.
-                Err(_) => found.extend(self.matches(block, path)),
-            }
-        }
-        found
-    }
-
-    /// The locations that a path may reach when only its `start` is known.
-    fn beginning_with(&self, parent: &'a Block<'a>, start: &[u8]) -> Vec<&'a Block<'a>> {
-        let mut found = Vec::new();
-        for (block, modifier, name) in self.locations(parent) {
-            if name.starts_with(start) || (modifier.starts_with(b"~") && !start.starts_with(b"@")) {
-                found.push(block);
-            }
-            found.extend(self.beginning_with(block, start));
-        }
-        found
-    }
-
-    /// The locations directly in `parent`, each with its modifier and path.
-    fn locations(
-        &self,
-        parent: &'a Block<'a>,
-    ) -> impl Iterator<Item = (&'a Block<'a>, &'a [u8], &'a [u8])> {
-        let children = self.blocks.children(parent);
-        children
-            .filter_map(|block| block.location().map(|(modifier, path)| (block, modifier, path)))
     }
 }
