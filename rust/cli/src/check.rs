@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use ratelimitly_config::Config;
 use ratelimitly_config::syntax::Document;
+use ratelimitly_config::{Config, Problem};
 
 #[derive(Args)]
 pub struct Check {
@@ -19,7 +19,12 @@ pub struct Check {
 
 impl Check {
     pub fn run(&self) -> Result<()> {
-        let config = Config::from_document(&Document::read(&self.file)?)?;
+        let document = Document::read(&self.file)?;
+        let mut config = Config::from_document(&document)?;
+        // It would load, but is most likely what a failed copy left.
+        if document.directives.is_empty() {
+            config.warnings.push(Problem::new(self.file.display(), "holds no directives"));
+        }
         for warning in &config.warnings {
             eprintln!("warning: {warning}");
         }

@@ -78,6 +78,7 @@ fn check_fails_on_an_error_and_when_strict_on_a_warning() {
         "{warnings}"
     );
     fails(&mut ratelimitly("check --strict f.conf"), &doubtful, 1, &warnings);
+    fails(&mut ratelimitly("check --strict f"), &[("f", "")], 1, "warning: f: holds no directives");
 }
 
 #[test]

@@ -33,10 +33,6 @@ impl Config {
     }
 
     pub fn from_document(document: &Document) -> Result<Self, Problem> {
-        // Most likely a failed copy, which must not replace a working configuration.
-        if document.directives.is_empty() {
-            return Err(Problem::new(document.files[0].path.display(), "holds no directives"));
-        }
         let mut reader = Reader { document, draft: Draft::default() };
         let context = match document.dialect {
             Dialect::Directives => Context::Top,

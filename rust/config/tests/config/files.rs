@@ -78,7 +78,6 @@ fn an_included_file_stands_where_its_include_does() {
         ("scope a { include other;", "}", "main.conf:1: ", "never closed"),
         ("scope a { include other; }", "}", "other:1: ", "unexpected \"}\""),
         ("\ninclude absent;", "", "main.conf:2: ", "absent: cannot be read"),
-        ("# nothing\n", "", "main.conf: ", "holds no directives"),
         ("include .;", "", "main.conf:1: ", "cannot be read"),
         ("include a b;", "", "main.conf:1: ", "exactly one argument"),
         ("include other;", "include other;", "other:1: ", "does a file include itself?"),
