@@ -62,7 +62,7 @@ describe("configure", function()
         { "auth_key_file = KEY", "auth_key_file: " },
         { "fail = KEY:upper()", "fail: " },
         { "[KEY] = true", "unknown setting" },
-        { "zones = { [KEY] = { bucket = print } }", ".bucket: " },
+        { "zones = { [KEY] = { bucket = print } }", "zones.rl-<hidden>" },
     }
     for _, case in ipairs(TABLES) do
         it("stops nginx for { " .. case[1] .. " }", function()
@@ -98,7 +98,7 @@ describe("configure", function()
 
     it("names the snippet when that is missing, in whole or in part", function()
         local advice = "add `include ratelimitly-http.conf;`"
-        assert_has(advice, world.nginx_refusal({ snippet = "", headers = "", directives = "" }))
+        assert_has(advice, world.nginx_refusal({ snippet = "", headers = "", directives = "scope api {}" }))
         local nginx = world.nginx({
             snippet = "lua_shared_dict ratelimitly 1m; lua_shared_dict ratelimitly_local 1m;",
             headers = "",
@@ -147,7 +147,7 @@ describe("configure", function()
             return { threads, system.run("ls -l /proc/" .. pid .. "/fd | grep -c socket:") }
         end
         local rule = "ratelimitly_zone z bucket=b rate=1r/s; scope api { ratelimitly zone=z; }"
-        assert.same(footprint(""), footprint(world.reach(NOWHERE) .. rule))
+        assert.same(footprint("scope api {}"), footprint(world.reach(NOWHERE) .. rule))
     end)
 
     it("reads a path from nginx's prefix, and paths in a file from that file's folder", function()
