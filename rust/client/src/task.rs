@@ -63,14 +63,20 @@ impl Task {
         let mut timer = pin!(sleep(Duration::ZERO));
         let mut woken = pin!(self.client.wake.notified());
         loop {
-            // Every port is read before any deadline is judged, whatever woke us: after a stall,
-            // a reply that came in time must not lose to the timer.
-            let flooded = self.receive(&binding.ports, &mut output);
-            let turn = self.turn(&mut binding, &mut output);
+            // A deadline is judged only once all that arrived before it has been read: after a
+            // stall, wherever in this loop, a reply that came in time must not lose to the timer.
+            let began = Instant::now();
+            let backlog = self.receive(&binding.ports, &mut output);
+            let read_until = backlog.map_or(began, |arrived| arrived.min(began));
+            let turn = self.turn(&mut binding, read_until, &mut output);
             self.emit(&mut output);
             let ControlFlow::Continue(alarm) = turn else { return };
 
             binding.ports.close_unused();
+            if backlog.is_some() {
+                tokio::task::yield_now().await;
+                continue;
+            }
             if let Some(alarm) = alarm.filter(|&alarm| alarm != timer.deadline().into_std()) {
                 timer.as_mut().reset(alarm.into());
             }
@@ -79,7 +85,6 @@ impl Task {
                 () = binding.ports.readable() => {}
                 () = &mut woken => woken.set(self.client.wake.notified()),
                 () = &mut timer, if alarm.is_some() => {}
-                () = tokio::task::yield_now(), if flooded => {}
             }
         }
     }
@@ -88,11 +93,12 @@ impl Task {
     fn turn(
         &self,
         binding: &mut Binding,
+        read_until: Instant,
         output: &mut Output<Port>,
     ) -> ControlFlow<(), Option<Instant>> {
         let now = Now::read();
         let mut state = self.client.lock();
-        state.exchange.handle_timeout(now, output);
+        state.exchange.handle_timeout(Now { instant: read_until, ..now }, output);
         if state.exchange.wants_new_port() || binding.ports.is_empty() {
             drop(state);
             self.rebind(binding, now, output);
@@ -111,19 +117,22 @@ impl Task {
         ControlFlow::Continue(state.alarm)
     }
 
-    /// Returns whether it left datagrams unread.
-    fn receive(&self, ports: &Ports, output: &mut Output<Port>) -> bool {
+    /// If it leaves datagrams unread, returns the earliest time at which one may have arrived.
+    fn receive(&self, ports: &Ports, output: &mut Output<Port>) -> Option<Instant> {
         INBOX.with_borrow_mut(|inbox| {
             let mut read = |port| {
                 let more = inbox.fill(port);
                 let now = Now::read();
                 let exchange = &mut self.client.lock().exchange;
+                let mut arrived = now.instant;
                 for (meta, datagram) in inbox.datagrams() {
-                    exchange.handle_datagram(datagram, arrival(meta, now), now, output);
+                    arrived = arrival(meta, now);
+                    exchange.handle_datagram(datagram, arrived, now, output);
                 }
-                more
+                more.then_some(arrived)
             };
-            ports.iter().filter(|&port| (0..READS_PER_TURN).all(|_| read(port))).count() > 0
+            let backlog = |port| (1..READS_PER_TURN).try_fold(read(port)?, |_, _| read(port));
+            ports.iter().filter_map(backlog).min()
         })
     }
 
