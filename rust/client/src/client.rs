@@ -10,11 +10,11 @@ use tokio::sync::Notify;
 
 use crate::backoff::Backoff;
 use crate::exchange::{Exchange, Now, Output, Supply};
-use crate::lock;
 use crate::mailbox::Notice;
 use crate::ports::Port;
 use crate::servers::ServerList;
 use crate::stats::Stats;
+use crate::{fresh_rng, lock};
 
 /// The host's handle. Once it is dropped, the client finishes what it has begun and goes away.
 pub struct Client(pub(crate) Arc<Shared>);
@@ -55,7 +55,7 @@ impl Client {
             Servers::Discovered { .. } => Supply::Ready(known),
         };
         let state = State {
-            exchange: Exchange::new(connection.clone(), servers, rand::make_rng()),
+            exchange: Exchange::new(connection.clone(), servers, fresh_rng()),
             alarm: None,
             closed: false,
             startable: Some(Instant::now()),

@@ -1,7 +1,7 @@
 //! The host's side: queueing, flushing and collecting, for all of a process's clients.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use ratelimitly_config::Connection;
 use ratelimitly_proto::{Request, Sample};
@@ -9,7 +9,7 @@ use ratelimitly_proto::{Request, Sample};
 use crate::call::{Call, Failure};
 use crate::client::{Client, Shared};
 use crate::exchange::{Exchange, Now, Output, Supply};
-use crate::mailbox::{Mailbox, Notice};
+use crate::mailbox::{MAX_NOTICES, Mailbox, Notice};
 use crate::ports::Port;
 use crate::reactor::Reactor;
 use crate::task::Task;
@@ -29,6 +29,8 @@ pub struct Hub {
     #[allow(clippy::vec_box, reason = "a call changes hands several times")]
     spare: Vec<Box<Call>>,
     pending: usize,
+    /// The clients that are to run even with no requests.
+    started: Vec<Weak<Shared>>,
 }
 
 struct Queued {
@@ -80,7 +82,17 @@ impl Hub {
 
     /// Starts a client's socket and discovery ahead of its first request.
     pub fn start(&mut self, client: &Client) {
-        self.with_exchange(&client.0, |_, _, _| {});
+        self.started.push(Arc::downgrade(&client.0));
+        self.revive();
+    }
+
+    /// Restarts each client given to [`Self::start`] that has lost its task and waited out its
+    /// back-off. A request would too, but a balancer sends none to a host that is not ready.
+    pub fn revive(&mut self) {
+        self.started.retain(|client| client.strong_count() > 0);
+        for client in self.started.iter().filter_map(Weak::upgrade).collect::<Vec<_>>() {
+            self.with_exchange(&client, |_, _, _| {});
+        }
     }
 
     /// Sends all that is queued. Calls that fail here ring no bell, so collect afterwards.
@@ -183,6 +195,7 @@ impl Hub {
         drop(state);
 
         client.transmit(&mut self.output);
+        self.output.notices.truncate(MAX_NOTICES);
         if start {
             let task = Task::new(client.clone(), self.mailbox.clone());
             match self.reactor() {

@@ -27,6 +27,11 @@ pub use mailbox::Notice;
 pub use servers::{Server, ServerList};
 pub use stats::{DURATION_BOUNDS_US, Stats};
 
+/// Seeded by the kernel. `rand`'s own generator is per thread, and a fork would copy its state.
+fn fresh_rng() -> rand::rngs::StdRng {
+    rand::SeedableRng::try_from_rng(&mut rand::rngs::SysRng).expect("the kernel gives random bytes")
+}
+
 /// Locks through poison: after a panic on our thread, the host must still get its calls back.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

@@ -8,15 +8,14 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rand::RngExt;
-use rand::rngs::StdRng;
 use ratelimitly_proto::Protocol;
 
 use crate::call::Call;
 use crate::exchange::Output;
-use crate::lock;
+use crate::{fresh_rng, lock};
 
 /// More than this between two visits of the host are dropped.
-const MAX_NOTICES: usize = 1024;
+pub(crate) const MAX_NOTICES: usize = 1024;
 
 /// Something for the host's log.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,7 +63,7 @@ impl Mailbox {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
         socket.set_nonblocking(true)?;
         let port = socket.local_addr()?.port();
-        let password = format!("{:032x}", rand::make_rng::<StdRng>().random::<u128>());
+        let password = format!("{:032x}", fresh_rng().random::<u128>());
         let bell = Bell { socket, password: password.clone(), connected: OnceLock::new() };
         lock(&self.0).bell = Some(Arc::new(bell));
         Ok((port, password))

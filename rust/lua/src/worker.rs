@@ -34,6 +34,10 @@ impl Worker {
         self.define(lua, core, "turn", |worker, _, out: Table| worker.turn(&out))?;
         self.define(lua, core, "chores", |worker, lua, ()| {
             let mut hub = worker.hub.borrow_mut();
+            let alive = hub.is_running();
+            if alive {
+                hub.revive();
+            }
             let notices = hub.take_notices().into_iter().map(|notice| match notice {
                 Notice::Problem { cause, text } => {
                     lua.create_table_from([("cause", cause), ("text", &text)])
@@ -41,7 +45,7 @@ impl Worker {
                 Notice::Recovered { cause } => lua.create_table_from([("cause", cause)]),
                 Notice::Debug(text) => lua.create_table_from([("text", text)]),
             });
-            Ok((notices.collect::<Result<Vec<_>>>()?, hub.is_running()))
+            Ok((notices.collect::<Result<Vec<_>>>()?, alive))
         })
     }
 
