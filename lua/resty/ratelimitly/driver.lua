@@ -35,6 +35,8 @@ local flush_signal
 local flush_due = false
 -- Since the timer last ran well: the attempts to start it, when to make the next, whether the latest failed.
 local attempts, next_attempt, failed = 0, 0, false
+-- How often nginx has run the timer. It drops one that it has no room for, and tells nobody.
+local runs = 0
 ---@type fun()?
 local extra_chores
 ---@type integer[]
@@ -131,6 +133,7 @@ end
 
 ---@param premature boolean
 local function drive(premature)
+    runs = runs + 1
     if premature then
         -- A post from a premature timer wakes nobody, and requests may still be draining.
         ngx.timer.at(0, drive)
@@ -199,14 +202,15 @@ end
 function _M.await(waiter, horizon)
     waiters.enlist(waiter)
     _M.flush()
+    local runs_before = not flush_signal and runs
     -- Twice, because a worker that was blocked may only now send, or its thread only now read.
     for _ = 1, 2 do
         local woken = waiter.semaphore:wait(horizon + SLACK)
         if not woken then
             turn()
             woken = waiter.result ~= nil and waiter.semaphore:wait(0)
-            if not flush_signal and not failed and monotonic_time() < next_attempt then
-                fail("the timer did not run; is lua_max_running_timers too low?")
+            if runs == runs_before and not failed then
+                fail("the timer did not run; lua_max_running_timers or worker_connections is too low")
             end
         end
         if woken then
