@@ -1,0 +1,81 @@
+local faults = require("support.faults")
+local system = require("support.system")
+local world = require("support.world")
+
+describe("the error log", function()
+    after_each(world.clean_up)
+
+    -- How many events the lines of a cause stand for.
+    local function accounted(nginx, cause)
+        local total = 0
+        for _, line in ipairs(nginx:log_lines("ratelimitly: " .. cause .. ": ")) do
+            total = total + (line:find(": recovered") and 0 or 1) + (line:match("(%d+) more suppressed") or 0)
+        end
+        return total
+    end
+
+    local function await_account(nginx, cause, total)
+        system.await(("%d of %s to be logged, with a recovery"):format(total, cause), function()
+            nginx:get("/many")
+            local lines = nginx:log_lines("ratelimitly: " .. cause .. ": ")
+            return accounted(nginx, cause) == total and lines[#lines]:find(": recovered")
+        end)
+    end
+
+    it("gets a few lines for 10,000 denials, invalid values and timeouts, which account for all", function()
+        local server = world.server()
+        local nginx = faults.nginx(world.reach(server, "single_round unit=600ms"))
+        nginx:allow_log("ratelimitly: invalid", "ratelimitly: timeout")
+        assert.equal("200 allowed", nginx:result("/one"))
+        system.run(faults.h2load(nginx, "/one", 10000, 100))
+        system.run(faults.h2load(nginx, "/user?rate=x", 10000, 100))
+        faults.freeze(server.process.pid)
+        system.run(faults.h2load(nginx, "/many", 10000, 5000))
+        server.process:signal("CONT")
+        nginx:await_result("/many", "200 allowed")
+
+        for cause, series in pairs({
+            limited = 'ratelimitly_requests_total{scope="one",outcome="limited"}',
+            invalid = 'ratelimitly_requests_total{scope="user",outcome="invalid"}',
+            timeout = 'ratelimitly_failures_total{cause="timeout"}',
+        }) do
+            assert.near(10000, nginx:metric(series), 500)
+            await_account(nginx, cause, nginx:metric(series))
+        end
+        assert.is_true(#nginx:log_lines("ratelimitly: ") <= 15, nginx:log())
+    end)
+
+    it("tells of a relapse that came too soon for a line of its own", function()
+        local nginx = faults.nginx(world.reach(world.server())):allow_log("ratelimitly: invalid")
+        nginx:get("/user?rate=x")
+        await_account(nginx, "invalid", 1)
+        nginx:tally("/user?rate=y", 5)
+        await_account(nginx, "invalid", 6)
+    end)
+
+    it("gets nothing from an idle worker", function()
+        local server = world.server()
+        local dns = world.dns({ servers = { server }, ttl = 1 })
+        local nginx = faults.nginx(world.reach(server, nil, dns), { log_level = "info" })
+        system.await("three look-ups", function()
+            return dns:queries() >= 3
+        end)
+        assert.same({}, nginx:log_lines("lua"))
+        assert.same({}, nginx:log_lines("ratelimitly"))
+    end)
+
+    it("gets a request's bytes escaped", function()
+        local scope = "ratelimitly_zone raw bucket=b rate=$raw; scope raw { ratelimitly zone=raw; }"
+        local nginx = faults.nginx(world.reach(world.server()) .. scope, {
+            server = [[
+                location = /raw {
+                    set_by_lua_block $raw { return "\nforged\27[0m\0\255\"" }
+                    access_by_lua_block { rl.access("raw") }
+                }
+            ]],
+        })
+        assert.equal("429 invalid", nginx:result("/raw"))
+        assert.matches([[\nforged\x1b[0m\x00\xff\"]], nginx:await_log("ratelimitly: invalid"), 1, true)
+        assert.is_nil(nginx:log():find("[^\n -~]"))
+    end)
+end)

@@ -1,0 +1,104 @@
+local faults = require("support.faults")
+local system = require("support.system")
+local world = require("support.world")
+
+describe("an outage", function()
+    after_each(world.clean_up)
+
+    local OUTAGES = {
+        ["a silent server"] = function(server)
+            faults.freeze(server.process.pid)
+            return function()
+                server.process:signal("CONT")
+            end
+        end,
+        ["a closed port"] = function(server)
+            server:stop()
+            return function()
+                server:start()
+            end
+        end,
+    }
+    local POLICIES = {
+        open = { ["200 unavailable"] = 50 },
+        close = { ["503 unavailable"] = 50 },
+        ["local"] = { ["200 local_allowed"] = 1, ["429 local_limited"] = 49 },
+    }
+    for name, begin in pairs(OUTAGES) do
+        for fail, expected in pairs(POLICIES) do
+            it(("of %s follows fail %s, and ends unaided"):format(name, fail), function()
+                local server = world.server()
+                local nginx = faults.nginx(world.reach(server, "standard unit=100ms"), { fail = fail })
+                nginx:allow_log("ratelimitly: timeout")
+                nginx:await_result("/one", "429 limited")
+                local finish, began = begin(server), system.now()
+                assert.same(expected, (nginx:tally("/one", 50, 50)))
+                assert.is_true(system.now() - began < 5)
+                assert.is_true(nginx:metric('ratelimitly_failures_total{cause="timeout"}') >= 50)
+                finish()
+                nginx:await_result("/one", "429 limited")
+            end)
+        end
+    end
+
+    for _, dead in ipairs({ 1, 3 }) do
+        it(("of server %d of three costs no decision"):format(dead), function()
+            local servers = { world.server({ id = 1 }), world.server({ id = 2 }), world.server({ id = 3 }) }
+            local nginx = faults.nginx(world.reach(servers[1], nil, world.dns({ servers = servers })))
+            servers[dead]:stop()
+            assert.same({ ["200 allowed"] = 5, ["429 limited"] = 45 }, (nginx:tally("/user?rate=5", 50, 50)))
+        end)
+    end
+end)
+
+describe("a worker that stalls past the horizon", function()
+    after_each(world.clean_up)
+
+    local POLICY, HORIZON = "single_round unit=1500ms", 1.5
+    local SPIN = "repeat ngx.update_time() until ngx.now() > %f return 0"
+
+    -- Returns a connection whose request is with a server that has yet to read it.
+    local function waiting()
+        local server = world.server()
+        local nginx = faults.nginx(world.reach(server, POLICY))
+        assert.equal("200 allowed", nginx:result("/one"))
+        local worker, sockets = faults.worker(nginx), faults.udp_sockets(nginx)
+        faults.freeze(server.process.pid)
+        local connection = nginx:connect():send("/one")
+        faults.await_pending(nginx, 1)
+        return connection, server, nginx, worker, sockets
+    end
+
+    it("in Lua keeps a reply that came in time", function()
+        local connection, server, nginx = waiting()
+        local busy = nginx:connect():send(faults.script(nginx, SPIN:format(system.now() + HORIZON + 0.2)))
+        faults.let_pass(0.05)
+        server.process:signal("CONT")
+        assert.equal(200, busy:receive().status)
+        assert.equal("429 limited", faults.result(connection:receive()))
+    end)
+
+    it("as a whole keeps a reply that came in time, behind more junk than one turn reads", function()
+        local connection, server, _, worker, sockets = waiting()
+        faults.freeze(worker)
+        local room = math.floor(tonumber(system.read("/proc/sys/net/core/rmem_max")) / 800)
+        for _, socket in ipairs(sockets) do
+            faults.flood(socket.port, { "junk" }, socket.bell and 0 or math.min(room, 5000))
+        end
+        server.process:signal("CONT")
+        faults.let_pass(HORIZON + 0.2)
+        system.signal(worker, "CONT")
+        assert.equal("429 limited", faults.result(connection:receive()))
+    end)
+
+    it("as a whole drops a reply that came late", function()
+        local connection, server, nginx, worker = waiting()
+        nginx:allow_log("ratelimitly: timeout")
+        faults.freeze(worker)
+        faults.let_pass(HORIZON + 0.1)
+        server.process:signal("CONT")
+        faults.let_pass(0.1)
+        system.signal(worker, "CONT")
+        assert.equal("503 unavailable", faults.result(connection:receive()))
+    end)
+end)
