@@ -159,7 +159,8 @@ describe("status()", function()
         for i, pid in ipairs(pids) do
             system.signal(pids[3 - i], "STOP")
             local awaited, err = pcall(system.await, "one ready worker", function()
-                return ready() == pid
+                -- Until it has stopped, the other worker may take the wake-up for our connection.
+                return system.read("/proc/" .. pids[3 - i] .. "/stat"):find("%) T") and ready() == pid
             end)
             system.signal(pids[3 - i], "CONT")
             assert(awaited, err)
