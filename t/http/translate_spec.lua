@@ -100,6 +100,15 @@ describe("a translated configuration", function()
         assert.equal("1234", run.nginx:get("/seen").body)
     end)
 
+    it("carries a table with more entries than a configuration may have words", function()
+        local run = translation.run({
+            http = "geo $net { include nets; }",
+            server = LIMITED,
+            files = { nets = ("127.0.0.1 near;\n"):rep(300000) },
+        })
+        assert.equal(300000 * 16, #system.read(run.out .. "/nets"))
+    end)
+
     it("follows includes of every kind, and needs no file of the old folder", function()
         local run = translation.run({
             connection = "include ratelimitly.conf;",

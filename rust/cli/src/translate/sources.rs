@@ -98,7 +98,12 @@ impl Sources {
         depth: usize,
     ) -> Result<()> {
         let source = &self.0[file];
-        let parsed = Document::parse(&source.path, source.text[entries.clone()].to_vec().into())?;
+        let text = &source.text[entries.clone()];
+        // A table of addresses may have more entries than a document may have words.
+        if !text.windows(b"include".len()).any(|word| word == b"include") {
+            return Ok(());
+        }
+        let parsed = Document::parse(&source.path, text.to_vec().into())?;
         for entry in &parsed.directives {
             let (b"include", [pattern]) = (entry.name(), entry.arguments()) else { continue };
             let span = entries.start + pattern.span.start..entries.start + pattern.span.end;
