@@ -1,5 +1,5 @@
 -- Counters in the shared dict, where they add up across workers and outlive a reload, and their
--- Prometheus text. A counter's key is its series.
+-- Prometheus text.
 
 local native = require("resty.ratelimitly.native")
 
@@ -51,8 +51,8 @@ function _M.count(scope, outcome)
     if name == "-" then
         return
     elseif not scope.series[name] then
-        local label = scope.utf8_name:gsub('[\\"\n]', { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" })
-        scope.series[name] = ('%s{scope="%s",outcome="%s"}'):format(REQUESTS, label, name)
+        -- Short, because the dict takes a CRC of the key on every request.
+        scope.series[name] = name .. "=" .. scope.utf8_name
     end
     add(scope.series[name], 1)
 end
@@ -92,19 +92,24 @@ function _M.text(workers)
 
     ---@param name string
     ---@param help string
-    ---@param keys string[] of which the family's are picked
+    ---@param keys string[] each of which is its series
     local function counter(name, help, keys)
         family(name, "counter", help)
         for _, key in ipairs(keys) do
-            if key:sub(1, #name) == name then
-                sample(key, get(key))
-            end
+            sample(key, get(key))
         end
     end
 
     local stored = dict:get_keys(0)
     table.sort(stored)
-    counter(REQUESTS, "Requests evaluated, by scope and outcome.", stored)
+    family(REQUESTS, "counter", "Requests evaluated, by scope and outcome.")
+    for _, key in ipairs(stored) do
+        local outcome, scope = key:match("^([%l_]+)=(.*)")
+        if outcome then
+            local label = scope:gsub('[\\"\n]', { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" })
+            sample(('%s{scope="%s",outcome="%s"}'):format(REQUESTS, label, outcome), get(key))
+        end
+    end
     counter("ratelimitly_failures_total", "Requests that got no decision, by cause.", FAILURE_SERIES)
     counter(CORE.replays, "Requests sent again because a round passed without a reply.", { CORE.replays })
     counter(

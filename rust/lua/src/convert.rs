@@ -5,20 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use mlua::serde::de::{Deserializer, Options};
-use mlua::{LuaString, Table};
-use ratelimitly_config::{Problem, Value, Variables};
+use ratelimitly_config::{Problem, Value};
 use serde_path_to_error::Segment;
-
-/// The table in which Lua has put one request's variables, at their slots plus one.
-pub struct Values(pub Table);
-
-impl Variables for Values {
-    fn append(&mut self, slot: usize, out: &mut Vec<u8>) {
-        if let Ok(value) = self.0.raw_get::<LuaString>(slot + 1) {
-            out.extend_from_slice(&value.as_bytes());
-        }
-    }
-}
 
 pub fn value(table: mlua::Value) -> Result<Value, Problem> {
     // Left to itself, mlua would drop the named fields of a table that also has a list part.

@@ -8,8 +8,9 @@ use ratelimitly_client::{Client, Failure, ServerList};
 use ratelimitly_config::{Config, Headers, Problem, Renderer, Scope};
 use ratelimitly_proto::{Id, Request, Sample};
 
-use crate::convert::{self, Values};
+use crate::convert;
 use crate::describe;
+use crate::values::Values;
 use crate::worker::Worker;
 
 pub struct Gate {

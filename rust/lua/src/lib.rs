@@ -6,6 +6,7 @@ mod convert;
 mod describe;
 mod gate;
 mod library;
+mod values;
 mod worker;
 
 use std::rc::Rc;
