@@ -10,7 +10,7 @@ local world = require("support.world")
 local MAX_UNDECIDED = 0.0001
 local MAX_ATTEMPTS = 3
 
-local settings = { rounds = "5", seconds = "2", connections = "1,64,640", only = "" }
+local settings = { rounds = "11", seconds = "1", connections = "1,64,640", only = "" }
 for _, argument in ipairs(arg) do
     local name, value = argument:match("^(%w+)=(.*)")
     settings[assert(settings[name] and name, "unknown setting: " .. argument)] = value
@@ -79,11 +79,16 @@ local function print_table(connections, chosen, runs)
         local worst = select(3, spread(own, "undecided"))
         print(("| %s | %s | %.3f | %.3f | %.1f | %.4f%% |"):format(contender.title, rates, p50, p99, cpu, worst * 100))
     end
-    print("\n| Ratio of medians | req/s | p50 | p99 | nginx CPU |\n|---|---|---|---|---|")
+    print("\n| Median ratio | req/s (least to most) | p50 | p99 | nginx CPU |\n|---|---|---|---|---|")
     for _, pair in ipairs(contenders.ratios) do
         local cells = {}
         for i, figure in ipairs(runs[pair[1]] and runs[pair[2]] and { "rate", "p50", "p99", "cpu" } or {}) do
-            cells[i] = ("%.2f"):format(spread(runs[pair[1]], figure) / spread(runs[pair[2]], figure))
+            -- Taken within each round, so that a machine that drifts in speed cancels out.
+            local ratios = {}
+            for round, run in ipairs(runs[pair[1]]) do
+                ratios[round] = { ratio = run[figure] / runs[pair[2]][round][figure] }
+            end
+            cells[i] = (figure == "rate" and "%.2f (%.2f to %.2f)" or "%.2f"):format(spread(ratios, "ratio"))
         end
         if #cells > 0 then
             print(("| %s | %s |"):format(pair[3], table.concat(cells, " | ")))
