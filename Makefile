@@ -41,7 +41,7 @@ test:
 	@scripts/need build test rock
 	cargo test --workspace --locked
 	@$(MAKE) --no-print-directory specs
-	$(STAGED) scripts/luajit t/in_nginx.lua
+	$(STAGED) scripts/luajit t/run_inside.lua
 
 # `make specs SPECS=t/http/limits_spec.lua` runs one file; SPECS takes any arguments of busted.
 specs: stage

@@ -58,11 +58,7 @@ events { worker_connections 2048; }
 http {
     access_log off;
     keepalive_requests 1000000000;
-    client_body_temp_path temp;
-    proxy_temp_path temp;
-    fastcgi_temp_path temp;
-    uwsgi_temp_path temp;
-    scgi_temp_path temp;
+    {{temp_paths}}
     limit_req_zone $binary_remote_addr zone=local:1m rate=100000000r/s;
     include ratelimitly-http.conf;
     init_by_lua_block {
@@ -95,7 +91,7 @@ function _M.start()
     for _, contender in ipairs(_M.list) do
         locations = locations .. location(contender)
     end
-    local server = world.server({ key = system.run("ratelimitly keygen"):match("%S+") })
+    local server = world.server({ key = world.keygen() })
     local nginx = world.nginx({
         conf = CONF,
         directives = world.reach(server, "standard") .. DIRECTIVES,

@@ -24,18 +24,9 @@ function done(summary, latency)
 end
 ]]
 
--- All threads of a process, ours among them.
-local function cpu_ns(pid)
-    local total = 0
-    for line in system.run("cat /proc/" .. pid .. "/task/*/schedstat"):gmatch("[^\n]+") do
-        total = total + tonumber(line:match("%d+"))
-    end
-    return total
-end
-
 local function measure(nginx, name, connections, seconds)
     local worker, script = nginx:workers()[1], system.write(nginx.dir .. "/wrk.lua", WRK_SCRIPT)
-    local before = cpu_ns(worker)
+    local before = system.cpu_us(worker)
     local output =
         system.run(("wrk -t1 -c%d -d%ds -s %s %s"):format(connections, seconds, script, nginx:url("/" .. name)))
     local requests, micros, failed, p50, p99 = output:match("result" .. ("%s+(%d+)"):rep(5))
@@ -43,7 +34,7 @@ local function measure(nginx, name, connections, seconds)
         rate = requests / micros * 1e6,
         p50 = p50 / 1000,
         p99 = p99 / 1000,
-        cpu = (cpu_ns(worker) - before) / requests / 1000,
+        cpu = (system.cpu_us(worker) - before) / requests,
         undecided = failed / requests,
     }
 end

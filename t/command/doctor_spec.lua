@@ -65,7 +65,7 @@ describe("ratelimitly doctor", function()
     end)
 
     it("lists the suspects of a silence that it cannot explain", function()
-        local wrong_key = system.run("ratelimitly keygen"):match("%S+")
+        local wrong_key = world.keygen()
         assert_fault(
             "Suspects: a wrong or revoked key; UDP blocked",
             doctor(world.reach(but(world.server(), { key = wrong_key })))

@@ -1,4 +1,6 @@
 local faults = require("support.faults")
+local http = require("support.http")
+local inspect = require("support.inspect")
 local world = require("support.world")
 
 describe("clients that leave while they wait", function()
@@ -31,25 +33,25 @@ describe("clients that leave while they wait", function()
                 local reach = world.reach(server, "single_round unit=2s")
                 local nginx = faults.nginx(reach, { http = "lua_check_client_abort " .. check .. ";" })
                 assert.equal("200 allowed", nginx:result("/one"))
-                faults.freeze(server.process.pid)
+                inspect.freeze(server.process.pid)
                 local leave = arrive(nginx)
-                faults.await_pending(nginx, 100)
+                inspect.await_pending(nginx, 100)
                 leave()
-                faults.run(nginx, "collectgarbage() return 0")
+                inspect.run(nginx, "collectgarbage() return 0")
 
                 local others = {}
                 for i = 1, 50 do
                     others[i] = nginx:connect():send("/one")
                 end
-                faults.await_pending(nginx, 150)
+                inspect.await_pending(nginx, 150)
                 server.process:signal("CONT")
                 for _, connection in ipairs(others) do
-                    assert.equal("429 limited", faults.result(connection:receive()))
+                    assert.equal("429 limited", http.result(connection:receive()))
                     connection:close()
                 end
-                faults.await_pending(nginx, 0)
+                inspect.await_pending(nginx, 0)
                 assert.same({ ["429 limited"] = 400 }, (nginx:tally("/one", 400, 200)))
-                assert.equal(1, faults.timers(nginx))
+                assert.equal(1, inspect.timers(nginx))
             end)
         end
     end

@@ -1,4 +1,5 @@
 local faults = require("support.faults")
+local inspect = require("support.inspect")
 local system = require("support.system")
 local world = require("support.world")
 
@@ -41,7 +42,7 @@ describe("discovery", function()
             return "look%-up"
         end,
         silence = function(dns)
-            faults.freeze(dns.process.pid)
+            inspect.freeze(dns.process.pid)
             return "timed out"
         end,
         ["a target without an address"] = function(dns, server)

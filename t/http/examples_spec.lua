@@ -1,10 +1,6 @@
 local system = require("support.system")
 local world = require("support.world")
 
--- Keeps a test's nginx inside its own folder.
-local LOCAL_PATHS =
-    "client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;"
-
 -- Starts an example as it is, but for its addresses and a patient policy. Returns nginx and the server.
 local function start(name)
     local server = world.server()
@@ -31,7 +27,7 @@ local function start(name)
     end
     local conf = files["nginx.conf"]:gsub("protocol = 2", '%0, policy = { unit = "300ms" }')
     local logs = conf:find("access_log") and "" or "access_log off;"
-    conf = "pid nginx.pid; error_log error.log warn;\n" .. conf:gsub("\nhttp {", "%0" .. LOCAL_PATHS .. logs)
+    conf = "pid nginx.pid; error_log error.log warn;\n" .. conf:gsub("\nhttp {", "%0 {{temp_paths}}" .. logs)
     files["nginx.conf"] = nil
 
     local nginx = world.nginx({ conf = conf, files = files }):allow_log("ratelimitly: limited", "ratelimitly: shed")

@@ -1,4 +1,6 @@
 local faults = require("support.faults")
+local http = require("support.http")
+local inspect = require("support.inspect")
 local system = require("support.system")
 local world = require("support.world")
 
@@ -32,35 +34,35 @@ describe("a flood at the client's socket and the doorbell", function()
         local junk = { grant, request, grant:sub(1, 60), "", "!", ("\255"):rep(1200), grant .. ("\0"):rep(9000) }
         responder:script(SCRIPT)
 
-        local worker, sockets = faults.worker(nginx), faults.udp_sockets(nginx)
+        local worker, sockets = inspect.worker(nginx), inspect.udp_sockets(nginx)
         assert.equal(3, #sockets)
         local function round()
             local connection = nginx:connect():send("/many")
             for _, socket in ipairs(sockets) do
                 faults.flood(socket.port, junk, 1000)
             end
-            assert.equal("429 limited", faults.result(connection:receive()))
+            assert.equal("429 limited", http.result(connection:receive()))
             connection:close()
         end
         round()
-        local before = faults.resident_kb(worker)
+        local before = inspect.resident_kb(worker)
         for _ = 1, 40 do
             round()
         end
-        assert.is_true(faults.resident_kb(worker) - before < 2048)
+        assert.is_true(inspect.resident_kb(worker) - before < 2048)
         for _, reason in ipairs({ "invalid", "unexpected" }) do
             system.await("the drops to be counted", function()
                 return nginx:metric(('ratelimitly_dropped_datagrams_total{reason="%s"}'):format(reason)) > 500
             end)
         end
-        faults.await_pending(nginx, 0)
+        inspect.await_pending(nginx, 0)
     end)
 
     it("does not keep a request past its deadline", function()
         local nginx = faults.nginx(world.reach(world.responder({ script = "" }), "standard unit=100ms"))
         nginx:allow_log("ratelimitly: timeout")
         assert.equal("503 unavailable", nginx:result("/many"))
-        local sockets, connection = faults.udp_sockets(nginx), nginx:connect():send("/many")
+        local sockets, connection = inspect.udp_sockets(nginx), nginx:connect():send("/many")
         local rounds = 0
         repeat
             rounds = rounds + 1
@@ -69,6 +71,6 @@ describe("a flood at the client's socket and the doorbell", function()
                 faults.flood(socket.port, { "junk" }, 300)
             end
         until require("socket").select({ connection.tcp }, nil, 0)[1]
-        assert.equal("503 unavailable", faults.result(connection:receive()))
+        assert.equal("503 unavailable", http.result(connection:receive()))
     end)
 end)

@@ -1,4 +1,5 @@
--- What only a fresh nginx can show of the client library. The rest is in t/nginx.
+-- What only a fresh nginx can show of the client library. The rest is in t/inside.
+local system = require("support.system")
 local world = require("support.world")
 
 -- No snippet, and nothing of ours unless a spec adds it.
@@ -9,11 +10,7 @@ error_log error.log warn;
 events {}
 http {
     access_log off;
-    client_body_temp_path temp;
-    proxy_temp_path temp;
-    fastcgi_temp_path temp;
-    uwsgi_temp_path temp;
-    scgi_temp_path temp;
+    {{temp_paths}}
     init_by_lua_block {
         function connect()
             local library = require("resty.ratelimitly.client")
@@ -36,7 +33,14 @@ http {
 ]]
 
 local function options(peer, init, http)
-    return { conf = CONF, values = { reach = world.reach_fields(peer), init = init or "", http = http or "" } }
+    -- A worker that is not root requires the module, and may be unable to read the checkout.
+    local prefix = world.dir()
+    system.run(("cp -r %s/lib %s/share %s"):format(system.prefix, system.prefix, prefix))
+    return {
+        env = "RATELIMITLY_PREFIX=" .. prefix,
+        conf = CONF,
+        values = { reach = world.reach_fields(peer), init = init or "", http = http or "" },
+    }
 end
 
 describe("the client library, without the snippet,", function()

@@ -2,15 +2,6 @@
 local system = require("support.system")
 local world = require("support.world")
 
-local FILES = [[
-    access_log off;
-    client_body_temp_path temp;
-    proxy_temp_path temp;
-    fastcgi_temp_path temp;
-    uwsgi_temp_path temp;
-    scgi_temp_path temp;
-]]
-
 local function example(page, language)
     return assert(system.read("docs/" .. page):match("```" .. language .. "\n(.-)```"))
 end
@@ -28,7 +19,7 @@ describe("the manual's", function()
         local conf = aimed(example("lua-api.md", "nginx"), responder)
             :gsub("127.0.0.1:8080", "127.0.0.1:{{port}}")
             :gsub("127.0.0.1:8081", "127.0.0.1:{{port}}/status")
-            :gsub("http {", "pid nginx.pid; error_log error.log warn; http {" .. FILES)
+            :gsub("http {", "pid nginx.pid; error_log error.log warn; http { access_log off; {{temp_paths}}")
         local nginx = world.nginx({ conf = conf, files = { ["api.key"] = responder.key } })
         assert.matches('"ready":true', nginx:get("/api/").body)
         assert.equal(1, nginx:metric('ratelimitly_requests_total{scope="api",outcome="allowed"}'))

@@ -1,13 +1,10 @@
 local faults = require("support.faults")
+local inspect = require("support.inspect")
 local system = require("support.system")
 local world = require("support.world")
 
 describe("a key's secret", function()
     after_each(world.clean_up)
-
-    local function keygen(auth)
-        return system.run("ratelimitly keygen --auth " .. auth):match("rl%-%w+")
-    end
 
     -- The bytes that follow the format and the ID in a key's Bech32 payload.
     local function secret_of(key)
@@ -32,7 +29,7 @@ describe("a key's secret", function()
 
     for _, auth in ipairs({ "aes", "cookie" }) do
         it("is in no debug line, error or page, under " .. auth, function()
-            local server = world.server({ key = keygen(auth) })
+            local server = world.server({ key = world.keygen(auth) })
             local dns = world.dns({ servers = { server }, ttl = 1 })
             local reach = world.reach(server, "standard unit=200ms", dns) .. "ratelimitly_debug on;"
             local nginx = faults.nginx(reach, { log_level = "info" }):allow_log("ratelimitly: ")
@@ -49,7 +46,7 @@ describe("a key's secret", function()
     end
 
     it("is in no message about a mistyped or misplaced key", function()
-        local key = keygen("aes")
+        local key = world.keygen("aes")
         local wrong = key:sub(1, 49) .. (key:sub(50, 50) == "q" and "p" or "q") .. key:sub(51)
         for _, options in ipairs({
             { directives = "ratelimitly_auth_key " .. wrong .. ";" },
@@ -70,7 +67,7 @@ describe("a key's secret", function()
     end)
 
     it("leaves the heap when a client that read an AES key from a file is closed", function()
-        local server = world.server({ key = keygen("aes") })
+        local server = world.server({ key = world.keygen("aes") })
         -- A process that has not changed its user lets its parent read its memory.
         local nginx = faults.nginx(world.reach(world.server()), {
             main = "master_process off;",
@@ -91,11 +88,11 @@ describe("a key's secret", function()
             return tostring(assert(client:check { resources = { { bucket = "b", rate = "1r/s" } } }).allowed)
         ]]
         local fields = world.reach_fields(server):gsub('auth_key = "[^"]+"', 'auth_key_file = "api.key"')
-        assert.is_true(faults.run(nginx, open:format(fields)))
+        assert.is_true(inspect.run(nginx, open:format(fields)))
         -- The allocator overwrites the first half of what is freed.
         local secret = secret_of(server.key):sub(17)
         assert.same({ true, false }, { on_heap(secret), on_heap(server.key:sub(40, 70)) })
-        faults.run(nginx, "package.loaded.client:close() return 0")
+        inspect.run(nginx, "package.loaded.client:close() return 0")
         system.await("the secret to be wiped", function()
             return not on_heap(secret)
         end)

@@ -1,4 +1,6 @@
 local faults = require("support.faults")
+local http = require("support.http")
+local inspect = require("support.inspect")
 local system = require("support.system")
 local world = require("support.world")
 
@@ -21,16 +23,16 @@ describe("at volume,", function()
     it("a million distinct buckets leave the worker flat, and the local server within its bound", function()
         local plain = world.nginx({ conf = LUA_ALONE })
         assert.matches("200000 2xx", system.run(faults.h2load(plain, "/", 200000, 100)))
-        local baseline = faults.resident_kb(plain:workers()[1])
+        local baseline = inspect.resident_kb(plain:workers()[1])
 
-        local server = world.server({ key = system.run("ratelimitly keygen"):match("rl%-%w+") })
+        local server = world.server({ key = world.keygen() })
         local scope = "ratelimitly_zone each bucket=$request_id rate=1r/h; scope each { ratelimitly zone=each; }"
         local nginx = faults.nginx(world.reach(server) .. scope)
-        local worker, sent = faults.worker(nginx), 0
+        local worker, sent = inspect.worker(nginx), 0
         local function after(total)
             system.run(faults.h2load(nginx, "/each", total - sent, 100))
             sent = total
-            local kb, server_kb = faults.resident_kb(worker), faults.resident_kb(server.process.pid)
+            local kb, server_kb = inspect.resident_kb(worker), inspect.resident_kb(server.process.pid)
             print(
                 ("        %7d requests: worker %d kB (Lua alone %d), server %d kB"):format(
                     sent,
@@ -40,7 +42,7 @@ describe("at volume,", function()
                 )
             )
             assert.is_true(kb - baseline < 10000)
-            return { kb = kb, server_kb = server_kb, held = { #faults.descriptors(nginx), faults.timers(nginx) } }
+            return { kb = kb, server_kb = server_kb, held = { #inspect.descriptors(nginx), inspect.timers(nginx) } }
         end
         local warm, full, past = after(100000), after(1100000), after(1400000)
         assert.is_true(past.kb - warm.kb < 1024)
@@ -52,28 +54,21 @@ describe("at volume,", function()
 
     it("a request costs no more with 10,000 waiting than with 1,000", function()
         local server = world.server()
-        faults.freeze(server.process.pid)
+        inspect.freeze(server.process.pid)
         local nginx = faults.nginx(world.reach(server), { fail = "open" }):allow_log("ratelimitly: timeout")
-        local worker = faults.worker(nginx)
-        local function processor_us()
-            local total = 0
-            for ns in ("\n" .. system.run("cat /proc/" .. worker .. "/task/*/schedstat")):gmatch("\n(%d+)") do
-                total = total + ns / 1000
-            end
-            return total
-        end
+        local worker = inspect.worker(nginx)
         local function cost(waiting)
-            local before = processor_us()
+            local before = system.cpu_us(worker)
             local load = world.spawn(faults.h2load(nginx, "/many", 5 * waiting, waiting))
-            faults.await_pending(nginx, waiting)
+            inspect.await_pending(nginx, waiting)
             load:wait(60)
             assert.matches(5 * waiting .. " 2xx", load:output())
-            local each = (processor_us() - before) / (5 * waiting)
+            local each = (system.cpu_us(worker) - before) / (5 * waiting)
             print(
                 ("        %5d waiting: %.0f us a request, worker %d kB"):format(
                     waiting,
                     each,
-                    faults.resident_kb(worker)
+                    inspect.resident_kb(worker)
                 )
             )
             return each
@@ -85,17 +80,17 @@ describe("at volume,", function()
     it("a million junk datagrams at each socket cost no memory and no decision", function()
         local nginx = faults.nginx(world.reach(world.server()))
         assert.equal("200 allowed", nginx:result("/one"))
-        local worker, sockets, before = faults.worker(nginx), faults.udp_sockets(nginx), nil
+        local worker, sockets, before = inspect.worker(nginx), inspect.udp_sockets(nginx), nil
         for round = 1, 1000 do
             local connection = nginx:connect():send("/one")
             for _, socket in ipairs(sockets) do
                 faults.flood(socket.port, { "!", ("RL"):rep(60), ("\255"):rep(1200) }, 1000)
             end
-            assert.equal("429 limited", faults.result(connection:receive()))
+            assert.equal("429 limited", http.result(connection:receive()))
             connection:close()
-            before = round == 100 and faults.resident_kb(worker) or before
+            before = round == 100 and inspect.resident_kb(worker) or before
         end
-        print(("        the worker grew by %d kB"):format(faults.resident_kb(worker) - before))
-        assert.is_true(faults.resident_kb(worker) - before < 1024)
+        print(("        the worker grew by %d kB"):format(inspect.resident_kb(worker) - before))
+        assert.is_true(inspect.resident_kb(worker) - before < 1024)
     end)
 end)

@@ -22,6 +22,11 @@ function _M.connect(port, from)
     return setmetatable({ tcp = tcp }, Connection)
 end
 
+-- Sums up a response as "429 limited".
+function _M.result(response)
+    return response.status .. " " .. tostring(response.headers["x-outcome"])
+end
+
 function Connection:send(path, headers)
     local lines = { "GET " .. path .. " HTTP/1.1", "Host: " .. (headers and headers.Host or "localhost") }
     for name, value in pairs(headers or {}) do

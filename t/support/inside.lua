@@ -1,4 +1,4 @@
--- For the specs that run inside nginx: what t/in_nginx.lua has started, and ways into a request.
+-- For the specs that run inside nginx: what t/run_inside.lua has started, and ways into a request.
 
 local surroundings = require("support.surroundings")
 

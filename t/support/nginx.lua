@@ -14,11 +14,7 @@ http {
     access_log off;
     keepalive_requests 100000000;
     root {{dir}};
-    client_body_temp_path temp;
-    proxy_temp_path temp;
-    fastcgi_temp_path temp;
-    uwsgi_temp_path temp;
-    scgi_temp_path temp;
+    {{temp_paths}}
     {{snippet}}
     init_by_lua_block {
         rl = require("resty.ratelimitly")
@@ -141,8 +137,7 @@ end
 
 -- One request, summed up as "429 limited".
 function Nginx:result(path, headers, from)
-    local response = self:get(path, headers, from)
-    return response.status .. " " .. tostring(response.outcome)
+    return http.result(self:get(path, headers, from))
 end
 
 -- Sends `count` requests over several connections at once; `path` may be a function of their number.
@@ -159,7 +154,7 @@ function Nginx:tally(path, count, connections)
         end
         for i = 1, round do
             local response = pool[i]:receive()
-            local result = response.status .. " " .. tostring(response.headers["x-outcome"])
+            local result = http.result(response)
             local worker = response.headers["x-worker"] or "unknown"
             results[result], workers[worker] = (results[result] or 0) + 1, (workers[worker] or 0) + 1
         end

@@ -94,6 +94,15 @@ function _M.alive(pid)
     return state ~= nil and state ~= "Z"
 end
 
+-- The processor time of all a process's threads.
+function _M.cpu_us(pid)
+    local total = 0
+    for line in _M.run("cat /proc/" .. pid .. "/task/*/schedstat"):gmatch("[^\n]+") do
+        total = total + line:match("%d+") / 1000
+    end
+    return total
+end
+
 function _M.children(parent)
     local pids = {}
     for pid in _M.try("pgrep -P " .. parent):gmatch("%d+") do
@@ -102,11 +111,16 @@ function _M.children(parent)
     return pids
 end
 
--- Fills each {{name}} of a template.
+-- Some builds of nginx default these to folders that only root may write.
+local TEMP_PATHS = ("client_body proxy fastcgi uwsgi scgi"):gsub("%S+", "%0_temp_path temp;")
+
+-- Fills each {{name}} of a template. {{temp_paths}} needs no value.
 function _M.fill(template, values)
     return (
         template:gsub("{{([%w_]+)}}", function(name)
-            return tostring((assert(values[name], "no value for {{" .. name .. "}}")))
+            return tostring(
+                (assert(name == "temp_paths" and TEMP_PATHS or values[name], "no value for {{" .. name .. "}}"))
+            )
         end)
     )
 end

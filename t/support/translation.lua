@@ -12,8 +12,7 @@ events {}
 http {
     access_log off;
     root {{old}};
-    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
-    uwsgi_temp_path temp; scgi_temp_path temp;
+    {{temp_paths}}
     add_header X-Verdict $ratelimitly_verdict always;
     {{connection}}
     ratelimitly_policy standard unit=600ms;

@@ -17,6 +17,10 @@ _M.keys = {
     minute = "rl-aes1q2fpqqqqqqqqqqqqqypqxpq9qcrsszg2pvxq6rs0zqg3yyc5z5tpwxqergd3c8g7ragtzs3ksucg8n",
 }
 
+function _M.keygen(auth)
+    return system.run("ratelimitly keygen --auth " .. (auth or "aes")):match("rl%-%w+")
+end
+
 local started, dirs = {}, {}
 
 -- Has `thing:stop()` called after the spec.

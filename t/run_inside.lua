@@ -1,4 +1,4 @@
--- Runs the specs of t/nginx inside nginx: through `resty` if that is on the PATH, and otherwise from
+-- Runs the specs of t/inside inside nginx: through `resty` if that is on the PATH, and otherwise from
 -- a timer. The arguments are busted's. It starts what the specs talk to; see support/inside.lua.
 package.path = "t/?.lua;" .. package.path
 
@@ -41,11 +41,7 @@ error_log error.log warn;
 events {}
 http {
     access_log off;
-    client_body_temp_path temp;
-    proxy_temp_path temp;
-    fastcgi_temp_path temp;
-    uwsgi_temp_path temp;
-    scgi_temp_path temp;
+    {{temp_paths}}
     include http.conf;
     init_worker_by_lua_block { assert(ngx.timer.at(0, assert(loadfile("{{dir}}/main.lua")))) }
 }
@@ -71,7 +67,7 @@ local function start_peers()
     local dns = world.dns({ servers = { server } })
     return {
         server = settings(server),
-        other = settings(world.server({ key = system.run("ratelimitly keygen"):match("rl%-%w+"), protocol = 1 })),
+        other = settings(world.server({ key = world.keygen(), protocol = 1 })),
         responder = settings(world.responder({ script = SCRIPT })),
         dns = { name = dns.name, address = dns.address },
         keys = world.keys,
@@ -84,7 +80,7 @@ local function busted_arguments()
     for _, argument in ipairs(arg) do
         rooted = rooted or require("pl.path").exists(argument)
     end
-    table.insert(arguments, not rooted and "t/nginx" or nil)
+    table.insert(arguments, not rooted and "t/inside" or nil)
     return arguments
 end
 

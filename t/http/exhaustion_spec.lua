@@ -1,4 +1,6 @@
 local faults = require("support.faults")
+local http = require("support.http")
+local inspect = require("support.inspect")
 local system = require("support.system")
 local world = require("support.world")
 
@@ -22,7 +24,7 @@ describe("the client", function()
             local connection = nginx:connect():send("/many")
             responder:received("request", 1)
             system.write(clock, step)
-            assert.equal("503 unavailable", faults.result(connection:receive()))
+            assert.equal("503 unavailable", http.result(connection:receive()))
             local waited = system.now() - began
             assert.is_true(waited > 0.99 and waited < 10, waited)
 
@@ -73,9 +75,9 @@ describe("the client", function()
             })
             nginx:allow_log("ratelimitly: not_running", "ratelimitly: thread", "lua_max_running_timers are not enough")
             local connection = nginx:connect()
-            faults.run(nginx, case.take .. " return 0", connection)
+            inspect.run(nginx, case.take .. " return 0", connection)
             system.await("the fail policy", function()
-                local result = faults.result(connection:get("/many"))
+                local result = http.result(connection:get("/many"))
                 assert(result == "503 unavailable" or result == "200 allowed", result)
                 return result == "503 unavailable"
             end)
@@ -100,25 +102,25 @@ describe("the client", function()
         nginx:allow_log("panicked", "ratelimitly: not_running", "recovered")
         local function pollers()
             local fds = {}
-            for _, descriptor in ipairs(faults.descriptors(nginx)) do
+            for _, descriptor in ipairs(inspect.descriptors(nginx)) do
                 fds[descriptor.fd] = descriptor.name:find("eventpoll") and true or nil
             end
             return fds
         end
         local of_nginx = pollers()
         assert.equal("200 allowed", nginx:result("/one"))
-        local worker, sockets = faults.worker(nginx), #faults.udp_sockets(nginx)
+        local worker, sockets = inspect.worker(nginx), #inspect.udp_sockets(nginx)
 
-        faults.freeze(server.process.pid)
+        inspect.freeze(server.process.pid)
         local connection = nginx:connect():send("/one")
-        faults.await_pending(nginx, 1)
+        inspect.await_pending(nginx, 1)
         -- tokio panics when it cannot poll.
         local source = 'local ffi = require("ffi") ffi.cdef("int open(const char *, int); int dup2(int, int);")'
         for fd in pairs(pollers()) do
             source = source .. (of_nginx[fd] and "" or (' ffi.C.dup2(ffi.C.open("/dev/null", 0), %d)'):format(fd))
         end
-        faults.run(nginx, source .. " return 0")
-        assert.equal("503 unavailable", faults.result(connection:receive()))
+        inspect.run(nginx, source .. " return 0")
+        assert.equal("503 unavailable", http.result(connection:receive()))
         nginx:await_log("ratelimitly: driver: the core's thread has stopped")
         assert.equal(1, nginx:metric('ratelimitly_failures_total{cause="not_running"}'))
 
@@ -127,7 +129,7 @@ describe("the client", function()
             return nginx:get("/status").status == 200 and nginx:log_lines("ratelimitly: driver: recovered")[1]
         end)
         assert.equal("429 limited", nginx:result("/one"))
-        assert.same({ worker, sockets }, { faults.worker(nginx), #faults.udp_sockets(nginx) })
+        assert.same({ worker, sockets }, { inspect.worker(nginx), #inspect.udp_sockets(nginx) })
     end)
 
     it("lets 16,384 requests wait, and applies the fail policy at once to the next", function()
@@ -135,7 +137,7 @@ describe("the client", function()
         local nginx = faults.nginx(world.reach(server, "single_round unit=2s"))
         nginx:allow_log("ratelimitly: overload")
         assert.equal("200 allowed", nginx:result("/many"))
-        faults.freeze(server.process.pid)
+        inspect.freeze(server.process.pid)
         -- Nothing is collected before this yields, so the count is exact however slow the machine.
         local fill = [[
             local client = assert(require("resty.ratelimitly.client").new { %s })
@@ -154,9 +156,9 @@ describe("the client", function()
             end
             return ('[%%d, %%s, "%%s", %%d]'):format(at_once, allowed, outcome, results.timeout)
         ]]
-        assert.same({ 10, false, "unavailable", 16384 }, faults.run(nginx, fill:format(world.reach_fields(server))))
+        assert.same({ 10, false, "unavailable", 16384 }, inspect.run(nginx, fill:format(world.reach_fields(server))))
         assert.equal(1, nginx:metric('ratelimitly_failures_total{cause="overload"}'))
-        faults.await_pending(nginx, 0)
+        inspect.await_pending(nginx, 0)
         server.process:signal("CONT")
         nginx:allow_log("ratelimitly: timeout"):await_result("/many", "200 allowed")
     end)
