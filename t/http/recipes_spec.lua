@@ -103,7 +103,7 @@ describe("the recipe for", function()
     end)
 
     it("the page of a 401 limits it, by its =", function()
-        local locations = recipe("The page of a 401 or 403 is not limited")
+        local locations = recipe("The page of a 401, 403 or 429 is not limited")
         assert.same({ ["200 allowed"] = 2, ["429 limited"] = 1 }, (serve(locations, nil, USERS):tally("/account/", 3)))
         assert.equal("401 -", serve((locations:gsub("= @", "@")), nil, USERS):result("/account/"))
     end)

@@ -65,6 +65,16 @@ describe("translate", function()
             "skips the limits",
             server = LIMITED .. "\nerror_page 401 /a;",
         },
+        ["a limit on the page of another module's 429"] = {
+            "error_page",
+            "skips the limits",
+            server = LIMITED .. "location /other {\nerror_page 429 /a; }",
+        },
+        ["a limit on a page that an if chooses"] = {
+            "error_page",
+            "skips the limits",
+            server = LIMITED .. "location /other { if ($arg_x) {\nerror_page 403 /a; return 403; } }",
+        },
         ["a limit on a page served as 403"] = {
             "error_page",
             "skips the limits",

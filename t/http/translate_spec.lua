@@ -230,10 +230,12 @@ http {
 
     it("has no copy that more people can read than could read its original", function()
         local run = translation.run({ out = "new" })
-        system.run(
-            ("cd %s && chmod 600 old/nginx.conf && ratelimitly translate old/nginx.conf --out a/b"):format(run.base)
-        )
-        assert.equal("600\n", system.run("stat -c %a " .. run.base .. "/a/b/nginx.conf"))
+        for i, restrict in ipairs({ "chmod 600 old/nginx.conf", "chmod 644 old/nginx.conf && chmod 700 old" }) do
+            local command = "cd %s && %s && ratelimitly translate old/nginx.conf --out a/%d"
+            system.run(command:format(run.base, restrict, i))
+            local modes = system.run(("cd %s/a/%d && stat -c %%a nginx.conf ratelimitly.conf"):format(run.base, i))
+            assert.equal("600\n600\n", modes)
+        end
     end)
 
     it("meets the limits on both sides of try_files, as the warning says", function()

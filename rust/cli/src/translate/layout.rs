@@ -81,8 +81,10 @@ impl<'a> Layout<'a> {
             self.includes.push((file, include, new));
         }
         // Its owner may have closed it to others for the sake of some other secret.
-        let mode = source.path.metadata()?.permissions().mode() & 0o666 | 0o600;
-        Ok(File { text: secrets::hide(&source.edited(&edits)), mode })
+        Ok(File {
+            text: secrets::hide(&source.edited(&edits)),
+            mode: mode_of_a_copy(&source.path)?,
+        })
     }
 
     /// Places the files of an include, and returns the pattern that now finds them.
@@ -145,4 +147,16 @@ fn word(bytes: &[u8]) -> Vec<u8> {
     }
     word.push(b'"');
     word
+}
+
+/// A mode that lets nobody read a copy who could not read the file, through it or its folders.
+pub fn mode_of_a_copy(path: &Path) -> Result<u32> {
+    let mode = |path: &Path| path.metadata().map(|metadata| metadata.permissions().mode());
+    let mut allowed = mode(path)? & 0o666;
+    for folder in path.canonicalize()?.ancestors().skip(1) {
+        if mode(folder)? & 0o011 != 0o011 {
+            allowed = 0;
+        }
+    }
+    Ok(allowed | 0o600)
 }

@@ -72,7 +72,11 @@ impl Translate {
         ensure!(findings.errors.is_empty(), "nothing was written");
 
         let mut layout = Layout::new(&sources, &out)?;
-        layout.add(SETTINGS, secrets::hide(&settings), 0o644);
+        // Its text may come from any of the files.
+        let modes = document.files.iter().map(|file| layout::mode_of_a_copy(&file.path));
+        let mode =
+            modes.collect::<Result<Vec<_>>>()?.into_iter().fold(0o644, |all, mode| all & mode);
+        layout.add(SETTINGS, secrets::hide(&settings), mode);
         layout.add(SNIPPET, SNIPPET_TEXT.as_bytes().to_vec().into(), 0o644);
         if let Some(key) = secrets::key(&document, &blocks)? {
             layout.add(KEY, key, 0o600);

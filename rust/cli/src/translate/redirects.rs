@@ -18,12 +18,13 @@ const PATH_VARIABLES: [&str; 4] =
     ["uri", "document_uri", "request_filename", "fastcgi_script_name"];
 
 pub fn find(blocks: &Blocks, config: &Config, findings: &mut Findings) {
-    for block in blocks.iter().filter(|block| blocks.serves(block)) {
+    for block in blocks.iter().filter(|block| blocks.serves(block) || block.is("if")) {
         let Some(router) = Router::around(blocks, block) else { continue };
         for directive in blocks.inherited(block, "error_page") {
-            page_of_a_denial(directive, &router, findings);
+            page_of_a_denial(directive, block, &router, findings);
         }
-        let decides = block.is_active() && block.all("return").next().is_none();
+        let decides =
+            blocks.serves(block) && block.is_active() && block.all("return").next().is_none();
         let Some(scope) = block.scope.filter(|_| decides) else { continue };
         let from = Origin { blocks, config, router, block, scope };
         for directive in block.all("try_files") {
@@ -56,9 +57,11 @@ pub fn find(blocks: &Blocks, config: &Config, findings: &mut Findings) {
     }
 }
 
-/// `access` charges nothing for a page that is served with the status 401 or 403.
-fn page_of_a_denial(directive: &Directive, router: &Router, findings: &mut Findings) {
-    let denial = |status: &[u8]| matches!(status, b"401" | b"403");
+/// `access` charges nothing for a page that is served with the status 401, 403 or 429.
+fn page_of_a_denial(directive: &Directive, from: &Block, router: &Router, findings: &mut Findings) {
+    // Where there are limits a 429 is ours, and the native module charges nothing more for its page.
+    let denial =
+        |status: &[u8]| matches!(status, b"401" | b"403") || (status == b"429" && !from.limits());
     let [codes @ .., uri] = directive.arguments() else { return };
     let served_so = match codes.last().and_then(|last| last.strip_prefix(b"=")) {
         Some(status) => denial(status),
@@ -66,7 +69,7 @@ fn page_of_a_denial(directive: &Directive, router: &Router, findings: &mut Findi
     };
     for target in router.targets(uri).into_iter().filter(|target| served_so && target.limits()) {
         let message = format!(
-            "a page served as 401 or 403 skips the limits of {}; to keep them, write \"=\" alone \
+            "a page served as 401, 403 or 429 skips the limits of {}; to keep them, write \"=\" alone \
              before the target, which then sets the status",
             findings.describe(target.head)
         );
