@@ -58,6 +58,12 @@ describe("ratelimitly doctor", function()
         assert_fault("longer than the horizon of 60 ms", doctor(world.reach(responder, "standard")))
     end)
 
+    it("does not take a very late reply for silence", function()
+        local responder =
+            world.responder({ script = "reply({ delay = count <= 3 and 2.7 or request.guards[1] and 0 or 60 })" })
+        assert_fault("round trip 2%d%d%d.%d+ ms is longer", doctor(world.reach(responder)))
+    end)
+
     it("tells a closed port", function()
         local server = world.server()
         server:stop()

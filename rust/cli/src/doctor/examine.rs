@@ -19,7 +19,7 @@ const NOTABLE_SKEW_S: i64 = 5;
 pub enum Examination {
     Answered(Vec<Finding>),
     /// For a known reason.
-    Unreachable(String),
+    Unusable(String),
     Silent,
 }
 
@@ -32,9 +32,25 @@ pub fn examine(
 ) -> Examination {
     let run = || -> io::Result<_> {
         let mut prober = Prober::new(connection, address)?;
-        let replies = prober.ask(&[Probe::default(); TRIES], 1, PATIENCE)?;
-        let Some(reply) = replies.first() else { return explain_silence(&mut prober) };
-        let mut findings = judge_reply(connection, id, reply);
+        let mut reply = prober.ask(&[Probe::default(); TRIES], PATIENCE)?;
+        if reply.is_none() {
+            reply = prober.ask(&shifted_probes(), PATIENCE)?;
+        }
+        let Some(reply) = reply else {
+            let strange =
+                "what comes back does not authenticate: another key, or not a RateLimitly server";
+            return Ok(match prober.strangers {
+                0 => Examination::Silent,
+                _ => Examination::Unusable(strange.into()),
+            });
+        };
+        if reply.probe.shift_s != 0 {
+            return Ok(Examination::Unusable(format!(
+                "it answers only a shifted timestamp: {}; the key and the network are fine",
+                skew(reply.clock_ahead_s)
+            )));
+        }
+        let mut findings = judge_reply(connection, id, &reply);
         findings.push(judge_protocol(
             &mut prober,
             connection.protocol,
@@ -44,7 +60,7 @@ pub fn examine(
         Ok(Examination::Answered(findings))
     };
     run().unwrap_or_else(|error| {
-        Examination::Unreachable(match error.kind() {
+        Examination::Unusable(match error.kind() {
             ErrorKind::ConnectionRefused => {
                 "the port is closed: nothing listens there, or a firewall rejects UDP".into()
             }
@@ -87,8 +103,10 @@ fn judge_protocol(
 ) -> io::Result<Finding> {
     let mut speaks = |protocol| {
         let probes = [Probe { guard: Some(protocol), shift_s: 0 }; TRIES];
-        let replies = prober.ask(&probes, 1, 2 * round_trip + Duration::from_secs(1))?;
-        io::Result::Ok(replies.iter().any(|reply| reply.matches))
+        let reply = prober.ask(&probes, 2 * round_trip + Duration::from_secs(1))?;
+        io::Result::Ok(
+            reply.is_some_and(|reply| reply.matches && reply.probe.guard == Some(protocol)),
+        )
     };
     let other = if ours == Protocol::V1 { Protocol::V2 } else { Protocol::V1 };
     let text = if speaks(ours)? {
@@ -109,25 +127,10 @@ fn judge_protocol(
     })
 }
 
-/// A server that answers a shifted timestamp, and not ours, has a clock that disagrees with ours.
-fn explain_silence(prober: &mut Prober) -> io::Result<Examination> {
-    // Drift of up to twenty minutes, and a wrong time zone or day.
+/// Timestamps that would suit a clock adrift by up to twenty minutes, or in a wrong time zone or day.
+fn shifted_probes() -> Vec<Probe> {
     let steps = |size: i64, count: i64| (1..=count).flat_map(move |n| [n * size, -n * size]);
-    let probes: Vec<_> = steps(40, 30)
-        .chain(steps(1800, 52))
-        .map(|shift_s| Probe { guard: None, shift_s })
-        .collect();
-    Ok(match prober.ask(&probes, 1, PATIENCE)?.first() {
-        Some(reply) => Examination::Answered(vec![Finding::Fault(format!(
-            "it answers only a shifted timestamp: {}; the key and the network are fine",
-            skew(reply.clock_ahead_s)
-        ))]),
-        None if prober.strangers > 0 => Examination::Unreachable(
-            "what comes back does not authenticate: another key, or not a RateLimitly server"
-                .into(),
-        ),
-        None => Examination::Silent,
-    })
+    steps(40, 30).chain(steps(1800, 52)).map(|shift_s| Probe { guard: None, shift_s }).collect()
 }
 
 fn skew(server_ahead_s: i64) -> String {

@@ -86,7 +86,7 @@ impl Doctor {
                     findings.iter().try_for_each(|finding| report.add(&subject, finding.clone()))?;
                     continue;
                 }
-                Examination::Unreachable(why) => why.clone(),
+                Examination::Unusable(why) => why.clone(),
                 Examination::Silent if answered(None) => "no reply, although the key and the clock work elsewhere. \
                     Suspects: this server is down; UDP to this address is blocked"
                     .into(),

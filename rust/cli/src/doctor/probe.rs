@@ -1,5 +1,6 @@
 //! Exchanges with one address, outside the client's policy: a late reply is what we came to see.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ pub struct Prober<'a> {
     envelope: Envelope,
     socket: UdpSocket,
     rng: StdRng,
+    unanswered: HashMap<RequestId, (Probe, Instant)>,
     /// Datagrams that came back but did not authenticate.
     pub strangers: usize,
 }
@@ -34,6 +36,7 @@ pub struct Probe {
 }
 
 pub struct Reply {
+    pub probe: Probe,
     pub server_id: u64,
     pub round_trip: Duration,
     /// The reply's timestamp less this host's clock.
@@ -60,24 +63,18 @@ impl<'a> Prober<'a> {
             envelope: Envelope::new(&connection.key),
             socket,
             rng: rand::make_rng(),
+            unanswered: HashMap::new(),
             strangers: 0,
         })
     }
 
-    /// Sends all the probes, and waits for `wanted` replies or until patience runs out.
-    pub fn ask(
-        &mut self,
-        probes: &[Probe],
-        wanted: usize,
-        patience: Duration,
-    ) -> io::Result<Vec<Reply>> {
-        let mut sent =
-            probes.iter().map(|&probe| self.send(probe)).collect::<io::Result<Vec<_>>>()?;
-        let (give_up, mut replies) = (Instant::now() + patience, Vec::new());
+    /// Sends all the probes, and waits for the first reply to them or to earlier ones that got none.
+    pub fn ask(&mut self, probes: &[Probe], patience: Duration) -> io::Result<Option<Reply>> {
+        probes.iter().try_for_each(|&probe| self.send(probe))?;
+        let give_up = Instant::now() + patience;
         let mut datagram = [0; MAX_DATAGRAM + 1];
-        while replies.len() < wanted
-            && let Some(left) =
-                give_up.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
+        while let Some(left) =
+            give_up.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
         {
             self.socket.set_read_timeout(Some(left))?;
             let size = match self.socket.recv(&mut datagram) {
@@ -93,23 +90,22 @@ impl<'a> Prober<'a> {
                 self.strangers += 1;
                 continue;
             };
-            let Some(index) = sent.iter().position(|(id, ..)| *id == header.request_id) else {
-                continue;
-            };
-            let (_, probe, at) = sent.swap_remove(index);
+            let Some(&(probe, at)) = self.unanswered.get(&header.request_id) else { continue };
+            self.unanswered.clear();
             let mut blocks = Blocks::default();
-            replies.push(Reply {
+            return Ok(Some(Reply {
+                probe,
                 server_id: header.sender,
                 round_trip: now.instant - at,
                 clock_ahead_s: header.unix_ms.wrapping_sub(now.unix_ms) as i64 / 1000,
                 matches: pdu.read_response(probe.guard.unwrap_or_default(), &mut blocks).is_ok()
                     && blocks.judge(&self.request(probe).blocks).is_ok(),
-            });
+            }));
         }
-        Ok(replies)
+        Ok(None)
     }
 
-    fn send(&mut self, probe: Probe) -> io::Result<(RequestId, Probe, Instant)> {
+    fn send(&mut self, probe: Probe) -> io::Result<()> {
         let (now, request_id) = (Now::read(), RequestId::from_random(self.rng.random()));
         let unix_ms = now.unix_ms.saturating_add_signed(probe.shift_s * 1000);
         let header =
@@ -119,7 +115,8 @@ impl<'a> Prober<'a> {
         self.envelope.seal(&header, &self.rng.random(), &mut datagram, |out| {
             Pdu::write_request(&request, ttl, out)
         });
-        self.socket.send(&datagram).map(|_| (request_id, probe, now.instant))
+        self.unanswered.insert(request_id, (probe, now.instant));
+        self.socket.send(&datagram).map(drop)
     }
 
     /// The resource follows the guard, so a server that reads the other version garbles its ID.
