@@ -69,7 +69,6 @@ http {
     init_worker_by_lua_block { rl.init_worker() }
     server {
         listen 127.0.0.1:{{port}} backlog=4096;
-        location = /metrics { content_by_lua_block { rl.metrics() } }
         {{locations}}
     }
 }

@@ -40,9 +40,10 @@ local function measure(nginx, name, connections, seconds)
 end
 
 local function counted_run(nginx, name, connections)
-    for _ = 1, MAX_ATTEMPTS do
+    for attempt = 1, MAX_ATTEMPTS do
         local run = measure(nginx, name, connections, settings.seconds)
         if run.undecided <= MAX_UNDECIDED then
+            run.discarded = attempt - 1
             return run
         end
         print(("(a run of %s does not count: %.3f%% got no decision)"):format(name, run.undecided * 100))
@@ -62,13 +63,18 @@ end
 
 local function print_table(connections, chosen, runs)
     print(("\n### Connections: %d\n"):format(connections))
-    print("| | req/s (least to most) | p50 ms | p99 ms | nginx CPU us/req | no decision |\n|---|---|---|---|---|---|")
+    print("| | req/s (least to most) | p50 ms | p99 ms | nginx CPU us/req | no decision | runs discarded |")
+    print("|---|---|---|---|---|---|---|")
     for _, contender in ipairs(chosen) do
         local own = runs[contender.name]
         local rates = ("%.0f (%.0f to %.0f)"):format(spread(own, "rate"))
         local p50, p99, cpu = spread(own, "p50"), spread(own, "p99"), spread(own, "cpu")
-        local worst = select(3, spread(own, "undecided"))
-        print(("| %s | %s | %.3f | %.3f | %.1f | %.4f%% |"):format(contender.title, rates, p50, p99, cpu, worst * 100))
+        local worst, discarded = select(3, spread(own, "undecided")), 0
+        for _, run in ipairs(own) do
+            discarded = discarded + run.discarded
+        end
+        local row = "| %s | %s | %.3f | %.3f | %.1f | %.4f%% | %d |"
+        print(row:format(contender.title, rates, p50, p99, cpu, worst * 100, discarded))
     end
     print("\n| Median ratio | req/s (least to most) | p50 | p99 | nginx CPU |\n|---|---|---|---|---|")
     for _, pair in ipairs(contenders.ratios) do
@@ -104,10 +110,11 @@ local function main()
     for connections in settings.connections:gmatch("%d+") do
         local runs = {}
         for round = 1, tonumber(settings.rounds) do
-            for _, contender in ipairs(chosen) do
+            for turn = 1, #chosen do
+                -- Every other round runs backwards, so that nobody always follows the same contender.
+                local contender = chosen[round % 2 == 1 and turn or #chosen + 1 - turn]
                 runs[contender.name] = runs[contender.name] or {}
                 runs[contender.name][round] = counted_run(nginx, contender.name, connections)
-                nginx:get("/metrics")
             end
         end
         print_table(connections, chosen, runs)
