@@ -7,9 +7,10 @@ CONFDIR ?= $(PREFIX)/share/ratelimitly
 
 # Cargo.toml holds the one version number.
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+TARGET  := $(or $(CARGO_TARGET_DIR),target)
+RELEASE := $(TARGET)/release
 STAGE   := $(CURDIR)/build/stage
-STAGED  := PATH="$(STAGE)/bin:$$PATH" RATELIMITLY_PREFIX="$(STAGE)"
+STAGED  := PATH="$(STAGE)/bin:$$PATH:$(CURDIR)/build/bin" RATELIMITLY_PREFIX="$(STAGE)"
 TOOLS   := PATH="$$PATH:$(CURDIR)/build/tools/bin"
 SCRIPTS := .ci/run $(wildcard scripts/*)
 
@@ -45,6 +46,7 @@ test:
 
 # `make specs SPECS=t/http/limits_spec.lua` runs one file; SPECS takes any arguments of busted.
 specs: stage
+	@scripts/need test rock
 	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/http t/command)
 
 soak: stage
@@ -63,6 +65,8 @@ lint:
 	@scripts/need build lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir "$(TARGET)" --locked -- -D warnings
 	luacheck --quiet .
 	$(TOOLS) stylua --check .
 	$(TOOLS) lua-language-server --check lua --checklevel Information --logpath build/luals --metapath build/luals/meta
@@ -71,6 +75,7 @@ lint:
 
 format:
 	cargo fmt --all
+	cargo fmt --manifest-path fuzz/Cargo.toml
 	$(TOOLS) stylua .
 
 clean:
