@@ -12,6 +12,7 @@ local function start(name)
     })
     local changes = {
         ["127.0.0.1:8080"] = "127.0.0.1:{{port}}",
+        ["127.0.0.1:9145"] = "127.0.0.1:{{h2_port}}",
         ["127.0.0.1:8081"] = "127.0.0.1:" .. backend.port,
         ["127.0.0.1:7080"] = server.address,
         ["127.0.0.1:5353"] = dns.address,
@@ -86,14 +87,15 @@ describe("the example", function()
     it("production tells quotas, falls back in an outage, and shows both", function()
         local nginx, server = start("production")
         assert.equal('"per_client";r=59', nginx:get("/").headers["ratelimit"])
-        assert.equal(200, nginx:get("/internal/status").status)
-        assert.equal(403, nginx:get("/internal/metrics", nil, "127.0.0.2").status)
-        nginx:await_log("access forbidden by rule")
+        local function monitor(path)
+            return system.run(("curl --noproxy '*' -sSf http://127.0.0.1:%d%s"):format(nginx.h2_port, path))
+        end
+        assert.matches('^{"ready":true', monitor("/status"))
 
         server:stop()
         nginx:allow_log("ratelimitly: timeout", "ratelimitly: breaker")
         assert.same({ ["200 nil"] = 20, ["429 nil"] = 20 }, (nginx:tally("/", 40, 20)))
-        assert.matches('{scope="site",outcome="local_limited"} 20\n', nginx:get("/internal/metrics").body, 1, true)
+        assert.matches('{scope="site",outcome="local_limited"} 20\n', monitor("/metrics"), 1, true)
         assert.matches(
             "200 [%d.]+ outcome=allowed.*429 [%d.]+ outcome=local_limited",
             system.read(nginx.dir .. "/access.log")
