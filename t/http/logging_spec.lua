@@ -70,7 +70,8 @@ describe("the error log", function()
         local nginx = faults.nginx(world.reach(world.server()) .. scope, {
             server = [[
                 location = /raw {
-                    set_by_lua_block $raw { return "\nforged\27[0m\0\255\"" }
+                    set $raw "";
+                    rewrite_by_lua_block { ngx.var.raw = "\nforged\27[0m\0\255\"" }
                     access_by_lua_block { rl.access("raw") }
                 }
             ]],
