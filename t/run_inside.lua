@@ -88,9 +88,11 @@ local function command_for(dir)
     if select(2, system.try("command -v resty")) ~= 0 then
         return ("scripts/nginx -p %s -c nginx.conf -e error.log"):format(dir)
     end
-    local command = "resty --ns 127.0.0.1 -c 512 -I %s -I %s --http-include %s/http.conf %s/main.lua"
+    local server = system.run("scripts/nginx --which"):gsub("\n", ""):gsub(" ", " --load-module ")
+    local command =
+        "resty --no-stream --nginx %s --ns 127.0.0.1 -c 512 -I %s -I %s --http-include %s/http.conf %s/main.lua"
     local prefix = system.quote(system.prefix)
-    return command:format(prefix .. "/share/lua/5.1", prefix .. "/lib/lua/5.1", dir, dir)
+    return command:format(server, prefix .. "/share/lua/5.1", prefix .. "/lib/lua/5.1", dir, dir)
 end
 
 local function run()

@@ -182,7 +182,9 @@ describe("steering", function()
         local script = "reply({ keep_port = false, delay = count % 20 == 0 and 0.05 or 0 })"
         local nginx, responders = start(POLICY, { script })
         local function sockets()
-            return tonumber((system.try(("ls -l /proc/%d/fd | grep -c socket:"):format(nginx:workers()[1]))))
+            return tonumber(
+                (system.try(("ls -l /proc/%d/fd 2>/dev/null | grep -c socket:"):format(nginx:workers()[1])))
+            )
         end
         local idle, most = sockets(), 0
         load(nginx, 25, function()

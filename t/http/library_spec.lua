@@ -1,5 +1,4 @@
 -- What only a fresh nginx can show of the client library. The rest is in t/inside.
-local system = require("support.system")
 local world = require("support.world")
 
 -- No snippet, and nothing of ours unless a spec adds it.
@@ -33,14 +32,7 @@ http {
 ]]
 
 local function options(peer, init, http)
-    -- A worker that is not root requires the module, and may be unable to read the checkout.
-    local prefix = world.dir()
-    system.run(("cp -r %s/lib %s/share %s"):format(system.prefix, system.prefix, prefix))
-    return {
-        env = "RATELIMITLY_PREFIX=" .. prefix,
-        conf = CONF,
-        values = { reach = world.reach_fields(peer), init = init or "", http = http or "" },
-    }
+    return { conf = CONF, values = { reach = world.reach_fields(peer), init = init or "", http = http or "" } }
 end
 
 describe("the client library, without the snippet,", function()

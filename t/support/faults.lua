@@ -84,6 +84,7 @@ function _M.reload_under_load(reach, fail)
         local source = "return math.max(ngx.shared.latest:get(%d) or 0, ngx.shared.latest:get(%d) or 0)"
         longest = math.max(longest, gone - inspect.run(nginx, source:format(unpack(old))))
     end
+    assert(load:alive(), load:output())
     load:stop()
     local results = [[
         local quoted = {}

@@ -107,8 +107,9 @@ function Nginx:configure(changes)
 end
 
 -- Returns true once it serves, or false if it has exited.
-function Nginx:try_start()
-    local command = ("env %s scripts/nginx -p %s -c nginx.conf -e error.log"):format(self.options.env or "", self.dir)
+function Nginx:try_start(prefix)
+    local env = ("RATELIMITLY_PREFIX=%s %s"):format(system.quote(prefix), self.options.env or "")
+    local command = ("env %s scripts/nginx -p %s -c nginx.conf -e error.log"):format(env, self.dir)
     self.process = system.spawn(command, self.dir .. "/error.log")
     return "up"
         == system.await("nginx to start", function()

@@ -3,7 +3,7 @@
 local ffi = require("ffi")
 local socket = require("socket")
 
-ffi.cdef("int kill(int pid, int signal);")
+ffi.cdef("int kill(int pid, int signal); int fcntl(int fd, int command, ...);")
 
 local SIGNALS = { HUP = 1, QUIT = 3, KILL = 9, TERM = 15, CONT = 18, STOP = 19 }
 
@@ -36,9 +36,19 @@ function _M.write(path, text)
     return path
 end
 
+-- A child must not inherit our descriptors: it would hold our connections open, and wrk silently
+-- ignores a socket whose number is high.
+local function popen(command)
+    local F_SETFD, FD_CLOEXEC = 2, ffi.new("int", 1)
+    for fd = 3, 1023 do
+        ffi.C.fcntl(fd, F_SETFD, FD_CLOEXEC)
+    end
+    return io.popen(command)
+end
+
 -- Runs a shell command. Returns its output, errors included, and its exit code.
 function _M.try(command)
-    local pipe = assert(io.popen("(" .. command .. ") 2>&1; printf '\\n%d' $?"))
+    local pipe = assert(popen("(" .. command .. ") 2>&1; printf '\\n%d' $?"))
     local output, code = pipe:read("*a"):match("^(.*)\n(%d+)$")
     pipe:close()
     return output, tonumber(code)
@@ -66,13 +76,13 @@ function _M.await(what, condition, seconds)
 end
 
 local handed_out = {}
+math.randomseed(socket.gettime() * 1e6)
 
 -- A loopback port that is free for TCP and UDP. It lies below the kernel's ephemeral range, so no
 -- client socket can take it before it is used.
 function _M.free_port()
     for _ = 1, 1000 do
-        local low, high = assert(io.open("/dev/urandom", "rb")):read(2):byte(1, 2)
-        local port = 10000 + (high * 256 + low) % 20000
+        local port = math.random(10000, 29999)
         local tcp, udp = socket.tcp4(), socket.udp4()
         local free = not handed_out[port] and tcp:bind("127.0.0.1", port) and udp:setsockname("127.0.0.1", port)
         tcp:close()
@@ -130,7 +140,7 @@ Process.__index = Process
 
 -- Starts a command in the background, with its output appended to the file `log`.
 function _M.spawn(command, log)
-    local pipe = assert(io.popen(("echo $$; exec %s >>%s 2>&1 </dev/null"):format(command, _M.quote(log))))
+    local pipe = assert(popen(("echo $$; exec %s >>%s 2>&1 </dev/null"):format(command, _M.quote(log))))
     return setmetatable({ pid = tonumber(pipe:read("*l")), pipe = pipe, log_path = log }, Process)
 end
 

@@ -74,14 +74,17 @@ end
 -- Starts nginx; support/nginx.lua lists the options.
 function _M.nginx(options)
     local instance = _M.own(nginx.new(options.dir or _M.dir(), options))
-    assert(instance:try_start(), instance:log())
+    -- A worker may load modules itself, and under root it is `nobody`, who may not read the checkout.
+    local prefix = _M.dir()
+    system.run(("cd %s && cp -r lib share %s && chmod -R a+rX %s"):format(system.quote(system.prefix), prefix, prefix))
+    assert(instance:try_start(prefix), instance:log())
     return instance
 end
 
 -- Returns the log of an nginx that must refuse to start.
 function _M.nginx_refusal(options)
     local instance = _M.own(nginx.new(_M.dir(), options)):allow_log(".")
-    assert(not instance:try_start(), "nginx started")
+    assert(not instance:try_start(system.prefix), "nginx started")
     return instance:log()
 end
 
