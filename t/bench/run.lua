@@ -10,7 +10,7 @@ local world = require("support.world")
 local MAX_UNDECIDED = 0.0001
 local MAX_ATTEMPTS = 3
 
-local settings = { rounds = "11", seconds = "1", connections = "1,64,640", only = "" }
+local settings = { rounds = "15", seconds = "1", connections = "1,64,640", only = "" }
 for _, argument in ipairs(arg) do
     local name, value = argument:match("^(%w+)=(.*)")
     settings[assert(settings[name] and name, "unknown setting: " .. argument)] = value
