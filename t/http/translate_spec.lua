@@ -115,7 +115,7 @@ describe("a translated configuration", function()
             http = [[
                 include mime.types;
                 map $arg_plan $plan { include maps/*.map; }
-                geo $net { include ../shared/nets; }
+                geo $net { include ../common/nets; }
                 include {{old}}/sites/*.conf;
                 include none/*.conf;
             ]],
@@ -124,7 +124,7 @@ describe("a translated configuration", function()
                 ratelimitly zone=a;
                 include "./snippets/api.conf";
                 location /rule { include snippets/rule.conf; {{ok}} }
-                include ../shared/loc*.conf;
+                include ../common/loc*.conf;
             ]],
             files = {
                 ["ratelimitly.conf"] = [[
@@ -134,8 +134,8 @@ describe("a translated configuration", function()
                 ["more.types"] = "text/x-one one;",
                 ["maps/plans.map"] = "default free; include maps/deeper/gold;",
                 ["maps/deeper/gold"] = "g gold;",
-                ["../shared/nets"] = "127.0.0.0/8 near;",
-                ["../shared/location.conf"] = "location /outside { ratelimitly zone=c; {{ok}} }",
+                ["../common/nets"] = "127.0.0.0/8 near;",
+                ["../common/location.conf"] = "location /outside { ratelimitly zone=c; {{ok}} }",
                 ["snippets/rule.conf"] = "ratelimitly zone=b;",
                 ["snippets/api.conf"] = 'location /api { ratelimitly_label "$plan $net"; {{ok}} }',
                 ["sites/one.conf"] = "server { listen 127.0.0.1:{{port}}; server_name one;\n"
@@ -144,7 +144,7 @@ describe("a translated configuration", function()
                     .. "ratelimitly zone=c; include snippets/api*; }",
             },
         })
-        system.run(("rm -r %s %s/shared"):format(run.old, run.base))
+        system.run(("rm -r %s %s/common"):format(run.old, run.base))
         run:start()
         assert.equal("200 [b 'gold near']", run:ask("/api?plan=g", { Host = "one" }))
         assert.equal("200 [c 'free near']", run:ask("/api", { Host = "two" }))

@@ -32,7 +32,7 @@ fuzz_target!(|input: &[u8]| {
         Err(problem) => messages.push(problem.to_string()),
         Ok(config) => {
             messages.extend(config.warnings.iter().map(ToString::to_string));
-            let value = input.lines().last().unwrap_or_default().trim_start_with(|c| c == '#');
+            let value = input.lines().next_back().unwrap_or_default().trim_start_with(|c| c == '#');
             let mut renderer =
                 Renderer { config: &config, variables: Same(value), scratch: &mut Vec::new() };
             for scope in &config.scopes {

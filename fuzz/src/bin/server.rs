@@ -7,7 +7,10 @@ use ratelimitly_fuzz::{peer, seal, with_true_size};
 use ratelimitly_proto::{Blocks, Envelope, Header, MAX_DATAGRAM, RequestId};
 use ratelimitly_server::{Decider, Now};
 
-fuzz_target!(|input: (u8, Vec<(u8, u16, &[u8])>)| {
+/// A request ID, the milliseconds since the datagram before, and the bytes.
+type Arrival<'a> = (u8, u16, &'a [u8]);
+
+fuzz_target!(|input: (u8, Vec<Arrival<'_>>)| {
     let (key, protocol) = peer(input.0);
     let (envelope, sender) = (Envelope::new(&key), key.id);
     let mut decider = Decider::new(key, protocol, 1);
