@@ -58,11 +58,7 @@ impl Gate {
         let scope = nth(&self.config.scopes, scope)?;
         let mut hub = self.worker.hub.borrow_mut();
         let mut call = hub.new_call();
-        let mut renderer = Renderer {
-            config: &self.config,
-            variables: Values(values),
-            scratch: &mut self.scratch,
-        };
+        let mut renderer = renderer(&self.config, values, &mut self.scratch);
         let rendered =
             renderer.request(scope, wanted(&settled), &mut call.request, &mut call.items);
         call.ticket = ticket.unwrap_or_default();
@@ -92,11 +88,7 @@ impl Gate {
     ) -> Result<Vec<Table>> {
         let scope: &Scope = nth(&self.config.scopes, scope)?;
         let (mut request, mut items) = (Request::default(), Vec::new());
-        let mut renderer = Renderer {
-            config: &self.config,
-            variables: Values(values),
-            scratch: &mut self.scratch,
-        };
+        let mut renderer = renderer(&self.config, values, &mut self.scratch);
         // This request has rendered once already, and whatever was unusable has been dealt with.
         let _ = renderer.request(scope, wanted(&settled), &mut request, &mut items);
         let charges = request.blocks.resources.iter().zip(items).map(|(resource, item)| {
@@ -125,11 +117,7 @@ impl Gate {
         values: Table,
         observed_ms: f64,
     ) -> Result<Option<String>> {
-        let mut renderer = Renderer {
-            config: &self.config,
-            variables: Values(values),
-            scratch: &mut self.scratch,
-        };
+        let mut renderer = renderer(&self.config, values, &mut self.scratch);
         match (renderer.tracker(nth(&self.config.trackers, tracker)?), &self.client) {
             (Err(unusable), _) => return Ok(Some(unusable.to_string())),
             (Ok(tracker), Some(client)) => {
@@ -162,6 +150,14 @@ impl UserData for Gate {
             gate.report(tracker, values, ms)
         });
     }
+}
+
+fn renderer<'a>(
+    config: &'a Config,
+    values: Table,
+    scratch: &'a mut Vec<u8>,
+) -> Renderer<'a, Values> {
+    Renderer { config, variables: Values(values), scratch }
 }
 
 /// Lua counts from 1.
