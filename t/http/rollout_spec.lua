@@ -7,11 +7,7 @@ local CHECK = [[
     location ~ ^/check/(?<scope>\w+) {
         content_by_lua_block { ngx.print(("%s %s"):format(rl.check(ngx.var.scope))) }
     }
-    location ~ ^/(?<scope>\w+) {
-        access_by_lua_block { rl.access(ngx.var.scope) }
-        content_by_lua_block { ngx.print("ok") }
-    }
-]]
+]] .. require("support.nginx").BY_NAME
 
 describe("a dry run", function()
     after_each(world.clean_up)

@@ -18,11 +18,7 @@ local SERVER = [[
     location ~ ^/run/(\d+)$ {
         content_by_lua_block { ngx.print(assert(loadfile("{{dir}}/" .. ngx.var[1] .. ".lua"))()) }
     }
-    location ~ ^/(?<scope>\w+) {
-        access_by_lua_block { rl.access(ngx.var.scope) }
-        content_by_lua_block { ngx.print("ok") }
-    }
-]]
+]] .. require("support.nginx").BY_NAME
 
 local _M = {}
 

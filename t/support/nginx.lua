@@ -34,6 +34,14 @@ http {
 }
 ]]
 
+-- /NAME and all below it are served under the scope NAME.
+local BY_NAME = [[
+    location ~ ^/(?<scope>\w+) {
+        access_by_lua_block { rl.access(ngx.var.scope) }
+        content_by_lua_block { ngx.print("ok") }
+    }
+]]
+
 local DEFAULTS = {
     workers = 1,
     log_level = "warn",
@@ -49,13 +57,7 @@ local DEFAULTS = {
         add_header X-Verdict $ratelimitly_verdict always;
         add_header X-Worker $pid always;
     ]],
-    -- /NAME and all below it are served under the scope NAME.
-    server = [[
-        location ~ ^/(?<scope>\w+) {
-            access_by_lua_block { rl.access(ngx.var.scope) }
-            content_by_lua_block { ngx.print("ok") }
-        }
-    ]],
+    server = BY_NAME,
 }
 
 -- Lines that say nothing about this project.
@@ -64,7 +66,7 @@ local HARMLESS = { 'the "listen ... http2" directive is deprecated', "setrlimit%
 local Nginx = {}
 Nginx.__index = Nginx
 
-local _M = {}
+local _M = { BY_NAME = BY_NAME }
 
 -- Writes the files and starts nothing. Options, each a template that may use {{dir}}, {{port}},
 -- {{h2_port}} and the members of `values`:
