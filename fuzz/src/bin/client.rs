@@ -50,7 +50,7 @@ fuzz_target!(|input: (u8, &[u8])| {
         && call.outcome == Ok(Verdict::Granted)
     {
         let (asked, answer) = (&call.request.blocks, &call.response);
-        let resources = answer.resources.iter().map(|block| (block.id, block.deficit()));
+        let resources = answer.usages.iter().map(|block| (block.id, block.deficit));
         assert!(resources.eq(asked.resources.iter().map(|block| (block.id, 0))));
         let guards = answer.guards.iter().map(|block| (block.tracker.id, block.passes()));
         assert!(guards.eq(asked.guards.iter().map(|block| (block.tracker.id, true))));

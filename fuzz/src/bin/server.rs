@@ -4,7 +4,7 @@
 
 use libfuzzer_sys::fuzz_target;
 use ratelimitly_fuzz::{peer, seal, with_true_size};
-use ratelimitly_proto::{Blocks, Envelope, Header, MAX_DATAGRAM, RequestId};
+use ratelimitly_proto::{Envelope, Header, MAX_DATAGRAM, RequestId, Response};
 use ratelimitly_server::{Decider, Now};
 
 /// A request ID, the milliseconds since the datagram before, and the bytes.
@@ -31,7 +31,7 @@ fuzz_target!(|input: (u8, Vec<Arrival<'_>>)| {
             assert!(reply.len() <= MAX_DATAGRAM);
             let (header, response) = envelope.open(&mut reply).unwrap();
             assert_eq!(header.request_id, request_id);
-            response.read_response(protocol, &mut Blocks::default()).unwrap();
+            response.read_response(protocol, &mut Response::default()).unwrap();
         }
     }
     decider.expire(now.monotonic_ms + (1 << 40));

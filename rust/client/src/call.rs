@@ -1,6 +1,6 @@
 //! One request on its way from the host to the servers and back.
 
-use ratelimitly_proto::{Blocks, Request, Verdict};
+use ratelimitly_proto::{Request, Response, Verdict};
 
 /// Calls are boxed and recycled, so that a request in steady state allocates nothing.
 #[derive(Debug)]
@@ -8,7 +8,7 @@ pub struct Call {
     pub request: Request,
     pub outcome: Result<Verdict, Failure>,
     /// With a verdict: the answer to each block of the request, in the same order.
-    pub response: Blocks,
+    pub response: Response,
     /// The host's own notes, which come back untouched.
     pub ticket: u64,
     pub items: Vec<usize>,
@@ -67,7 +67,7 @@ impl Default for Call {
         Self {
             request: Request::default(),
             outcome: Err(Failure::NotRunning),
-            response: Blocks::default(),
+            response: Response::default(),
             ticket: 0,
             items: Vec::new(),
             detailed: false,

@@ -108,11 +108,10 @@ fn write_call(call: &Call, mut write: impl FnMut(f64)) {
     let items = if detailed { &call.items[..] } else { &[] };
     [call.ticket as f64, code.into(), items.len() as f64].into_iter().for_each(&mut write);
 
-    let resources = call.request.blocks.resources.iter().zip(&call.response.resources).map(
-        |(asked, answer)| {
-            [asked.rate.limit, asked.rate.window_ms, answer.used(), answer.deficit().into()]
-        },
-    );
+    let resources =
+        call.request.blocks.resources.iter().zip(&call.response.usages).map(|(asked, answer)| {
+            [asked.rate.limit, asked.rate.window_ms, answer.used, answer.deficit.into()]
+        });
     let guards = call
         .response
         .guards

@@ -18,12 +18,23 @@ pub struct Rate {
     pub window_ms: u32,
 }
 
-/// Tokens asked of a bucket. A response reuses the block: see [`Self::used`] and [`Self::deficit`].
+/// Tokens asked of a bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resource {
     pub id: Id,
     pub rate: Rate,
     pub tokens: u16,
+}
+
+/// A server's answer to a [`Resource`]. On the wire the two have the same layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub id: Id,
+    pub window_ms: u32,
+    /// The tokens used in the window, this request's included if it was granted.
+    pub used: u32,
+    /// The tokens that were missing.
+    pub deficit: u16,
 }
 
 /// The settings that, with a service name, define a latency tracker.
@@ -66,18 +77,8 @@ impl Resource {
     }
 
     /// The block that answers this one.
-    pub fn answer(self, used: u32, deficit: u16) -> Self {
-        Self { rate: Rate { limit: used, ..self.rate }, tokens: deficit, ..self }
-    }
-
-    /// In a response: the tokens used in the window.
-    pub fn used(&self) -> u32 {
-        self.rate.limit
-    }
-
-    /// In a response: the tokens that were missing.
-    pub fn deficit(&self) -> u16 {
-        self.tokens
+    pub fn answer(self, used: u32, deficit: u16) -> Usage {
+        Usage { id: self.id, window_ms: self.rate.window_ms, used, deficit }
     }
 
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
@@ -90,6 +91,20 @@ impl Resource {
         let rate = Rate { window_ms: reader.u32()?, limit: reader.u32()? };
         let (tokens, _padding) = (reader.u16()?, reader.u16()?);
         Ok(Self { id, rate, tokens })
+    }
+}
+
+impl Usage {
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.id.0);
+        write_u32s([self.window_ms, self.used, self.deficit.into()], out);
+    }
+
+    pub(crate) fn read(reader: &mut Reader) -> Result<Self, WireError> {
+        let id = Id(reader.array()?);
+        let (window_ms, used) = (reader.u32()?, reader.u32()?);
+        let (deficit, _padding) = (reader.u16()?, reader.u16()?);
+        Ok(Self { id, window_ms, used, deficit })
     }
 }
 

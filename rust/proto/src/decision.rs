@@ -2,7 +2,7 @@
 
 use crate::blocks::Guard;
 use crate::id::Id;
-use crate::pdu::Blocks;
+use crate::pdu::{Blocks, Response};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -17,17 +17,19 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mismatch;
 
-impl Blocks {
+impl Response {
     /// Puts this response's blocks in the order of `request`, and judges them.
     pub fn judge(&mut self, request: &Blocks) -> Result<Verdict, Mismatch> {
-        align(&mut self.guards, &request.guards, |guard| guard.tracker.id)?;
-        align(&mut self.resources, &request.resources, |resource| resource.id)?;
+        let trackers = request.guards.iter().map(|guard| guard.tracker.id);
+        align(&mut self.guards, trackers, |guard| guard.tracker.id)?;
+        let buckets = request.resources.iter().map(|resource| resource.id);
+        align(&mut self.usages, buckets, |usage| usage.id)?;
         Ok(self.verdict())
     }
 
-    /// What these blocks say as a response, whichever request they answer.
+    /// What this response says, whichever request it answers.
     pub fn verdict(&self) -> Verdict {
-        if self.resources.iter().any(|resource| resource.deficit() > 0) {
+        if self.usages.iter().any(|usage| usage.deficit > 0) {
             Verdict::Limited
         } else if self.guards.iter().all(Guard::passes) {
             Verdict::Granted
@@ -38,13 +40,17 @@ impl Blocks {
 }
 
 /// Blocks that share an ID keep their order.
-fn align<T>(answers: &mut [T], asked: &[T], id: impl Fn(&T) -> Id) -> Result<(), Mismatch> {
+fn align<T>(
+    answers: &mut [T],
+    asked: impl ExactSizeIterator<Item = Id>,
+    id: impl Fn(&T) -> Id,
+) -> Result<(), Mismatch> {
     if answers.len() != asked.len() {
         return Err(Mismatch);
     }
-    for (done, question) in asked.iter().enumerate() {
+    for (done, question) in asked.enumerate() {
         let rest = &mut answers[done..];
-        let found = rest.iter().position(|answer| id(answer) == id(question)).ok_or(Mismatch)?;
+        let found = rest.iter().position(|answer| id(answer) == question).ok_or(Mismatch)?;
         rest[..=found].rotate_right(1);
     }
     Ok(())

@@ -13,12 +13,12 @@ mod pdu;
 mod policy;
 mod reader;
 
-pub use blocks::{Guard, Protocol, Rate, Resource, Sample, Tracker, TrackerSettings};
+pub use blocks::{Guard, Protocol, Rate, Resource, Sample, Tracker, TrackerSettings, Usage};
 pub use decision::{Mismatch, Verdict};
 pub use delivery::{Delivery, MAX_SERVERS, Reception, ServerSet, Step};
 pub use envelope::{Envelope, Header, MAX_DATAGRAM, Nonce, RequestId};
 pub use id::Id;
 pub use key::{ApiKey, Auth, KeyError, Quotas};
-pub use pdu::{Blocks, Pdu, Request};
+pub use pdu::{Blocks, Pdu, Request, Response};
 pub use policy::{Policy, PolicyError, Schedule};
 pub use reader::WireError;

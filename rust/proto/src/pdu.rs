@@ -1,9 +1,9 @@
 //! Requests, responses and reports, in clear. Decoders fill the caller's buffers, which are reused.
 
-use crate::blocks::{Guard, Protocol, Resource, Sample};
+use crate::blocks::{Guard, Protocol, Resource, Sample, Usage};
 use crate::reader::{Reader, WireError};
 
-/// The guards and resources of a request or of its response.
+/// The guards and resources of a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Blocks {
     pub guards: Vec<Guard>,
@@ -15,6 +15,13 @@ pub struct Request {
     pub blocks: Blocks,
     /// Left off the wire when empty.
     pub label: Vec<u8>,
+}
+
+/// A server's answer to each block of a request.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Response {
+    pub guards: Vec<Guard>,
+    pub usages: Vec<Usage>,
 }
 
 /// A PDU whose header has been read. Each `read_*` refuses a PDU of another kind.
@@ -55,6 +62,31 @@ impl Blocks {
     }
 }
 
+impl Response {
+    pub fn clear(&mut self) {
+        self.guards.clear();
+        self.usages.clear();
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        write_pair(self.guards.len(), self.usages.len(), out);
+        self.guards.iter().for_each(|guard| guard.write(out));
+        self.usages.iter().for_each(|usage| usage.write(out));
+    }
+
+    fn read(&mut self, reader: &mut Reader, protocol: Protocol) -> Result<(), WireError> {
+        self.clear();
+        let (guards, usages) = (reader.u16()?, reader.u16()?);
+        for _ in 0..guards {
+            self.guards.push(Guard::read(reader, protocol)?);
+        }
+        for _ in 0..usages {
+            self.usages.push(Usage::read(reader)?);
+        }
+        Ok(())
+    }
+}
+
 impl Request {
     pub fn clear(&mut self) {
         self.blocks.clear();
@@ -89,8 +121,8 @@ impl<'a> Pdu<'a> {
         });
     }
 
-    pub fn write_response(blocks: &Blocks, out: &mut Vec<u8>) {
-        write_pdu(RESPONSE, 0, out, |out| blocks.write(out));
+    pub fn write_response(response: &Response, out: &mut Vec<u8>) {
+        write_pdu(RESPONSE, 0, out, |out| response.write(out));
     }
 
     pub fn write_report(samples: &[Sample], out: &mut Vec<u8>) {
@@ -126,7 +158,7 @@ impl<'a> Pdu<'a> {
     }
 
     /// Ignores whatever follows the blocks.
-    pub fn read_response(&self, protocol: Protocol, into: &mut Blocks) -> Result<(), WireError> {
+    pub fn read_response(&self, protocol: Protocol, into: &mut Response) -> Result<(), WireError> {
         into.read(&mut self.body(RESPONSE)?, protocol)
     }
 

@@ -51,7 +51,7 @@ proptest! {
         let mut read = Request::default();
         pdu.read_request(protocol, &mut read).unwrap();
         prop_assert_eq!((header, read), (HEADER, request));
-        prop_assert!(pdu.read_response(protocol, &mut Blocks::default()).is_err(), "a reflected request");
+        prop_assert!(pdu.read_response(protocol, &mut Response::default()).is_err(), "a reflected request");
     }
 
     #[test]
@@ -74,16 +74,18 @@ proptest! {
     fn judging_restores_the_order_and_refuses_other_blocks((_, request) in any_request(), victim: prop::sample::Index) {
         let asked = request.blocks;
         // A stable sort moves blocks about, and keeps the order of those that share an ID.
-        let mut answer = asked.clone();
-        answer.resources.sort_by_key(|resource| resource.id);
+        let usages = asked.resources.iter().map(|resource| resource.answer(0, resource.tokens));
+        let in_order = Response { guards: asked.guards.clone(), usages: usages.collect() };
+        let mut answer = in_order.clone();
+        answer.usages.sort_by_key(|usage| usage.id);
         answer.guards.sort_by_key(|guard| guard.tracker.id);
-        prop_assert_eq!(answer.judge(&asked), Ok(asked.verdict()));
-        prop_assert_eq!(&answer, &asked);
+        prop_assert_eq!(answer.judge(&asked), Ok(in_order.verdict()));
+        prop_assert_eq!(&answer, &in_order);
 
         prop_assume!(!asked.resources.is_empty());
-        victim.get_mut(&mut answer.resources).id.0[0] ^= 1;
+        victim.get_mut(&mut answer.usages).id.0[0] ^= 1;
         prop_assert_eq!(answer.judge(&asked), Err(Mismatch));
-        answer.resources = asked.resources[1..].to_vec();
+        answer.usages = in_order.usages[1..].to_vec();
         prop_assert_eq!(answer.judge(&asked), Err(Mismatch));
     }
 
@@ -101,18 +103,16 @@ proptest! {
 #[test]
 fn a_longer_header_and_bytes_after_the_blocks_are_skipped() {
     let (envelope, mut datagram) = (envelope(false, 1), Vec::new());
-    let blocks = Blocks {
-        resources: vec![Resource::new(b"a", Rate { limit: 1, window_ms: 1 }, 0)],
-        guards: vec![],
-    };
-    envelope.seal(&HEADER, &[0; 12], &mut datagram, |out| Pdu::write_response(&blocks, out));
+    let usage = Resource::new(b"a", Rate { limit: 1, window_ms: 1 }, 1).answer(1, 0);
+    let response = Response { usages: vec![usage], guards: vec![] };
+    envelope.seal(&HEADER, &[0; 12], &mut datagram, |out| Pdu::write_response(&response, out));
     datagram.extend([9; 8]);
     datagram[40 + 36 + 2] += 8;
     datagram.splice(40..40, [9; 4]);
     datagram[2] += 4;
 
     let (header, pdu) = envelope.open(&mut datagram).unwrap();
-    let mut read = Blocks::default();
+    let mut read = Response::default();
     pdu.read_response(Protocol::V2, &mut read).unwrap();
-    assert_eq!((header, read), (HEADER, blocks));
+    assert_eq!((header, read), (HEADER, response));
 }

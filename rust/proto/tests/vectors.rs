@@ -139,11 +139,10 @@ fn exchanges() {
         });
 
         let response = &entry["response"];
-        let mut answer = asked.clone();
-        for (i, block) in answer.resources.iter_mut().enumerate() {
-            *block = block
-                .answer(number(&response["actual_rates"][i]), number(&response["deficits"][i]));
-        }
+        let usages = asked.resources.iter().enumerate().map(|(i, resource)| {
+            resource.answer(number(&response["actual_rates"][i]), number(&response["deficits"][i]))
+        });
+        let mut answer = Response { guards: asked.guards.clone(), usages: usages.collect() };
         for (i, block) in answer.guards.iter_mut().enumerate() {
             block.latency_ms = number(&response["current_latencies_ms"][i]);
         }
@@ -154,7 +153,7 @@ fn exchanges() {
         };
         let write = |out: &mut _| Pdu::write_response(&answer, out);
         both_ways(&entry, "response_hex", header, write, |pdu| {
-            let mut read = Blocks::default();
+            let mut read = Response::default();
             pdu.read_response(protocol(&entry), &mut read).unwrap();
             assert_eq!(read.judge(&asked).unwrap() == Verdict::Granted, response["granted"]);
             assert_eq!(read, answer);

@@ -1,6 +1,6 @@
 //! Token buckets that refill continuously.
 
-use ratelimitly_proto::{Rate, Resource};
+use ratelimitly_proto::{Rate, Resource, Usage};
 
 use crate::expiring::{Expires, ExpiringMap};
 
@@ -21,7 +21,7 @@ impl Buckets {
         asked: &[Resource],
         admissible: bool,
         now_ms: u64,
-        answers: &mut Vec<Resource>,
+        answers: &mut Vec<Usage>,
     ) {
         self.0.expire(now_ms, asked.len());
         // Charging as we go is what makes a bucket that is named twice pay twice.
@@ -38,9 +38,9 @@ impl Buckets {
         }
 
         let answers = &mut answers[start..];
-        if !admissible || answers.iter().any(|answer| answer.deficit() > 0) {
+        if !admissible || answers.iter().any(|answer| answer.deficit > 0) {
             for (resource, _) in
-                asked.iter().zip(&*answers).filter(|(_, answer)| answer.deficit() == 0)
+                asked.iter().zip(&*answers).filter(|(_, answer)| answer.deficit == 0)
             {
                 if let Some(bucket) = self.0.get(resource.id) {
                     bucket.debt -= bucket.units(resource.tokens.into());
@@ -49,7 +49,7 @@ impl Buckets {
         }
         for (resource, answer) in asked.iter().zip(answers) {
             let used = self.0.get(resource.id).map_or(resource.rate.limit, |bucket| bucket.used());
-            *answer = resource.answer(used, answer.deficit());
+            *answer = resource.answer(used, answer.deficit);
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use rand::RngExt;
 use rand::rngs::StdRng;
-use ratelimitly_proto::{ApiKey, Blocks, Envelope, Guard, Header, Pdu, Protocol, Request, Sample};
+use ratelimitly_proto::{
+    ApiKey, Envelope, Guard, Header, Pdu, Protocol, Request, Response, Sample,
+};
 
 use crate::buckets::Buckets;
 use crate::dedup::Dedup;
@@ -27,7 +29,7 @@ pub struct Decider {
     // Scratch space.
     request: Request,
     samples: Vec<Sample>,
-    answer: Blocks,
+    answer: Response,
     response: Vec<u8>,
 }
 
@@ -54,7 +56,7 @@ impl Decider {
             dedup: Dedup::default(),
             request: Request::default(),
             samples: Vec::new(),
-            answer: Blocks::default(),
+            answer: Response::default(),
             response: Vec::new(),
             key,
         }
@@ -120,7 +122,7 @@ impl Decider {
             self.answer.guards.push(Guard { latency_ms, ..*guard });
         }
         let admissible = self.answer.guards.iter().all(Guard::passes);
-        self.buckets.charge(&asked.resources, admissible, now_ms, &mut self.answer.resources);
+        self.buckets.charge(&asked.resources, admissible, now_ms, &mut self.answer.usages);
         Pdu::write_response(&self.answer, &mut self.response);
     }
 }

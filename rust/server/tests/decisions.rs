@@ -31,8 +31,8 @@ impl Rig {
         }
     }
 
-    fn send(&mut self, pdu: impl FnOnce(&mut Vec<u8>)) -> Option<Blocks> {
-        let (mut datagram, mut reply, mut blocks) = (Vec::new(), Vec::new(), Blocks::default());
+    fn send(&mut self, pdu: impl FnOnce(&mut Vec<u8>)) -> Option<Response> {
+        let (mut datagram, mut reply, mut response) = (Vec::new(), Vec::new(), Response::default());
         self.envelope.seal(&self.header, &[0; 12], &mut datagram, pdu);
         self.decider.handle(&mut datagram, Now { monotonic_ms: self.now_ms, unix_ms: UNIX_MS })?(
             &mut reply,
@@ -42,19 +42,19 @@ impl Rig {
             (header.sender, header.request_id, header.keep_port),
             (7, self.header.request_id, true)
         );
-        pdu.read_response(Protocol::V1, &mut blocks).unwrap();
-        Some(blocks)
+        pdu.read_response(Protocol::V1, &mut response).unwrap();
+        Some(response)
     }
 
     /// Under the latest request ID again.
-    fn replay(&mut self, resources: &[Resource], guards: &[Guard]) -> Option<Blocks> {
+    fn replay(&mut self, resources: &[Resource], guards: &[Guard]) -> Option<Response> {
         let blocks = Blocks { resources: resources.into(), guards: guards.into() };
         self.send(|out| {
             Pdu::write_request(&Request { blocks, label: b"label".into() }, u32::MAX, out)
         })
     }
 
-    fn ask(&mut self, resources: &[Resource], guards: &[Guard]) -> Option<Blocks> {
+    fn ask(&mut self, resources: &[Resource], guards: &[Guard]) -> Option<Response> {
         self.header.request_id =
             RequestId((u128::from_le_bytes(self.header.request_id.0) + 1).to_le_bytes());
         self.replay(resources, guards)
@@ -76,13 +76,8 @@ impl Rig {
     }
 }
 
-fn figures(response: Option<Blocks>) -> Vec<(u32, u16)> {
-    response
-        .unwrap()
-        .resources
-        .iter()
-        .map(|resource| (resource.used(), resource.deficit()))
-        .collect()
+fn figures(response: Option<Response>) -> Vec<(u32, u16)> {
+    response.unwrap().usages.iter().map(|usage| (usage.used, usage.deficit)).collect()
 }
 
 fn bucket(name: impl ToString, limit: u32, tokens: u16) -> Resource {
@@ -160,7 +155,7 @@ fn what_is_stale_foreign_or_in_the_other_protocol_gets_no_answer() {
         rig.header.unix_ms = unix_ms;
         assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[]).is_some(), answered);
     }
-    assert_eq!(rig.send(|out| Pdu::write_response(&Blocks::default(), out)), None);
+    assert_eq!(rig.send(|out| Pdu::write_response(&Response::default(), out)), None);
     let version_2 =
         Tracker::new(b"a", TrackerSettings { buffer_size: None, ..tracker("a", 1, 1).settings });
     assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[Guard::new(version_2, 1)]), None);

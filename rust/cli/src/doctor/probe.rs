@@ -11,7 +11,7 @@ use ratelimitly_client::Now;
 use ratelimitly_config::Connection;
 use ratelimitly_proto::{
     Blocks, Envelope, Guard, Header, MAX_DATAGRAM, Pdu, Protocol, Rate, Request, RequestId,
-    Resource, Tracker, TrackerSettings,
+    Resource, Response, Tracker, TrackerSettings,
 };
 
 /// The bucket and the service that probes name, so that no real one is touched.
@@ -92,14 +92,14 @@ impl<'a> Prober<'a> {
             };
             let Some(&(probe, at)) = self.unanswered.get(&header.request_id) else { continue };
             self.unanswered.clear();
-            let mut blocks = Blocks::default();
+            let mut response = Response::default();
             return Ok(Some(Reply {
                 probe,
                 server_id: header.sender,
                 round_trip: now.instant - at,
                 clock_ahead_s: header.unix_ms.wrapping_sub(now.unix_ms) as i64 / 1000,
-                matches: pdu.read_response(probe.guard.unwrap_or_default(), &mut blocks).is_ok()
-                    && blocks.judge(&self.request(probe).blocks).is_ok(),
+                matches: pdu.read_response(probe.guard.unwrap_or_default(), &mut response).is_ok()
+                    && response.judge(&self.request(probe).blocks).is_ok(),
             }));
         }
         Ok(None)

@@ -13,7 +13,7 @@ use std::time::{Instant, SystemTime};
 use foldhash::HashMap;
 use rand::rngs::StdRng;
 use ratelimitly_config::Connection;
-use ratelimitly_proto::{Blocks, Delivery, Reception, RequestId, Sample, ServerSet, Step};
+use ratelimitly_proto::{Delivery, Reception, RequestId, Response, Sample, ServerSet, Step};
 
 use crate::call::{Call, Failure};
 use crate::mailbox::Notice;
@@ -45,7 +45,7 @@ pub struct Exchange<P> {
     parked_reports: Vec<Sample>,
     breaker: Breaker,
     suspicion: Suspicion,
-    reply: Blocks,
+    reply: Response,
 }
 
 /// Something that requests need. They wait for it while it is awaited, and fail while it is missing.
@@ -95,7 +95,7 @@ impl<P: Clone> Exchange<P> {
             parked_reports: Vec::new(),
             breaker: Breaker::default(),
             suspicion: Suspicion::default(),
-            reply: Blocks::default(),
+            reply: Response::default(),
         }
     }
 

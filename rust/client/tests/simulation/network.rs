@@ -157,8 +157,7 @@ impl Network {
             self.serve(port, server.into(), datagram);
         }
         for call in self.output.finished.drain(..) {
-            let ending =
-                call.outcome.map(|verdict| (verdict, call.response.resources[0].used().into()));
+            let ending = call.outcome.map(|verdict| (verdict, call.response.usages[0].used.into()));
             self.endings.push((self.now_ms, ending));
         }
     }
@@ -173,9 +172,9 @@ impl Network {
         self.sent.push(Sent { at_ms: self.now_ms, server, port, header, nonce });
 
         for answer in (self.script)(server, earlier) {
-            let mut resource = request.blocks.resources[0].answer(server as u32, answer.deficit);
-            resource.id.0[0] ^= u8::from(answer.wrong_bucket);
-            let blocks = Blocks { resources: vec![resource], guards: Vec::new() };
+            let mut usage = request.blocks.resources[0].answer(server as u32, answer.deficit);
+            usage.id.0[0] ^= u8::from(answer.wrong_bucket);
+            let response = Response { usages: vec![usage], guards: Vec::new() };
             let header = Header {
                 sender: answer.claims.unwrap_or(server),
                 keep_port: !answer.change_port,
@@ -183,7 +182,7 @@ impl Network {
             };
             let mut reply = Vec::new();
             self.envelope
-                .seal(&header, &[0; 12], &mut reply, |out| Pdu::write_response(&blocks, out));
+                .seal(&header, &[0; 12], &mut reply, |out| Pdu::write_response(&response, out));
             self.replies += 1;
             self.in_transit.insert((self.now_ms + answer.after_ms, self.replies), reply);
         }
