@@ -8,7 +8,7 @@ use libfuzzer_sys::fuzz_target;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use ratelimitly_client::{Call, Exchange, Now, Output, ServerList, Supply};
-use ratelimitly_config::{Connection, Servers};
+use ratelimitly_common::{Connection, Servers};
 use ratelimitly_fuzz::{peer, seal, with_true_size};
 use ratelimitly_proto::{
     Envelope, Guard, Header, Id, Policy, Protocol, Rate, RequestId, Resource, Tracker,

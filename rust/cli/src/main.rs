@@ -10,7 +10,7 @@ mod translate;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use ratelimitly_config::redact;
+use ratelimitly_common::redact;
 use ratelimitly_proto::Protocol;
 
 /// Keys, checks and a local server for lua-resty-ratelimitly.

@@ -1,15 +1,16 @@
-//! The host's side: queueing, flushing and collecting, for all of a process's clients.
+//! The host's side: queueing, flushing and collecting, for all of a process's links.
 
 use std::io;
 use std::sync::{Arc, Weak};
 
-use ratelimitly_config::Connection;
-use ratelimitly_proto::{Request, Sample};
+use ratelimitly_common::Cause;
+use ratelimitly_proto::Sample;
 
-use crate::call::{Call, Failure};
-use crate::client::{Client, Shared};
+use crate::call::Call;
 use crate::exchange::{Exchange, Now, Output, Supply};
-use crate::mailbox::{MAX_NOTICES, Mailbox, Notice};
+use crate::link::{Link, Shared};
+use crate::mailbox::Mailbox;
+use crate::notice::{MAX_NOTICES, Notice};
 use crate::ports::Port;
 use crate::reactor::Reactor;
 use crate::task::Task;
@@ -29,12 +30,12 @@ pub struct Hub {
     #[allow(clippy::vec_box, reason = "a call changes hands several times")]
     spare: Vec<Box<Call>>,
     pending: usize,
-    /// The clients that are to run even with no requests.
+    /// The links that are to run even with no requests.
     started: Vec<Weak<Shared>>,
 }
 
 struct Queued {
-    client: Arc<Shared>,
+    link: Arc<Shared>,
     /// Sorting by this puts datagrams of one size together, and keeps their order.
     order: (usize, usize),
     job: Job,
@@ -60,52 +61,51 @@ impl Hub {
 
     /// Queues a call for the next [`Self::flush`]. Unless this fails, the call comes back exactly
     /// once from [`Self::collect`], whether or not anyone still wants it.
-    pub fn submit(&mut self, client: &Client, call: Box<Call>) -> Result<(), Failure> {
-        let size = call.request.size();
-        if let Some(failure) = self.refusal(&client.0.connection, &call.request, size) {
+    pub fn submit(&mut self, link: &Link, call: Box<Call>) -> Result<(), Cause> {
+        let room = if self.pending < MAX_PENDING { Ok(()) } else { Err(Cause::Overload) };
+        if let Err(failure) = link.0.connection.check(&call.request).and(room) {
             self.recycle(call);
             return Err(failure);
         }
         self.pending += 1;
-        self.enqueue(client, size, Job::Call(call));
+        self.enqueue(link, call.request.size(), Job::Call(call));
         Ok(())
     }
 
     /// Queues a report for the next [`Self::flush`].
-    pub fn report(&mut self, client: &Client, sample: Sample) {
-        self.enqueue(client, 0, Job::Report(sample));
+    pub fn report(&mut self, link: &Link, sample: Sample) {
+        self.enqueue(link, 0, Job::Report(sample));
         // A host that reports in a loop without yielding must not grow the queue for ever.
         if self.queue.len() > 2 * MAX_PENDING {
             self.flush();
         }
     }
 
-    /// Starts a client's socket and discovery ahead of its first request.
-    pub fn start(&mut self, client: &Client) {
-        self.started.push(Arc::downgrade(&client.0));
+    /// Starts a link's socket and discovery ahead of its first request.
+    pub fn start(&mut self, link: &Link) {
+        self.started.push(Arc::downgrade(&link.0));
         self.revive();
     }
 
-    /// Restarts each client given to [`Self::start`] that has lost its task and waited out its
+    /// Restarts each link given to [`Self::start`] that has lost its task and waited out its
     /// back-off. A request would too, but a balancer sends none to a host that is not ready.
     pub fn revive(&mut self) {
-        self.started.retain(|client| client.strong_count() > 0);
-        for client in self.started.iter().filter_map(Weak::upgrade).collect::<Vec<_>>() {
-            self.with_exchange(&client, |_, _, _| {});
+        self.started.retain(|link| link.strong_count() > 0);
+        for link in self.started.iter().filter_map(Weak::upgrade).collect::<Vec<_>>() {
+            self.with_exchange(&link, |_, _, _| {});
         }
     }
 
     /// Sends all that is queued. Calls that fail here ring no bell, so collect afterwards.
     pub fn flush(&mut self) {
         let mut queue = std::mem::take(&mut self.queue);
-        queue.sort_unstable_by_key(|queued| (Arc::as_ptr(&queued.client), queued.order));
+        queue.sort_unstable_by_key(|queued| (Arc::as_ptr(&queued.link), queued.order));
         let mut jobs = queue.drain(..).peekable();
-        while let Some(client) = jobs.peek().map(|queued| queued.client.clone()) {
-            self.with_exchange(&client, |exchange, now, output| {
+        while let Some(link) = jobs.peek().map(|queued| queued.link.clone()) {
+            self.with_exchange(&link, |exchange, now, output| {
                 // One batch at a time, so that our thread is not kept from the replies for long.
-                let batch = std::iter::from_fn(|| {
-                    jobs.next_if(|queued| Arc::ptr_eq(&queued.client, &client))
-                });
+                let batch =
+                    std::iter::from_fn(|| jobs.next_if(|queued| Arc::ptr_eq(&queued.link, &link)));
                 for queued in batch.take(64) {
                     match queued.job {
                         Job::Call(call) => exchange.submit(call, now, output),
@@ -150,37 +150,18 @@ impl Hub {
         self.reactor.as_ref().is_some_and(Reactor::is_running)
     }
 
-    fn refusal(&self, connection: &Connection, request: &Request, size: usize) -> Option<Failure> {
-        let (quotas, blocks) = (&connection.key.quotas, &request.blocks);
-        if size > connection.key.auth.max_pdu() {
-            Some(Failure::TooLarge)
-        } else if !blocks
-            .resources
-            .iter()
-            .all(|resource| quotas.allows_window(resource.rate.window_ms))
-            || !blocks
-                .guards
-                .iter()
-                .all(|guard| quotas.allows_buffer(guard.tracker.settings.buffer_size))
-        {
-            Some(Failure::OverQuota)
-        } else {
-            (self.pending >= MAX_PENDING).then_some(Failure::Overload)
-        }
+    fn enqueue(&mut self, link: &Link, size: usize, job: Job) {
+        self.queue.push(Queued { link: link.0.clone(), order: (size, self.queue.len()), job });
     }
 
-    fn enqueue(&mut self, client: &Client, size: usize, job: Job) {
-        self.queue.push(Queued { client: client.0.clone(), order: (size, self.queue.len()), job });
-    }
-
-    /// Runs `work` under the client's lock, then sends what it made and sees that a task follows it up.
+    /// Runs `work` under the link's lock, then sends what it made and sees that a task follows it up.
     fn with_exchange(
         &mut self,
-        client: &Arc<Shared>,
+        link: &Arc<Shared>,
         work: impl FnOnce(&mut Exchange<Port>, Now, &mut Output<Port>),
     ) {
         let now = Now::read();
-        let mut state = client.lock();
+        let mut state = link.lock();
         let start = state.startable.take_if(|at| *at <= now.instant).is_some();
         if start {
             state.exchange.set_port(Supply::Awaited, now, &mut self.output);
@@ -194,19 +175,19 @@ impl Hub {
         }
         drop(state);
 
-        client.transmit(&mut self.output);
+        link.transmit(&mut self.output);
         self.output.notices.truncate(MAX_NOTICES);
         if start {
-            let task = Task::new(client.clone(), self.mailbox.clone());
+            let task = Task::new(link.clone(), self.mailbox.clone());
             match self.reactor() {
                 Ok(reactor) => drop(reactor.handle.spawn(task.run())),
                 Err(error) => {
                     let text = format!("cannot start the client's thread: {error}");
-                    self.output.notices.push(Notice::Problem { cause: "thread", text });
+                    self.output.notices.push(Notice::Problem { cause: Cause::Thread, text });
                 }
             }
         } else if wake {
-            client.wake.notify_one();
+            link.wake.notify_one();
         }
     }
 

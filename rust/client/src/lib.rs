@@ -1,29 +1,30 @@
 //! The RateLimitly client for a process with an event loop of its own, such as an nginx worker.
 //!
-//! The host's thread owns a [`Hub`]: it queues [`Call`]s, flushes them onto the wire and collects
+//! The host's thread owns a [`Hub`], and a [`Link`] for each key. It queues [`Call`]s, flushes them onto the wire and collects
 //! them when they are finished. One thread of ours receives, replays, times out and looks up DNS,
 //! and rings a doorbell when there is something to collect. Neither ever waits for the other
 //! beyond a short lock. [`Exchange`] holds all the logic and does no I/O.
 
 mod backoff;
 mod call;
-mod client;
 mod discovery;
 mod exchange;
 mod hub;
+mod link;
 mod mailbox;
+mod notice;
 mod ports;
 mod reactor;
 mod servers;
 mod stats;
 mod task;
 
-pub use call::{Call, Failure};
-pub use client::{Client, Health};
+pub use call::Call;
 pub use discovery::{Discovery, Found};
 pub use exchange::{Destination, Exchange, Now, Output, Supply};
 pub use hub::{Hub, MAX_PENDING};
-pub use mailbox::Notice;
+pub use link::{Health, Link};
+pub use notice::Notice;
 pub use servers::{Server, ServerList};
 pub use stats::{DURATION_BOUNDS_US, Stats};
 

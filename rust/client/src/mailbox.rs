@@ -8,22 +8,11 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rand::RngExt;
-use ratelimitly_proto::Protocol;
 
 use crate::call::Call;
 use crate::exchange::Output;
+use crate::notice::{MAX_NOTICES, Notice};
 use crate::{fresh_rng, lock};
-
-/// More than this between two visits of the host are dropped.
-pub(crate) const MAX_NOTICES: usize = 1024;
-
-/// Something for the host's log.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Notice {
-    Problem { cause: &'static str, text: String },
-    Recovered { cause: &'static str },
-    Debug(String),
-}
 
 #[derive(Default)]
 pub(crate) struct Mailbox(Mutex<Contents>);
@@ -44,17 +33,6 @@ struct Bell {
     socket: UdpSocket,
     password: String,
     connected: OnceLock<()>,
-}
-
-impl Notice {
-    pub(crate) fn wrong_protocol(protocol: Protocol) -> Self {
-        let text = format!(
-            "requests with guards get no usable reply while plain ones succeed; the likely cause is \
-             protocol, which is {} here: check it with `ratelimitly doctor`",
-            protocol as u8
-        );
-        Self::Problem { cause: "protocol", text }
-    }
 }
 
 impl Mailbox {

@@ -1,4 +1,4 @@
-//! A client's source ports: the current one, and older ones that requests still wait on.
+//! A link's source ports: the current one, and older ones that requests still wait on.
 
 use std::future::poll_fn;
 use std::io;
@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::task::Poll;
 
-use ratelimitly_config::{Connection, Servers};
+use ratelimitly_common::{Connection, Servers};
 use ratelimitly_udp::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;

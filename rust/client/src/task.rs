@@ -1,4 +1,4 @@
-//! A client's work on our thread: receiving, deadlines, ports and DNS.
+//! A link's work on our thread: receiving, deadlines, ports and DNS.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -7,32 +7,33 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ratelimitly_config::{Servers, redact};
+use ratelimitly_common::{Cause, Servers, redact};
 use ratelimitly_udp::{Inbox, RecvMeta};
 use tokio::time::sleep;
 
 use crate::backoff::Backoff;
-use crate::client::Shared;
 use crate::discovery::Discovery;
 use crate::exchange::{Now, Output, Supply};
-use crate::mailbox::{Mailbox, Notice};
+use crate::link::Shared;
+use crate::mailbox::Mailbox;
+use crate::notice::Notice;
 use crate::ports::{Port, Ports};
 
-/// Reads of one port in one turn. Past this, a flood must let deadlines and other clients have theirs.
+/// Reads of one port in one turn. Past this, a flood must let deadlines and other links have theirs.
 const READS_PER_TURN: usize = 256;
 
 thread_local! {
-    /// One for all clients.
+    /// One for all links.
     static INBOX: RefCell<Inbox> = RefCell::default();
 }
 
-/// However the task ends (closed, panicked, or never run), dropping it fails the client's
+/// However the task ends (closed, panicked, or never run), dropping it fails the link's
 /// requests and lets the host start another.
 pub(crate) struct Task {
-    client: Arc<Shared>,
+    link: Arc<Shared>,
     mailbox: Arc<Mailbox>,
     started: Instant,
-    /// The client was closed and had nothing left to do.
+    /// The link was closed and had nothing left to do.
     retired: bool,
 }
 
@@ -45,8 +46,8 @@ struct Binding {
 }
 
 impl Task {
-    pub fn new(client: Arc<Shared>, mailbox: Arc<Mailbox>) -> Self {
-        Self { client, mailbox, started: Instant::now(), retired: false }
+    pub fn new(link: Arc<Shared>, mailbox: Arc<Mailbox>) -> Self {
+        Self { link, mailbox, started: Instant::now(), retired: false }
     }
 
     pub async fn run(mut self) {
@@ -61,7 +62,7 @@ impl Task {
     async fn serve(&self) {
         let (mut binding, mut output) = (Binding::default(), Output::default());
         let mut timer = pin!(sleep(Duration::ZERO));
-        let mut woken = pin!(self.client.wake.notified());
+        let mut woken = pin!(self.link.wake.notified());
         loop {
             // A deadline is judged only once all that arrived before it has been read: after a
             // stall, wherever in this loop, a reply that came in time must not lose to the timer.
@@ -83,13 +84,13 @@ impl Task {
             tokio::select! {
                 biased;
                 () = binding.ports.readable() => {}
-                () = &mut woken => woken.set(self.client.wake.notified()),
+                () = &mut woken => woken.set(self.link.wake.notified()),
                 () = &mut timer, if alarm.is_some() => {}
             }
         }
     }
 
-    /// Does what is due. Continues with the time to wake unasked, or breaks if the client is done.
+    /// Does what is due. Continues with the time to wake unasked, or breaks if the link is done.
     fn turn(
         &self,
         binding: &mut Binding,
@@ -97,12 +98,12 @@ impl Task {
         output: &mut Output<Port>,
     ) -> ControlFlow<(), Option<Instant>> {
         let now = Now::read();
-        let mut state = self.client.lock();
+        let mut state = self.link.lock();
         state.exchange.handle_timeout(Now { instant: read_until, ..now }, output);
         if state.exchange.wants_new_port() || binding.ports.is_empty() {
             drop(state);
             self.rebind(binding, now, output);
-            state = self.client.lock();
+            state = self.link.lock();
         }
         if state.closed && state.exchange.is_idle() {
             state.exchange.abandon(now, output);
@@ -123,7 +124,7 @@ impl Task {
             let mut read = |port| {
                 let more = inbox.fill(port);
                 let now = Now::read();
-                let exchange = &mut self.client.lock().exchange;
+                let exchange = &mut self.link.lock().exchange;
                 let mut arrived = now.instant;
                 for (meta, datagram) in inbox.datagrams() {
                     arrived = arrival(meta, now);
@@ -143,40 +144,40 @@ impl Task {
         if binding.retry.is_some() || binding.ports.is_full() {
             return;
         }
-        match binding.ports.open(&self.client.connection) {
+        match binding.ports.open(&self.link.connection) {
             Ok(port) => {
-                let exchange = &mut self.client.lock().exchange;
+                let exchange = &mut self.link.lock().exchange;
                 exchange.debug(output, || format!("sending from {}", port.local_addr()));
                 exchange.set_port(Supply::Ready(port), now, output);
-                output
-                    .notices
-                    .extend(binding.backoff.reset().then_some(Notice::Recovered { cause: "bind" }));
+                output.notices.extend(
+                    binding.backoff.reset().then_some(Notice::Recovered { cause: Cause::Bind }),
+                );
             }
             Err(error) => {
                 // With an old port still open, requests go on using it.
                 if binding.ports.is_empty() {
-                    self.client.lock().exchange.set_port(Supply::Missing, now, output);
+                    self.link.lock().exchange.set_port(Supply::Missing, now, output);
                 }
                 let on = self
-                    .client
+                    .link
                     .connection
                     .bind
                     .map_or_else(String::new, |ip| format!(" to bind {ip}"));
                 let text = format!("cannot open a socket{on}: {error}");
-                output.notices.push(Notice::Problem { cause: "bind", text });
+                output.notices.push(Notice::Problem { cause: Cause::Bind, text });
                 binding.retry = Some(now.instant + binding.backoff.next());
             }
         }
     }
 
     async fn discover(&self) -> Infallible {
-        let Servers::Discovered { name, resolvers } = &self.client.connection.servers else {
+        let Servers::Discovered { name, resolvers } = &self.link.connection.servers else {
             return std::future::pending().await;
         };
         let discovery = Discovery::new(name, resolvers);
         let (mut backoff, mut output) = (Backoff::default(), Output::default());
         loop {
-            let known = self.client.lock().exchange.servers();
+            let known = self.link.lock().exchange.servers();
             let found = match &discovery {
                 Ok(discovery) => discovery.look_up(&known).await,
                 Err(error) => Err(error.clone()),
@@ -189,7 +190,7 @@ impl Task {
                 Err(error) => (known.clone(), Err(error)),
             };
             {
-                let exchange = &mut self.client.lock().exchange;
+                let exchange = &mut self.link.lock().exchange;
                 if servers.is_empty() {
                     exchange.set_servers(Supply::Missing, Now::read(), &mut output);
                 } else if servers != known {
@@ -201,25 +202,25 @@ impl Task {
                 Ok(refresh) => {
                     output
                         .notices
-                        .extend(backoff.reset().then_some(Notice::Recovered { cause: "dns" }));
+                        .extend(backoff.reset().then_some(Notice::Recovered { cause: Cause::Dns }));
                     refresh
                 }
                 Err(error) => {
                     let text = redact(&format!("{error}; {} servers are known", servers.len()));
-                    output.notices.push(Notice::Problem { cause: "dns", text });
+                    output.notices.push(Notice::Problem { cause: Cause::Dns, text });
                     backoff.next()
                 }
             };
             self.emit(&mut output);
             // Parked requests may be in flight now, and the host has new servers to publish.
-            self.client.wake.notify_one();
+            self.link.wake.notify_one();
             self.mailbox.beat();
             sleep(pause).await;
         }
     }
 
     fn emit(&self, output: &mut Output<Port>) {
-        self.client.transmit(output);
+        self.link.transmit(output);
         self.mailbox.deliver(output);
     }
 }
@@ -230,7 +231,7 @@ impl Drop for Task {
             return;
         }
         let (now, mut output) = (Now::read(), Output::default());
-        let mut state = self.client.lock();
+        let mut state = self.link.lock();
         state.exchange.abandon(now, &mut output);
         if now.instant - self.started > Backoff::LONGEST {
             state.restarts.reset();

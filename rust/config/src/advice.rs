@@ -2,22 +2,30 @@
 
 use ratelimitly_proto::{ApiKey, Blocks, Guard, Rate, Request, Resource, Tracker};
 
-use crate::draft::Draft;
+use crate::connection::ConnectionDraft;
+use crate::definitions::{Definitions, Registry};
 use crate::model::{MAX_LABEL, MAX_NAME, Scope};
 use crate::problem::Problem;
+use crate::scopes::ScopeDraft;
 use crate::template::Template;
 
 /// The newest official clients refuse more resources or guards than this.
 const ADVISED_BLOCKS: usize = 16;
 
-pub(crate) fn warnings(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
-    let Some(key) = &draft.connection.key else { return Vec::new() };
+/// `scopes` are those of `written`, with what they inherit.
+pub(crate) fn warnings(
+    connection: &ConnectionDraft,
+    defined: &Definitions,
+    written: &Registry<ScopeDraft>,
+    scopes: &[Scope],
+) -> Vec<Problem> {
+    let Some(key) = &connection.key else { return Vec::new() };
     let mut warnings = Vec::new();
     let mut warn = |place: &str, messages: &[Option<String>]| {
         warnings.extend(messages.iter().flatten().map(|message| Problem::new(place, message)));
     };
 
-    for (zone, place) in draft.defined.zones.0.values() {
+    for (zone, place) in defined.zones.0.values() {
         let window = zone
             .rate
             .fixed()
@@ -29,8 +37,8 @@ pub(crate) fn warnings(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
         warn(place, &[over_quota, never_fits("bucket", &zone.bucket, MAX_NAME)]);
     }
 
-    for (index, (tracker, place)) in draft.defined.trackers.0.values().enumerate() {
-        let unset = (index == 0 && draft.connection.protocol.is_none()).then(|| {
+    for (index, (tracker, place)) in defined.trackers.0.values().enumerate() {
+        let unset = (index == 0 && connection.protocol.is_none()).then(|| {
             "protocol is not set, so trackers use protocol 1, as rl-nginx does; the official clients \
              now speak 2, and the version is never guessed: set protocol to 1 or 2"
                 .into()
@@ -42,11 +50,11 @@ pub(crate) fn warnings(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
         warn(place, &[unset, over_quota, never_fits("service", &tracker.service, MAX_NAME)]);
     }
 
-    for (scope, (written, place)) in scopes.iter().zip(draft.scopes.0.values()) {
+    for (scope, (written, place)) in scopes.iter().zip(written.0.values()) {
         if written.rules.is_some() || written.label.is_some() {
             warn(
                 place,
-                &[too_large(draft, scope, key), never_fits("label", &scope.label, MAX_LABEL)],
+                &[too_large(defined, scope, key), never_fits("label", &scope.label, MAX_LABEL)],
             );
         }
     }
@@ -59,9 +67,9 @@ fn never_fits(what: &str, template: &Template, limit: usize) -> Option<String> {
     })
 }
 
-fn too_large(draft: &Draft, scope: &Scope, key: &ApiKey) -> Option<String> {
+fn too_large(defined: &Definitions, scope: &Scope, key: &ApiKey) -> Option<String> {
     let guard = scope.guards.first().map(|&guard| {
-        let tracker = &draft.defined.trackers.0[draft.defined.guards.0[guard].0.tracker].0;
+        let tracker = &defined.trackers.0[defined.guards.0[guard].0.tracker].0;
         Guard::new(Tracker::new(b"", tracker.settings), 1)
     });
     let (resources, guards) = (scope.zones.len(), scope.guards.len());

@@ -1,10 +1,11 @@
-//! The settings that say how to reach the servers.
+//! Reads the settings that say how to reach the servers.
 
 use std::ffi::OsStr;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use ratelimitly_common::{Connection, Servers};
 use ratelimitly_proto::{ApiKey, Policy, Protocol};
 
 use crate::grammar;
@@ -12,23 +13,6 @@ use crate::problem::Problem;
 use crate::resolvers::Resolvers;
 use crate::syntax::read_text;
 use crate::value::Field;
-
-#[derive(Clone, Debug)]
-pub struct Connection {
-    pub key: ApiKey,
-    pub servers: Servers,
-    pub protocol: Protocol,
-    pub policy: Policy,
-    pub bind: Option<IpAddr>,
-    pub breaker: bool,
-    pub debug: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Servers {
-    Fixed(SocketAddr),
-    Discovered { name: String, resolvers: Vec<SocketAddr> },
-}
 
 /// Reads a key from a file, ignoring the white space around it.
 pub fn read_key_file(path: &Path) -> Result<ApiKey, Problem> {

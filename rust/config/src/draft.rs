@@ -79,7 +79,7 @@ impl Draft {
                 tracker.service.fixed().map(|service| Tracker::new(service, tracker.settings));
         }
 
-        let mut warnings = advice::warnings(&self, &scopes);
+        let mut warnings = advice::warnings(&self.connection, &self.defined, &self.scopes, &scopes);
         Ok(Config {
             connection: self.connection.finish(&mut warnings).map(Into::into),
             fail: self.fail,

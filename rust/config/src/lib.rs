@@ -9,7 +9,7 @@ mod definitions;
 mod directives;
 mod draft;
 mod grammar;
-mod library;
+pub mod library;
 mod model;
 mod problem;
 mod render;
@@ -20,12 +20,12 @@ mod table;
 mod template;
 mod value;
 
-pub use connection::{Connection, Servers, read_key_file};
+pub use connection::read_key_file;
 pub use directives::is_ours;
 pub use model::{
     Config, Fail, GuardDef, Headers, Invalid, Scope, Source, Status, TrackerDef, Zone,
 };
-pub use problem::{Problem, redact};
+pub use problem::Problem;
 pub use render::{Renderer, Unusable};
 pub use template::{Dynamic, Template, Variable, Variables};
 pub use value::Value;

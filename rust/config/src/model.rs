@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use bstr::BString;
 use indexmap::IndexSet;
+use ratelimitly_common::Connection;
 use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
 
-use crate::connection::Connection;
 use crate::problem::Problem;
 use crate::template::{Dynamic, Template, Variable};
 

@@ -2,9 +2,8 @@
 
 use mlua::{Lua, Result, Table, Value};
 use ratelimitly_client::Health;
-use ratelimitly_config::{
-    Config, Connection, Fail, Headers, Problem, Scope, Servers, Source, Variable,
-};
+use ratelimitly_common::{Connection, Servers};
+use ratelimitly_config::{Config, Fail, Headers, Problem, Scope, Source, Variable};
 
 macro_rules! table {
     ($lua:expr, { $($key:ident: $value:expr),* $(,)? }) => {{

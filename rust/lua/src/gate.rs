@@ -4,7 +4,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 use mlua::{Lua, Result, Table, UserData, UserDataMethods, Value};
-use ratelimitly_client::{Client, Failure, ServerList};
+use ratelimitly_client::{Link, ServerList};
+use ratelimitly_common::Cause;
 use ratelimitly_config::{Config, Headers, Problem, Renderer, Scope};
 use ratelimitly_proto::{Id, Request, Sample};
 
@@ -17,7 +18,7 @@ pub struct Gate {
     config: Config,
     worker: Rc<Worker>,
     /// Made in the worker, by `start`.
-    client: Option<Client>,
+    client: Option<Link>,
     scratch: Vec<u8>,
 }
 
@@ -42,7 +43,7 @@ impl Gate {
         if let Some(connection) = &self.config.connection {
             let client = self
                 .client
-                .get_or_insert_with(|| Client::new(connection.clone(), ServerList::parse(known)));
+                .get_or_insert_with(|| Link::new(connection.clone(), ServerList::parse(known)));
             self.worker.hub.borrow_mut().start(client);
         }
     }
@@ -69,9 +70,9 @@ impl Gate {
                 (if unusable.deny { "denied" } else { "invalid" }, Some(unusable.to_string()))
             }
             (Ok(()), _) if call.items.is_empty() => ("skipped", None),
-            (Ok(()), None) => (Failure::NotRunning.name(), None),
+            (Ok(()), None) => (Cause::NotRunning.name(), None),
             (Ok(()), Some(client)) => {
-                return Ok((hub.submit(client, call).err().map(Failure::name), None));
+                return Ok((hub.submit(client, call).err().map(Cause::name), None));
             }
         };
         hub.recycle(call);

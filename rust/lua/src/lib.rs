@@ -24,7 +24,7 @@ fn core(lua: &Lua) -> Result<Table> {
     let core = lua.create_table()?;
     core.set("version", env!("CARGO_PKG_VERSION"))?;
     core.set("results", worker::result_names())?;
-    core.set("failures", ratelimitly_client::Failure::ALL.map(ratelimitly_client::Failure::name))?;
+    core.set("failures", ratelimitly_common::Cause::FAILURES.map(ratelimitly_common::Cause::name))?;
     core.set("duration_bounds_us", ratelimitly_client::DURATION_BOUNDS_US)?;
     worker.export(lua, &core)?;
 

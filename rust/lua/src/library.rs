@@ -6,8 +6,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use mlua::{UserData, UserDataMethods, Value};
-use ratelimitly_client::{Client, Failure, ServerList};
-use ratelimitly_config::{Connection, Problem};
+use ratelimitly_client::{Link, ServerList};
+use ratelimitly_common::Cause;
+use ratelimitly_common::Connection;
+use ratelimitly_config::{Problem, library};
 use ratelimitly_proto::Sample;
 
 use crate::worker::Worker;
@@ -18,7 +20,7 @@ pub struct LibraryClient {
     warnings: Vec<Problem>,
     worker: Rc<Worker>,
     /// Made on first use, which is in a worker.
-    client: OnceCell<Client>,
+    client: OnceCell<Link>,
 }
 
 /// `None` if it was queued; otherwise the result's name or a message, and whether that is misuse.
@@ -28,19 +30,19 @@ impl LibraryClient {
     pub fn new(settings: Value, prefix: &Path, worker: Rc<Worker>) -> Result<Self, Problem> {
         let mut warnings = Vec::new();
         let connection =
-            Connection::from_table(&convert::value(settings)?, prefix, &mut warnings)?.into();
+            library::read_connection(&convert::value(settings)?, prefix, &mut warnings)?.into();
         Ok(Self { connection, warnings, worker, client: OnceCell::new() })
     }
 
-    fn client(&self) -> &Client {
-        self.client.get_or_init(|| Client::new(self.connection.clone(), ServerList::default()))
+    fn client(&self) -> &Link {
+        self.client.get_or_init(|| Link::new(self.connection.clone(), ServerList::default()))
     }
 
     fn submit(&self, request: Value, ticket: u64) -> Result<Option<&'static str>, Problem> {
         let request = convert::value(request)?;
         let mut hub = self.worker.hub.borrow_mut();
         let mut call = hub.new_call();
-        self.connection.read_request(&request, &mut call.request)?;
+        library::read_request(&self.connection, &request, &mut call.request)?;
         let blocks = &call.request.blocks;
         if blocks.is_empty() {
             return Ok(Some("allowed"));
@@ -48,11 +50,11 @@ impl LibraryClient {
         call.items.clear();
         call.items.extend(0..blocks.resources.len() + blocks.guards.len());
         (call.ticket, call.detailed) = (ticket, true);
-        Ok(hub.submit(self.client(), call).err().map(Failure::name))
+        Ok(hub.submit(self.client(), call).err().map(Cause::name))
     }
 
     fn report(&self, tracker: Value, milliseconds: f64) -> Result<Option<&'static str>, Problem> {
-        let tracker = self.connection.read_tracker(&convert::value(tracker)?)?;
+        let tracker = library::read_tracker(&self.connection, &convert::value(tracker)?)?;
         let sample = Sample { tracker, observed_ms: convert::observed_ms(milliseconds) };
         self.worker.hub.borrow_mut().report(self.client(), sample);
         Ok(None)

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use mlua::{FromLuaMulti, IntoLuaMulti, Lua, Result, Table};
-use ratelimitly_client::{Call, Failure, Hub, Notice};
+use ratelimitly_client::{Call, Hub, Notice};
+use ratelimitly_common::Cause;
 use ratelimitly_proto::Verdict;
 
 /// Whether a Lua VM of this process runs a client. Only workers set it, so no fork inherits it.
@@ -19,7 +20,7 @@ pub struct Worker {
 
 /// The name of each result, at its code.
 pub fn result_names() -> Vec<&'static str> {
-    ["allowed", "limited", "shed"].into_iter().chain(Failure::ALL.map(Failure::name)).collect()
+    ["allowed", "limited", "shed"].into_iter().chain(Cause::FAILURES.map(Cause::name)).collect()
 }
 
 impl Worker {
@@ -40,9 +41,9 @@ impl Worker {
             }
             let notices = hub.take_notices().into_iter().map(|notice| match notice {
                 Notice::Problem { cause, text } => {
-                    lua.create_table_from([("cause", cause), ("text", &text)])
+                    lua.create_table_from([("cause", cause.name()), ("text", &text)])
                 }
-                Notice::Recovered { cause } => lua.create_table_from([("cause", cause)]),
+                Notice::Recovered { cause } => lua.create_table_from([("cause", cause.name())]),
                 Notice::Debug(text) => lua.create_table_from([("text", text)]),
             });
             Ok((notices.collect::<Result<Vec<_>>>()?, alive))
@@ -103,7 +104,7 @@ fn write_call(call: &Call, mut write: impl FnMut(f64)) {
         Ok(Verdict::Granted) => (1, call.detailed),
         Ok(Verdict::Limited) => (2, true),
         Ok(Verdict::Shed) => (3, true),
-        Err(failure) => (4 + failure as u8, false),
+        Err(failure) => (failure as u8, false),
     };
     let items = if detailed { &call.items[..] } else { &[] };
     [call.ticket as f64, code.into(), items.len() as f64].into_iter().for_each(&mut write);

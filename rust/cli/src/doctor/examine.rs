@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ratelimitly_config::Connection;
+use ratelimitly_common::Connection;
 use ratelimitly_proto::Protocol;
 
 use super::Finding;

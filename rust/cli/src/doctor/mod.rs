@@ -10,8 +10,9 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ratelimitly_client::{Discovery, ServerList};
+use ratelimitly_common::{Connection, Servers, redact};
+use ratelimitly_config::Config;
 use ratelimitly_config::syntax::Document;
-use ratelimitly_config::{Config, Connection, Servers, redact};
 
 use examine::{Examination, examine};
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use ratelimitly_client::Now;
-use ratelimitly_config::Connection;
+use ratelimitly_common::Connection;
 use ratelimitly_proto::{
     Blocks, Envelope, Guard, Header, MAX_DATAGRAM, Pdu, Protocol, Rate, Request, RequestId,
     Resource, Response, Tracker, TrackerSettings,

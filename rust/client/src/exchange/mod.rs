@@ -1,4 +1,4 @@
-//! All of one client's requests in flight. No sockets and no clock: `P` stands for a source port.
+//! All of one link's requests in flight. No sockets and no clock: `P` stands for a source port.
 
 mod breaker;
 mod output;
@@ -12,11 +12,11 @@ use std::time::{Instant, SystemTime};
 
 use foldhash::HashMap;
 use rand::rngs::StdRng;
-use ratelimitly_config::Connection;
+use ratelimitly_common::{Cause, Connection};
 use ratelimitly_proto::{Delivery, Reception, RequestId, Response, Sample, ServerSet, Step};
 
-use crate::call::{Call, Failure};
-use crate::mailbox::Notice;
+use crate::call::Call;
+use crate::notice::Notice;
 use crate::servers::ServerList;
 use crate::stats::Stats;
 use breaker::Breaker;
@@ -103,7 +103,7 @@ impl<P: Clone> Exchange<P> {
         if self.breaker.admit(now.instant) {
             self.dispatch(call, now.instant, now, out);
         } else {
-            self.fail(call, Failure::Breaker, out);
+            self.fail(call, Cause::Breaker, out);
         }
     }
 
@@ -160,7 +160,7 @@ impl<P: Clone> Exchange<P> {
 
     /// Ends a request whose first transmission reached no address.
     pub fn handle_send_failure(&mut self, id: RequestId, now: Now, out: &mut Output<P>) {
-        self.land(id, Some(Failure::Send), now, out);
+        self.land(id, Some(Cause::Send), now, out);
     }
 
     /// Does whatever is due. Call it after the datagrams that have already arrived.
@@ -168,7 +168,7 @@ impl<P: Clone> Exchange<P> {
         while self.parked_deadline().is_some_and(|deadline| deadline <= now.instant)
             && let Some((_, call)) = self.parked.pop_front()
         {
-            self.fail(call, Failure::NoServer, out);
+            self.fail(call, Cause::NoServer, out);
         }
         while let Some(&Reverse((deadline, id))) = self.deadlines.peek() {
             let flight = self.flights.get_mut(&id);
@@ -179,7 +179,7 @@ impl<P: Clone> Exchange<P> {
             let Some(flight) = flight else { continue };
             match flight.delivery.handle_timeout(&self.connection.policy, now.instant) {
                 Step::Finish => self.land(id, None, now, out),
-                Step::TimedOut => self.land(id, Some(Failure::Timeout), now, out),
+                Step::TimedOut => self.land(id, Some(Cause::Timeout), now, out),
                 step => {
                     self.deadlines.push(Reverse((flight.delivery.deadline(), id)));
                     if let Step::Replay(servers) = step {
@@ -219,7 +219,7 @@ impl<P: Clone> Exchange<P> {
         self.set_port(Supply::Missing, now, out);
         self.deadlines.clear();
         for (_, flight) in std::mem::take(&mut self.flights) {
-            self.fail(flight.call, Failure::NotRunning, out);
+            self.fail(flight.call, Cause::NotRunning, out);
         }
     }
 
@@ -248,10 +248,10 @@ impl<P: Clone> Exchange<P> {
     }
 
     /// `Ok(None)` while a route is worth waiting for.
-    fn route(&self) -> Result<Option<Arc<Route<P>>>, Failure> {
+    fn route(&self) -> Result<Option<Arc<Route<P>>>, Cause> {
         match (&self.port, &self.servers) {
-            (Supply::Missing, _) => Err(Failure::NotRunning),
-            (_, Supply::Missing) => Err(Failure::NoServer),
+            (Supply::Missing, _) => Err(Cause::NotRunning),
+            (_, Supply::Missing) => Err(Cause::NoServer),
             _ => Ok(self.route.clone()),
         }
     }
@@ -279,7 +279,7 @@ impl<P: Clone> Exchange<P> {
         let horizon = submitted + self.connection.policy.horizon();
         let route = match self.route() {
             Err(failure) => return self.fail(call, failure, out),
-            Ok(_) if now.instant >= horizon => return self.fail(call, Failure::NoServer, out),
+            Ok(_) if now.instant >= horizon => return self.fail(call, Cause::NoServer, out),
             Ok(None) => return self.parked.push_back((submitted, call)),
             Ok(Some(route)) => route,
         };
@@ -292,12 +292,12 @@ impl<P: Clone> Exchange<P> {
     }
 
     /// Ends a flight, with `failure` or else with the reply that it holds.
-    fn land(&mut self, id: RequestId, failure: Option<Failure>, now: Now, out: &mut Output<P>) {
+    fn land(&mut self, id: RequestId, failure: Option<Cause>, now: Now, out: &mut Output<P>) {
         let Some(mut flight) = self.flights.remove(&id) else { return };
         let call = &mut *flight.call;
         call.outcome = match failure {
             Some(failure) => Err(failure),
-            None => call.response.judge(&call.request.blocks).map_err(|_| Failure::Mismatch),
+            None => call.response.judge(&call.request.blocks).map_err(|_| Cause::Mismatch),
         };
         let call = &flight.call;
         if call.outcome.is_ok()
@@ -305,11 +305,11 @@ impl<P: Clone> Exchange<P> {
         {
             flight.send(id, silent, false, &mut self.sealer, now, out);
         }
-        if call.outcome == Err(Failure::Timeout) && self.connection.breaker {
+        if call.outcome == Err(Cause::Timeout) && self.connection.breaker {
             self.breaker.handle_timeout(now.instant);
         }
         if self.suspicion.observe(call) {
-            out.notices.push(Notice::wrong_protocol(self.connection.protocol));
+            out.notices.push(suspicion::notice(self.connection.protocol));
         }
         self.stats.observe(now.instant - flight.submitted);
         self.debug(out, || {
@@ -326,7 +326,7 @@ impl<P: Clone> Exchange<P> {
         out.finished.push(flight.call);
     }
 
-    fn fail(&self, mut call: Box<Call>, failure: Failure, out: &mut Output<P>) {
+    fn fail(&self, mut call: Box<Call>, failure: Cause, out: &mut Output<P>) {
         call.outcome = Err(failure);
         self.debug(out, || format!("a request failed: {}", failure.name()));
         out.finished.push(call);

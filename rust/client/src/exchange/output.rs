@@ -7,7 +7,7 @@ use ratelimitly_proto::ServerSet;
 use ratelimitly_udp::Outbox;
 
 use crate::call::Call;
-use crate::mailbox::Notice;
+use crate::notice::Notice;
 use crate::servers::ServerList;
 
 pub struct Output<P> {

@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 use rand::rngs::StdRng;
-use ratelimitly_config::Connection;
+use ratelimitly_common::Connection;
 use ratelimitly_proto::{Envelope, Header, Pdu, Request, RequestId, Sample};
 
 use super::Now;

@@ -1,6 +1,10 @@
 //! Notices the mark of a wrong protocol version: guards fail while plain requests succeed.
 
-use crate::call::{Call, Failure};
+use ratelimitly_common::Cause;
+use ratelimitly_proto::Protocol;
+
+use crate::call::Call;
+use crate::notice::Notice;
 
 #[derive(Default)]
 pub(super) struct Suspicion {
@@ -16,7 +20,7 @@ impl Suspicion {
     pub fn observe(&mut self, call: &Call) -> bool {
         let failed = match call.outcome {
             Ok(_) => false,
-            Err(Failure::Timeout | Failure::Mismatch) => true,
+            Err(Cause::Timeout | Cause::Mismatch) => true,
             Err(_) => return false,
         };
         let guarded = !call.request.blocks.guards.is_empty();
@@ -32,4 +36,13 @@ impl Suspicion {
         }
         suspect
     }
+}
+
+pub(super) fn notice(protocol: Protocol) -> Notice {
+    let text = format!(
+        "requests with guards get no usable reply while plain ones succeed; the likely cause is \
+         protocol, which is {} here: check it with `ratelimitly doctor`",
+        protocol as u8
+    );
+    Notice::Problem { cause: Cause::Protocol, text }
 }

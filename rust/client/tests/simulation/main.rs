@@ -7,7 +7,8 @@ use network::{Answer, Network, after, servers};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ratelimitly_client::{Failure, Supply};
+use ratelimitly_client::Supply;
+use ratelimitly_common::Cause;
 use ratelimitly_proto::Verdict::{Granted, Limited};
 use ratelimitly_proto::{Policy, Schedule};
 
@@ -65,7 +66,7 @@ fn a_doubled_reply_counts_once() {
 #[test]
 fn a_reply_at_the_horizon_or_from_a_server_not_asked_is_no_decision() {
     let network = three([vec![after(60)], vec![Answer { claims: Some(9), ..after(1) }], vec![]]);
-    assert_eq!(network.endings, [(60, Err(Failure::Timeout))]);
+    assert_eq!(network.endings, [(60, Err(Cause::Timeout))]);
 }
 
 #[test]
@@ -73,7 +74,7 @@ fn only_the_chosen_reply_must_match_and_a_mismatch_gets_no_completion_delivery()
     let wrong = Answer { wrong_bucket: true, ..after(1) };
     assert_eq!(three([vec![after(2)], vec![wrong], vec![]]).endings, [(2, Ok((Granted, 1)))]);
     let network = three([vec![wrong], vec![after(0)], vec![]]);
-    assert_eq!(network.endings, [(1, Err(Failure::Mismatch))]);
+    assert_eq!(network.endings, [(1, Err(Cause::Mismatch))]);
     assert_eq!(network.timeline(), FAN_OUT);
 }
 
@@ -105,7 +106,7 @@ fn each_schedule_sends_on_time_and_ends_at_its_horizon() {
         let mut network = silent(policy);
         network.submit().run_until(1000);
         assert_eq!(network.sent.iter().map(|sent| sent.at_ms).collect::<Vec<_>>(), sends);
-        assert_eq!(network.endings, [(horizon, Err(Failure::Timeout))]);
+        assert_eq!(network.endings, [(horizon, Err(Cause::Timeout))]);
         assert_eq!(u64::from(policy.horizon_ms()), horizon);
     }
 }
@@ -115,12 +116,12 @@ fn a_late_timer_skips_rounds_and_moves_no_deadline() {
     let mut network = silent(Policy::custom(10, 4, Schedule::Fixed(1), 1, false).unwrap());
     network.submit().wake_at(35).run_until(1000);
     assert_eq!(network.timeline(), [(0, 1), (35, 1), (40, 1)]);
-    assert_eq!(network.endings, [(60, Err(Failure::Timeout))]);
+    assert_eq!(network.endings, [(60, Err(Cause::Timeout))]);
 }
 
 #[test]
 fn after_a_stall_a_reply_counts_by_when_it_arrived_and_nothing_more_is_sent() {
-    for (arrival, outcome) in [(59, Ok((Granted, 2))), (60, Err(Failure::Timeout))] {
+    for (arrival, outcome) in [(59, Ok((Granted, 2))), (60, Err(Cause::Timeout))] {
         let script = move |server, _| vec![after(arrival); usize::from(server == 2)];
         let mut network = Network::new(Policy::default(), servers(&[1, 2]), script);
         network.submit().wake_at(500);
@@ -135,7 +136,7 @@ fn a_request_waits_for_the_first_discovery_within_its_horizon() {
     network.submit().run_until(30).submit().run_until(65);
     network.with(|exchange, now, out| exchange.set_servers(servers(&[1]), now, out));
     network.run_until(1000);
-    assert_eq!(network.endings, [(60, Err(Failure::NoServer)), (90, Err(Failure::Timeout))]);
+    assert_eq!(network.endings, [(60, Err(Cause::NoServer)), (90, Err(Cause::Timeout))]);
     assert_eq!(network.timeline(), [(65, 1), (85, 1)]);
 }
 
@@ -167,7 +168,7 @@ fn the_breaker_opens_on_the_fifth_timeout_probes_every_250_ms_and_closes_on_a_re
     }
     let sends: Vec<_> = network.sent.iter().map(|sent| sent.at_ms).collect();
     assert_eq!(sends, [0, 10, 20, 30, 40, 300, 550, 560, 570]);
-    assert_eq!(network.endings[5], (50, Err(Failure::Breaker)));
+    assert_eq!(network.endings[5], (50, Err(Cause::Breaker)));
 }
 
 proptest! {
@@ -199,7 +200,7 @@ proptest! {
         prop_assert!(network.exchange.is_idle());
 
         let Some(&(earliest, _)) = arrivals.iter().min() else {
-            prop_assert_eq!((ended, outcome), (horizon, Err(Failure::Timeout)));
+            prop_assert_eq!((ended, outcome), (horizon, Err(Cause::Timeout)));
             return Ok(());
         };
         let winner = outcome.unwrap().1;

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use ratelimitly_client::{Call, Exchange, Failure, Now, Output, ServerList, Supply};
-use ratelimitly_config::{Connection, Servers};
+use ratelimitly_client::{Call, Exchange, Now, Output, ServerList, Supply};
+use ratelimitly_common::{Cause, Connection, Servers};
 use ratelimitly_proto::*;
 
 /// What a server does with one transmission.
@@ -33,7 +33,7 @@ pub struct Sent {
 }
 
 /// How a request ended: when, and on a verdict by which server.
-pub type Ending = (u64, Result<(Verdict, u64), Failure>);
+pub type Ending = (u64, Result<(Verdict, u64), Cause>);
 
 /// Given a server's ID and how many datagrams it had received before, its replies.
 type Script = Box<dyn FnMut(u64, usize) -> Vec<Answer>>;

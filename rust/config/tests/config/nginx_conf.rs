@@ -1,6 +1,7 @@
 //! A whole rl-nginx `nginx.conf`: contexts, and other modules' directives.
 
-use ratelimitly_config::{Config, Servers};
+use ratelimitly_common::Servers;
+use ratelimitly_config::Config;
 
 use crate::support::*;
 

@@ -4,7 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use ratelimitly_config::{Config, redact};
+use ratelimitly_common::redact;
+use ratelimitly_config::Config;
 use ratelimitly_proto::{ApiKey, Auth, Rate};
 
 use crate::support::*;

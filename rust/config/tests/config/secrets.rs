@@ -1,6 +1,6 @@
 //! No message shows a key, or a piece of one, wherever it stands and however it is damaged.
 
-use ratelimitly_config::redact;
+use ratelimitly_common::redact;
 use ratelimitly_proto::{ApiKey, Auth};
 
 use crate::support::*;

@@ -1,36 +1,36 @@
-//! One key's client: the state that the host's thread and ours share.
+//! One key's link to the servers: the state that the host's thread and ours share.
 
 use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use ratelimitly_config::{Connection, Servers};
+use ratelimitly_common::{Cause, Connection, Servers};
 use ratelimitly_proto::RequestId;
 use tokio::sync::Notify;
 
 use crate::backoff::Backoff;
 use crate::exchange::{Exchange, Now, Output, Supply};
-use crate::mailbox::Notice;
+use crate::notice::Notice;
 use crate::ports::Port;
 use crate::servers::ServerList;
 use crate::stats::Stats;
 use crate::{fresh_rng, lock};
 
-/// The host's handle. Once it is dropped, the client finishes what it has begun and goes away.
-pub struct Client(pub(crate) Arc<Shared>);
+/// The host's handle. Once it is dropped, the link finishes what it has begun and goes away.
+pub struct Link(pub(crate) Arc<Shared>);
 
 pub struct Health {
     pub servers: ServerList,
     /// It has a socket and knows a server.
     pub ready: bool,
     pub breaker_open: bool,
-    /// Since the last call of [`Client::health`].
+    /// Since the last call of [`Link::health`].
     pub stats: Stats,
 }
 
 pub(crate) struct Shared {
     pub connection: Arc<Connection>,
-    /// Wakes the client's task.
+    /// Wakes the link's task.
     pub wake: Notify,
     state: Mutex<State>,
 }
@@ -40,12 +40,12 @@ pub(crate) struct State {
     /// When the task will wake unasked. The host need not wake it for a later deadline.
     pub alarm: Option<Instant>,
     pub closed: bool,
-    /// While the client has no task: when it may be given one.
+    /// While the link has no task: when it may be given one.
     pub startable: Option<Instant>,
     pub restarts: Backoff,
 }
 
-impl Client {
+impl Link {
     /// Starts nothing, but seeds a random generator: call it after any fork.
     /// Discovery's `known` servers, if any, are used until DNS has answered.
     pub fn new(connection: Arc<Connection>, known: ServerList) -> Self {
@@ -75,7 +75,7 @@ impl Client {
     }
 }
 
-impl Drop for Client {
+impl Drop for Link {
     fn drop(&mut self) {
         self.0.lock().closed = true;
         self.0.wake.notify_one();
@@ -105,7 +105,7 @@ impl Shared {
             if let Some((address, error)) = refusal.filter(|_| destination.first && !reached) {
                 unsent.extend(batch.datagrams().filter_map(RequestId::of));
                 let text = format!("cannot send to {address}: {error}");
-                output.notices.push(Notice::Problem { cause: "socket", text });
+                output.notices.push(Notice::Problem { cause: Cause::Socket, text });
             }
         });
         for id in unsent {

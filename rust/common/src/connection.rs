@@ -1,0 +1,42 @@
+//! How to reach the servers.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ratelimitly_proto::{ApiKey, Policy, Protocol, Request};
+
+use crate::cause::Cause;
+
+#[derive(Clone, Debug)]
+pub struct Connection {
+    pub key: ApiKey,
+    pub servers: Servers,
+    pub protocol: Protocol,
+    pub policy: Policy,
+    pub bind: Option<IpAddr>,
+    pub breaker: bool,
+    pub debug: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Servers {
+    Fixed(SocketAddr),
+    Discovered { name: String, resolvers: Vec<SocketAddr> },
+}
+
+impl Connection {
+    /// Why `request` can never be sent under this key, if it cannot.
+    pub fn check(&self, request: &Request) -> Result<(), Cause> {
+        let (quotas, blocks) = (&self.key.quotas, &request.blocks);
+        let mut windows = blocks.resources.iter().map(|resource| resource.rate.window_ms);
+        let mut buffers = blocks.guards.iter().map(|guard| guard.tracker.settings.buffer_size);
+        if request.size() > self.key.auth.max_pdu() {
+            Err(Cause::TooLarge)
+        } else if !windows.all(|window_ms| quotas.allows_window(window_ms))
+            || !buffers.all(|size| quotas.allows_buffer(size))
+        {
+            Err(Cause::OverQuota)
+        } else {
+            Ok(())
+        }
+    }
+}

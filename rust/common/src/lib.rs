@@ -1,0 +1,9 @@
+//! What the configuration, the client and the decision all speak of, so that none needs another.
+
+mod cause;
+mod connection;
+mod redact;
+
+pub use cause::{Cause, Level};
+pub use connection::{Connection, Servers};
+pub use redact::redact;
