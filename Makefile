@@ -32,6 +32,7 @@ install: build
 
 # The demo, the specs and the benchmark all run an installed copy.
 stage:
+	@rm -rf "$(STAGE)"
 	@$(MAKE) --no-print-directory --silent install PREFIX="$(STAGE)"
 
 demo run: stage

@@ -1,37 +1,35 @@
 -- Fleet-wide rate limits and load shedding for nginx. docs/lua-api.md describes each call.
 
-local admission = require("resty.ratelimitly.admission")
-local driver = require("resty.ratelimitly.driver")
+local Config = require("resty.ratelimitly.config")
 local health = require("resty.ratelimitly.health")
+local host = require("resty.ratelimitly.host")
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
+local phases = require("resty.ratelimitly.phases")
+local pump = require("resty.ratelimitly.pump")
 local report = require("resty.ratelimitly.report")
-local Setup = require("resty.ratelimitly.setup")
 
 local ngx = ngx
 
--- In the content phase, declining would hand the request to nginx's static file handler.
-local BEFORE_CONTENT = { server_rewrite = true, rewrite = true, access = true, precontent = true }
-
 local _M = { _VERSION = native.version }
 
----@type ratelimitly.Setup?
+---@type ratelimitly.Config?
 local current
 
----@return ratelimitly.Setup
+---@return ratelimitly.Config
 local function configured()
     return current or error("ratelimitly: call configure() first, in init_by_lua", 3)
 end
 
 ---@param name string
----@return ratelimitly.Setup, ratelimitly.Scope
+---@return ratelimitly.Config, ratelimitly.Scope
 local function scope_named(name)
-    local setup = configured()
-    local scope = setup.scopes[name]
+    local config = configured()
+    local scope = config.scopes[name]
     if not scope then
         error(('ratelimitly: unknown scope "%s"'):format(ngx.escape_uri(tostring(name))), 3)
     end
-    return setup, scope
+    return config, scope
 end
 
 ---Validates a configuration and makes it current, or raises. Opens no socket, starts no thread.
@@ -40,34 +38,31 @@ function _M.configure(source)
     if type(source) ~= "table" and type(source) ~= "string" then
         error("ratelimitly: configure() takes a table or a path, not " .. type(source), 2)
     end
-    local setup, err = Setup.load(source)
-    if not setup then
+    local config, err = Config.load(source)
+    if not config then
         error("ratelimitly: " .. err, 0)
     end
-    current = setup
-    driver.on_chores(function()
-        health.publish(setup)
+    current = config
+    pump.on_chores(function()
+        health.publish(config)
     end)
 end
 
 ---Starts discovery ahead of the first request.
 function _M.init_worker()
-    local setup = configured()
+    local config = configured()
     -- The privileged agent has no ID and serves no requests.
     if ngx.worker.id() then
-        setup:start()
+        config:start()
     end
 end
 
 ---Decides, and ends the handler: it never returns.
 ---@param name string a scope
 function _M.access(name)
-    local setup, scope = scope_named(name)
-    local phase = ngx.get_phase()
-    if not BEFORE_CONTENT[phase] then
-        error(("ratelimitly: access() belongs in the access or precontent phase, not in %s"):format(phase), 2)
-    end
-    local _, status = admission.admit(setup, scope, true)
+    local config, scope = scope_named(name)
+    phases.require_before_content()
+    local _, status = host.apply(config, scope, true)
     -- Returning, or exiting with OK, would open a `satisfy any` location to anyone.
     ngx.exit(status or ngx.DECLINED)
 end
@@ -77,10 +72,10 @@ end
 ---@return boolean allowed
 ---@return string outcome a value of `$ratelimitly_outcome`
 function _M.check(name)
-    local setup, scope = scope_named(name)
-    driver.require_yieldable()
-    local outcome, status = admission.admit(setup, scope, false)
-    return not status, outcome.name
+    local config, scope = scope_named(name)
+    phases.require_yieldable()
+    local outcome, status = host.apply(config, scope, false)
+    return not status, outcome
 end
 
 ---Sends the request's latency report, if one is due.

@@ -3,35 +3,51 @@
 
 ---@class ratelimitly.core
 ---@field version string
----@field results string[] the name of each result that `turn` writes, by code
----@field failures string[] those of the results that are no decision
+---@field causes table<string, { fault: boolean, lasting: boolean }>
+---@field failures string[] the causes for which a request gets no decision
 ---@field duration_bounds_us integer[]
+---@field finished integer[] where `turn` lists tickets
 local core = {}
 
 ---@class ratelimitly.core.Connection
----@field horizon number in seconds
+---@field patience number the seconds after which the core must have answered
 ---@field dns_name string? absent with a fixed server
 ---@field warnings string[]
 
 ---@class ratelimitly.core.Scope
 ---@field name string
 ---@field utf8_name string
----@field zones integer[]
----@field guards integer[]
+---@field asks boolean whether it has a zone or a guard
 ---@field slots integer[] the variables that it reads
 ---@field report integer? a tracker
----@field headers "ietf"|"legacy"|nil
----@field dry_run boolean
----@field status table<"limited"|"shed"|"unavailable", integer>
+
+---@class ratelimitly.core.Tracker
+---@field upstream boolean
+---@field slots integer[]
 
 ---@class ratelimitly.core.Config
----@field fail "open"|"close"|"local"
 ---@field connection ratelimitly.core.Connection absent only if no scope has a rule or a report
 ---@field warnings string[]
 ---@field variables (string|integer)[] names and capture numbers, by slot
----@field zone_names string[]
----@field trackers { upstream: boolean, slots: integer[] }[]
+---@field trackers ratelimitly.core.Tracker[]
 ---@field scope_list ratelimitly.core.Scope[]
+---@field values table<integer, string> where the core reads variables, by slot
+---@field decisions ratelimitly.core.Decision[] an index holds until the next call of the handle
+---@field quota table<string, string|false> where the core leaves headers; `false` takes one back
+
+---Many requests share one of these.
+---@class ratelimitly.core.Decision
+---@field outcome string of the scope
+---@field shown string the outcome of the request so far
+---@field status integer? present if the request is not to go on
+---@field retry_after string?
+---@field tells_wait boolean whether the scope sends `Retry-After`
+---@field counted boolean whether the outcome is news for the scope's counter
+---@field failures string[]
+---@field lines { cause: string, text: string }[] for the error log
+---@field answered boolean whether a server did
+---@field headers_changed boolean whether there is something in `quota`
+---@field counters string[]? kept here by the metrics module
 
 ---The counters are since the previous call.
 ---@class ratelimitly.core.Health
@@ -43,94 +59,125 @@ local core = {}
 ---@field [string] integer
 
 ---@class ratelimitly.core.Charge
----@field item integer
 ---@field key string
 ---@field tokens integer
 ---@field limit integer
 ---@field window_ms integer
+---@field exhausted boolean? set by Lua
 
----A cause with a text is a problem, one without has recovered, and a text alone is for debugging.
 ---@class ratelimitly.core.Notice
----@field cause string?
----@field text string?
+---@field kind "problem"|"recovered"|"debug"
+---@field cause string absent for debugging
+---@field text string absent for a recovery
 
----@class ratelimitly.core.Gate
-local Gate = {}
+---@class ratelimitly.core.Problem
+---@field text string
+---@field misuse boolean
+
+---Holds one request's plan while it is decided.
+---@class ratelimitly.core.Inquiry
+
+---@class ratelimitly.core.ConfigHandle
+local ConfigHandle = {}
 
 ---@return ratelimitly.core.Config
-function Gate:describe() end
+function ConfigHandle:describe() end
 
 ---@param known_servers string
-function Gate:start(known_servers) end
+function ConfigHandle:start(known_servers) end
 
 ---@return ratelimitly.core.Health? health absent before `start`
-function Gate:health() end
+function ConfigHandle:health() end
 
----Renders a scope and queues its request.
+---Renders a scope, and decides unless something must be asked.
+---@param inquiry ratelimitly.core.Inquiry
+---@param ledger string?
 ---@param scope integer
----@param values table<integer, string>
----@param settled table<integer, true>? items to leave out
----@param ticket integer?
----@return string? result absent if it was queued; else a failure, "skipped", "invalid" or "denied"
----@return string? detail for the last two
-function Gate:submit(scope, values, settled, ticket) end
+---@param enforce boolean
+---@param upstreams_before integer
+---@param usable boolean whether answers can come back
+---@return integer? decision absent if the request must wait, and then call `finish`
+---@return string ledger
+function ConfigHandle:begin(inquiry, ledger, scope, enforce, upstreams_before, usable) end
 
+---@param inquiry ratelimitly.core.Inquiry
+---@param ledger string?
+---@return integer decision
+---@return string ledger
+function ConfigHandle:finish(inquiry, ledger) end
+
+---@param ledger string
 ---@param scope integer
----@param values table<integer, string>
----@param settled table<integer, true>?
----@return ratelimitly.core.Charge[]
-function Gate:local_charges(scope, values, settled) end
+---@return integer? ticket of a light thread that is asking for one of the scope's items
+function ConfigHandle:leader(ledger, scope) end
+
+---@param ledger string?
+---@param ticket integer of a leader that was killed
+---@return string ledger
+function ConfigHandle:forget(ledger, ticket) end
+
+---@param ledger string
+---@return integer? tracker
+---@return integer upstreams_before
+function ConfigHandle:due_report(ledger) end
 
 ---@param tracker integer
----@param values table<integer, string>
 ---@param milliseconds number
 ---@return string? problem
-function Gate:report(tracker, values, milliseconds) end
+function ConfigHandle:report(tracker, milliseconds) end
 
----@class ratelimitly.core.Client
-local Client = {}
+---@class ratelimitly.core.ClientHandle
+local ClientHandle = {}
 
 ---@return ratelimitly.core.Connection
-function Client:describe() end
+function ClientHandle:describe() end
 
+---@param inquiry ratelimitly.core.Inquiry
 ---@param request table
----@param ticket integer
----@return string? result absent if it was queued
----@return boolean misuse
-function Client:submit(request, ticket) end
+---@return boolean? waits whether the caller must, before it calls `decision`
+---@return ratelimitly.core.Problem?
+function ClientHandle:begin(inquiry, request) end
 
 ---@param tracker table
 ---@param milliseconds number
----@return string? problem
----@return boolean misuse
-function Client:report(tracker, milliseconds) end
+---@return true?, ratelimitly.core.Problem?
+function ClientHandle:report(tracker, milliseconds) end
 
-function Client:close() end
+function ClientHandle:close() end
 
 ---@param source table|string
 ---@param prefix string where relative paths start
----@return ratelimitly.core.Gate?, string
-function core.configure(source, prefix) end
+---@param charge fun(charges: ratelimitly.core.Charge[]) for `fail local`
+---@return ratelimitly.core.ConfigHandle?, string
+function core.configure(source, prefix, charge) end
 
 ---@param settings table
 ---@param prefix string
----@return ratelimitly.core.Client?, string
+---@return ratelimitly.core.ClientHandle?, string
 function core.connect(settings, prefix) end
+
+---@param ticket integer what `turn` lists when the inquiry has its answers
+---@return ratelimitly.core.Inquiry
+function core.inquiry(ticket) end
+
+---@param inquiry ratelimitly.core.Inquiry that a client began
+---@return ratelimitly.Decision?, string?
+function core.decision(inquiry) end
+
+---@return number seconds on a monotonic clock
+function core.clock() end
 
 ---@return boolean ours false if another Lua VM of this process runs a client
 function core.claim() end
 
 ---Starts the thread and makes a doorbell.
----@return integer? port
----@return string password or the error
+---@return { port: integer, password: string }?, string?
 function core.doorbell() end
 
----Sends what is queued and writes out what is finished: for each request its ticket, its result's
----code, and its `ratelimitly.Figures`, the count of rows first.
----@param finished integer[]
----@return integer length
+---Sends what is queued, and lists in `finished` the inquiries that have their answers.
+---@return integer count
 ---@return boolean chores
-function core.turn(finished) end
+function core.turn() end
 
 ---@return ratelimitly.core.Notice[]
 ---@return boolean alive whether the thread is

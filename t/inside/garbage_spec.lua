@@ -5,9 +5,10 @@ local CALLS = 20
 
 -- The fewest bytes that a round of calls allocates with the collector stopped. Compiling traces and
 -- the heartbeat allocate now and then, but what each call makes would be in every round.
-local function least_garbage(rate)
+local function least_garbage(rate, headers)
     local zones = { z = { bucket = inside.fresh_name() .. "$remote_addr", rate = rate } }
-    rl.configure(inside.settings("server", { zones = zones, scopes = { api = { rules = { { zone = "z" } } } } }))
+    local scopes = { api = { rules = { { zone = "z" } }, headers = headers } }
+    rl.configure(inside.settings("server", { zones = zones, scopes = scopes }))
     return inside.during("access", function()
         local least, outcome = math.huge, nil
         -- The interpreter boxes lua-resty-core's pointers, so earlier specs must not leave code uncompiled.
@@ -32,10 +33,14 @@ describe("Lua garbage", function()
         assert.same({ 0, "allowed" }, { least_garbage("1000000r/s") })
     end)
 
-    it("is seen by the same measure where there is some, as in a refusal", function()
+    it("is not made by a refusal", function()
         inside.allow_log("ratelimitly: limited")
-        local bytes, outcome = least_garbage("1r/h")
-        assert.equal("limited", outcome)
+        assert.same({ 0, "limited" }, { least_garbage("1r/h") })
+    end)
+
+    it("is seen by the same measure where there is some, as in a quota header", function()
+        local bytes, outcome = least_garbage("1000000r/h", "ietf")
+        assert.equal("allowed", outcome)
         assert.is_true(bytes >= CALLS)
     end)
 end)

@@ -9,7 +9,8 @@ use libfuzzer_sys::fuzz_target;
 use ratelimitly_config::syntax::Document;
 use ratelimitly_config::{Config, Renderer, Variables};
 use ratelimitly_fuzz::key_text;
-use ratelimitly_proto::{Auth, Request};
+use ratelimitly_decision::{Ask, Plan};
+use ratelimitly_proto::Auth;
 
 /// Gives every variable the same value.
 struct Same<'a>(&'a [u8]);
@@ -36,9 +37,13 @@ fuzz_target!(|input: &[u8]| {
             let mut renderer =
                 Renderer { config: &config, variables: Same(value), scratch: &mut Vec::new() };
             for scope in &config.scopes {
-                let rendered =
-                    renderer.request(scope, |_| true, &mut Request::default(), &mut Vec::new());
-                messages.extend(rendered.err().map(|unusable| unusable.to_string()));
+                let mut plan = Plan::default();
+                renderer.plan(scope, &mut plan);
+                for item in plan.items {
+                    if let Ask::Nothing { why } = item.ask {
+                        messages.push(why);
+                    }
+                }
             }
         }
     }

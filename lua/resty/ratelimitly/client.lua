@@ -1,9 +1,11 @@
 -- A client for plugin authors, whose limits come from elsewhere than a configuration file.
 -- docs/lua-api.md describes each call.
 
-local driver = require("resty.ratelimitly.driver")
 local log = require("resty.ratelimitly.log")
 local native = require("resty.ratelimitly.native")
+local phases = require("resty.ratelimitly.phases")
+local pump = require("resty.ratelimitly.pump")
+local supervisor = require("resty.ratelimitly.supervisor")
 local waiters = require("resty.ratelimitly.waiters")
 
 local ngx = ngx
@@ -14,8 +16,8 @@ local ngx = ngx
 ---@field guards { passed: boolean, latency_ms: integer }[] in request order
 
 ---@class ratelimitly.Client
----@field private core ratelimitly.core.Client? absent once closed
----@field private horizon number
+---@field private handle ratelimitly.core.ClientHandle? absent once closed
+---@field private connection ratelimitly.core.Connection
 local Client = {}
 Client.__index = Client
 
@@ -30,20 +32,14 @@ local function expect(value, expected, argument)
     end
 end
 
----@param allowed boolean
----@param figures ratelimitly.Figures
----@return ratelimitly.Decision
-local function decision_of(allowed, figures)
-    local decision = { allowed = allowed, resources = {}, guards = {} }
-    for at = 1, 5 * figures.rows, 5 do
-        local limit, window_ms, used, deficit = unpack(figures, at + 1, at + 4)
-        if window_ms > 0 then
-            table.insert(decision.resources, { deficit = deficit, used = used, remaining = math.max(0, limit - used) })
-        else
-            table.insert(decision.guards, { passed = deficit == 0, latency_ms = used })
-        end
+---Raises misuse, for the caller's caller, and returns any other problem.
+---@param problem ratelimitly.core.Problem
+---@return string
+local function text_of(problem)
+    if problem.misuse then
+        error("ratelimitly: " .. problem.text, 3)
     end
-    return decision
+    return problem.text
 end
 
 ---Validates the settings. Works in any phase and starts nothing.
@@ -51,13 +47,13 @@ end
 ---@return ratelimitly.Client?, string?
 function _M.new(settings)
     expect(settings, "table", "settings")
-    local core, err = native.connect(settings, ngx.config.prefix())
-    if not core then
+    local handle, err = native.connect(settings, ngx.config.prefix())
+    if not handle then
         return nil, err
     end
-    local connection = core:describe()
+    local connection = handle:describe()
     log.lines(ngx.WARN, connection.warnings)
-    return setmetatable({ core = core, horizon = connection.horizon }, Client), nil
+    return setmetatable({ handle = handle, connection = connection }, Client), nil
 end
 
 ---Asks for a decision, and yields until there is one. A denial is a decision, not an error.
@@ -65,27 +61,24 @@ end
 ---@return ratelimitly.Decision?, string?
 function Client:check(request)
     expect(request, "table", "request")
-    driver.require_yieldable()
-    if not self.core then
+    phases.require_yieldable()
+    if not self.handle then
         return nil, "closed"
-    elseif not driver.ensure() then
+    elseif not supervisor.ensure() then
         return nil, "not_running"
     end
 
     local waiter = waiters.acquire()
-    local result, misuse = self.core:submit(request, waiter.ticket)
-    if misuse then
-        error("ratelimitly: " .. result, 2)
-    elseif result then
-        waiter.rows = 0
+    local waits, problem = self.handle:begin(waiter.inquiry, request)
+    if problem then
         waiters.release(waiter)
-    else
-        result = driver.await(waiter, self.horizon)
+        return nil, text_of(problem)
+    elseif waits then
+        supervisor.await(waiter, self.connection)
     end
-    if result == "allowed" or result == "limited" or result == "shed" then
-        return decision_of(result == "allowed", waiter)
-    end
-    return nil, result
+    local decision, err = native.decision(waiter.inquiry)
+    waiters.release(waiter)
+    return decision, err
 end
 
 ---Sends one latency sample, without waiting. Works in any phase of a worker.
@@ -100,32 +93,30 @@ function Client:report(tracker, milliseconds)
         error("ratelimitly: report() works only in a worker, not in init_by_lua", 2)
     elseif milliseconds ~= milliseconds or milliseconds < 0 then
         return nil, "milliseconds: must not be negative or NaN"
-    elseif not self.core then
+    elseif not self.handle then
         return nil, "closed"
-    elseif phase ~= "exit_worker" and not driver.ensure() then
+    elseif phase ~= "exit_worker" and not supervisor.ensure() then
         return nil, "not_running"
     end
 
-    local err, misuse = self.core:report(tracker, milliseconds)
-    if misuse then
-        error("ratelimitly: " .. err, 2)
-    elseif err then
-        return nil, err
+    local _, problem = self.handle:report(tracker, milliseconds)
+    if problem then
+        return nil, text_of(problem)
     end
     if phase == "exit_worker" then
-        -- The event loop has ended, so the driver will never flush again.
-        native.turn({})
+        -- The event loop has ended, so the pump will never flush again.
+        pump.turn()
     else
-        driver.flush()
+        pump.flush()
     end
     return true
 end
 
 ---Frees the client's socket and key once what it has begun is finished.
 function Client:close()
-    if self.core then
-        self.core:close()
-        self.core = nil
+    if self.handle then
+        self.handle:close()
+        self.handle = nil
     end
 end
 

@@ -18,41 +18,31 @@ local function take(charge)
     return ngx.shared.ratelimitly_local:incr(charge.key, charge.tokens, 0, charge.window_ms / 1000) or 0
 end
 
+---Marks each charge that would take its count over the limit.
 ---@param charges ratelimitly.core.Charge[]
 ---@param total_of fun(charge: ratelimitly.core.Charge): number
----@return ratelimitly.Figures?
-local function shortfalls(charges, total_of)
-    local exhausted
+---@return boolean fits whether none would
+local function all_fit(charges, total_of)
+    local fits = true
     for _, charge in ipairs(charges) do
-        local total = total_of(charge)
-        if total > charge.limit then
-            exhausted = exhausted or { rows = 0 }
-            exhausted.rows = exhausted.rows + 1
-            for _, figure in ipairs({ charge.item, charge.limit, charge.window_ms, total, total - charge.limit }) do
-                table.insert(exhausted, figure)
-            end
+        if total_of(charge) > charge.limit then
+            charge.exhausted = true
+            fits = false
         end
     end
-    return exhausted
+    return fits
 end
 
----Charges every zone or none.
+---Makes every charge, or marks those that lack tokens and makes none.
 ---@param charges ratelimitly.core.Charge[]
----@return ratelimitly.Figures? exhausted the zones that lacked tokens, if any did
 function _M.charge(charges)
     -- Looking comes first: tokens that a refused request took, however briefly, would be missing
     -- for other workers' requests. Only a race for a bucket's last tokens has any to give back.
-    local exhausted = shortfalls(charges, peek)
-    if exhausted then
-        return exhausted
-    end
-    exhausted = shortfalls(charges, take)
-    if exhausted then
+    if all_fit(charges, peek) and not all_fit(charges, take) then
         for _, charge in ipairs(charges) do
             ngx.shared.ratelimitly_local:incr(charge.key, -charge.tokens)
         end
     end
-    return exhausted
 end
 
 return _M

@@ -17,9 +17,9 @@ local LIFETIME = 2
 
 local _M = {}
 
----@param setup ratelimitly.Setup
-function _M.publish(setup)
-    local health = setup.gate:health()
+---@param config ratelimitly.Config
+function _M.publish(config)
+    local health = config.handle:health()
     if not health then
         return
     end
@@ -31,17 +31,17 @@ function _M.publish(setup)
     local dict = ngx.shared.ratelimitly
     local state = ("%d %d %s %s"):format(ngx.worker.pid(), health.server_count, health.ready, health.breaker_open)
     dict:set("worker:" .. tostring(ngx.worker.id()), state, LIFETIME)
-    if setup.servers_key and health.server_count > 0 then
-        dict:set(setup.servers_key, health.servers)
+    if config.servers_key and health.server_count > 0 then
+        dict:set(config.servers_key, health.servers)
     end
 end
 
 ---Also starts this worker's client: a balancer that waits for readiness sends no request that would.
----@param setup ratelimitly.Setup
+---@param config ratelimitly.Config
 ---@return ratelimitly.WorkerHealth[]
-function _M.gather(setup)
-    if setup:start() then
-        _M.publish(setup)
+function _M.gather(config)
+    if config:start() then
+        _M.publish(config)
     end
     local workers = {}
     for id = 0, ngx.worker.count() - 1 do

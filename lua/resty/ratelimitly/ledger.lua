@@ -1,34 +1,26 @@
--- What a request remembers across internal redirects, which empty `ngx.ctx` but not a variable.
---
--- `$ratelimitly_ledger` holds `key=value` pairs:
---   z<n>, g<n>, s<n>  the outcome mark of a zone, a guard or a scope that has been evaluated
---   outcome           the mark behind `$ratelimitly_outcome`
---   held, retry       a refusal that is to be enforced, and its Retry-After in seconds
---   sent              present once that refusal has been sent
---   report, upstream  the tracker to report to, and how many upstreams were used before its scope
+-- Where a request keeps its ledger: in a variable, which an internal redirect leaves as it is,
+-- unlike `ngx.ctx`. Only the core can read what is in it.
 
----@alias ratelimitly.Ledger table<string, string>
+local var = ngx.var
 
-local _M = { EMPTY = "-" }
+local EMPTY = "-"
 
----@param text string
----@return ratelimitly.Ledger
-function _M.parse(text)
-    local ledger = {}
-    for key, value in text:gmatch("(%w+)=(%S+)") do
-        ledger[key] = value
+local _M = {}
+
+---@return string? ledger absent while it is empty
+function _M.read()
+    local ledger = var.ratelimitly_ledger
+    if ledger == EMPTY then
+        return nil
+    elseif not ledger then
+        error("ratelimitly: its variables are missing: add `include ratelimitly-http.conf;` to the http block")
     end
     return ledger
 end
 
----@param ledger ratelimitly.Ledger
----@return string
-function _M.format(ledger)
-    local text = ""
-    for key, value in pairs(ledger) do
-        text = text .. key .. "=" .. value .. " "
-    end
-    return text
+---@param ledger string?
+function _M.write(ledger)
+    var.ratelimitly_ledger = ledger or EMPTY
 end
 
 return _M

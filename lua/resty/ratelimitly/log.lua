@@ -1,6 +1,6 @@
 -- The error log, throttled: however often something goes wrong, each cause gets a few lines.
 
-local monotonic_time = require("resty.core.time").monotonic_time
+local native = require("resty.ratelimitly.native")
 
 local ngx = ngx
 
@@ -8,11 +8,6 @@ local ngx = ngx
 local INTERVAL = 10
 -- Seconds without a cause, with real decisions meanwhile, after which it has recovered.
 local QUIET = 1
-
--- Refusals are the product at work; anything else is a fault.
-local LEVELS = { limited = ngx.WARN, shed = ngx.WARN, invalid = ngx.WARN, report = ngx.WARN }
--- Requests may succeed while these last, so only `recovered` ends them.
-local LASTING = { dns = true, bind = true, driver = true, protocol = true }
 
 ---@class ratelimitly.Trouble
 ---@field next_line number when the cause may be logged again
@@ -30,18 +25,24 @@ local decisions = 0
 local _M = {}
 
 ---@param cause string
+---@return integer
+local function level_of(cause)
+    return native.causes[cause].fault and ngx.ERR or ngx.WARN
+end
+
+---@param cause string
 ---@param trouble ratelimitly.Trouble
 ---@param now number
 local function announce(cause, trouble, now)
     local count = trouble.suppressed > 0 and (" (%d more suppressed)"):format(trouble.suppressed) or ""
-    ngx.log(LEVELS[cause] or ngx.ERR, "ratelimitly: ", cause, ": ", trouble.text, count)
+    ngx.log(level_of(cause), "ratelimitly: ", cause, ": ", trouble.text, count)
     trouble.next_line, trouble.suppressed, trouble.announced = now + INTERVAL, 0, true
 end
 
 ---@param cause string
 ---@param text string must hold no unescaped bytes of a request
 function _M.problem(cause, text)
-    local now = monotonic_time()
+    local now = native.clock()
     local trouble = troubles[cause]
     if not trouble then
         trouble = {
@@ -72,8 +73,19 @@ function _M.recovered(cause)
     trouble.ongoing = false
     if trouble.announced then
         local line = ("ratelimitly: %s: recovered (%d more suppressed)"):format(cause, trouble.suppressed)
-        ngx.log(LEVELS[cause] or ngx.ERR, line)
+        ngx.log(level_of(cause), line)
         trouble.suppressed, trouble.announced = 0, false
+    end
+end
+
+---@param notice ratelimitly.core.Notice
+function _M.notice(notice)
+    if notice.kind == "problem" then
+        _M.problem(notice.cause, notice.text)
+    elseif notice.kind == "recovered" then
+        _M.recovered(notice.cause)
+    else
+        ngx.log(ngx.INFO, "ratelimitly: debug: ", notice.text)
     end
 end
 
@@ -84,13 +96,13 @@ end
 
 ---Logs the recovery of every cause that has gone quiet, and each relapse that came too soon for a line.
 function _M.review()
-    local now = monotonic_time()
+    local now = native.clock()
     for cause, trouble in pairs(troubles) do
         if not trouble.announced and trouble.suppressed > 0 and now >= trouble.next_line then
             trouble.suppressed = trouble.suppressed - 1
             announce(cause, trouble, now)
         end
-        local quiet = not LASTING[cause] and decisions > trouble.decisions and now - trouble.latest >= QUIET
+        local quiet = not native.causes[cause].lasting and decisions > trouble.decisions and now - trouble.latest >= QUIET
         if quiet or not trouble.ongoing then
             _M.recovered(cause)
         end

@@ -44,22 +44,29 @@ local function get(key)
     return tonumber((dict:get(key))) or 0
 end
 
+---The keys of the counters that a decision adds one to. They are short, because the dict takes a
+---CRC of the key on every request.
 ---@param scope ratelimitly.Scope
----@param outcome ratelimitly.Outcome
-function _M.count(scope, outcome)
-    local name = outcome.name
-    if name == "-" then
-        return
-    elseif not scope.series[name] then
-        -- Short, because the dict takes a CRC of the key on every request.
-        scope.series[name] = name .. "=" .. scope.utf8_name
+---@param decision ratelimitly.core.Decision
+---@return string[]
+local function keys_of(scope, decision)
+    local keys = {}
+    if decision.counted then
+        table.insert(keys, decision.outcome .. "=" .. scope.utf8_name)
     end
-    add(scope.series[name], 1)
+    for _, cause in ipairs(decision.failures) do
+        table.insert(keys, FAILURES[cause])
+    end
+    return keys
 end
 
----@param cause string
-function _M.count_failure(cause)
-    add(FAILURES[cause], 1)
+---@param scope ratelimitly.Scope
+---@param decision ratelimitly.core.Decision
+function _M.count(scope, decision)
+    decision.counters = decision.counters or keys_of(scope, decision)
+    for i = 1, #decision.counters do
+        add(decision.counters[i], 1)
+    end
 end
 
 ---@param health ratelimitly.core.Health with what the core has counted since it was last asked

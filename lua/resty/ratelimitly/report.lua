@@ -1,8 +1,8 @@
 -- Latency reports: which tracker a request reports to, and what it measures.
 
-local driver = require("resty.ratelimitly.driver")
 local ledgers = require("resty.ratelimitly.ledger")
 local log = require("resty.ratelimitly.log")
+local pump = require("resty.ratelimitly.pump")
 local variables = require("resty.ratelimitly.variables")
 
 local ngx = ngx
@@ -47,40 +47,32 @@ local function upstream_time(skipped)
 end
 
 ---How many upstreams the request used before it came to this scope, if its report cares.
----@param setup ratelimitly.Setup
+---@param config ratelimitly.Config
 ---@param scope ratelimitly.Scope
 ---@return integer
-function _M.upstreams_before(setup, scope)
-    local used = scope.report and setup.trackers[scope.report].upstream and var.upstream_header_time
+function _M.upstreams_before(config, scope)
+    local used = scope.report and config.trackers[scope.report].upstream and var.upstream_header_time
     return used and 1 + select(2, used:gsub(":", "")) or 0
 end
 
----Makes the scope's report the request's, unless an earlier scope had one.
----@param ledger ratelimitly.Ledger
----@param setup ratelimitly.Setup
----@param scope ratelimitly.Scope
-function _M.claim(ledger, setup, scope)
-    if scope.report and not ledger.report then
-        ledger.report, ledger.upstream = tostring(scope.report), tostring(_M.upstreams_before(setup, scope))
-    end
-end
-
----@param setup ratelimitly.Setup
-function _M.send(setup)
-    local text = var.ratelimitly_ledger
-    ---@type integer?, integer
-    local index, skipped = setup.clean_reports[text], 0
-    if not index and text and text:find("report=", 1, true) then
-        local ledger = ledgers.parse(text)
-        index, skipped = not ledger.held and tonumber(ledger.report) or nil, tonumber(ledger.upstream) or 0
-    end
-    -- A client that left says nothing about the backend. Subrequests share the main request's variables.
-    if not index or ngx.is_subrequest or var.request_completion ~= "OK" then
+---@param config ratelimitly.Config
+function _M.send(config)
+    -- Subrequests share the main request's variables.
+    if ngx.is_subrequest or not var.ratelimitly_ledger then
         return
     end
-    var.ratelimitly_ledger = ledgers.EMPTY
+    local ledger = ledgers.read()
+    if not ledger then
+        return
+    end
+    local index, skipped = config.handle:due_report(ledger)
+    -- A client that left says nothing about the backend.
+    if not index or var.request_completion ~= "OK" then
+        return
+    end
+    ledgers.write(nil)
 
-    local tracker = setup.trackers[index]
+    local tracker = config.trackers[index]
     local seconds
     if tracker.upstream then
         seconds = upstream_time(skipped)
@@ -88,12 +80,13 @@ function _M.send(setup)
         ngx.update_time()
         seconds = ngx.now() - ngx.req.start_time()
     end
-    if seconds and setup:start() then
-        local problem = setup.gate:report(index, variables.read(setup.variables, tracker.slots), seconds * 1000)
+    if seconds and config:start() then
+        variables.read(config, tracker.slots)
+        local problem = config.handle:report(index, seconds * 1000)
         if problem then
             log.problem("report", problem)
         else
-            driver.flush()
+            pump.flush()
         end
     end
 end

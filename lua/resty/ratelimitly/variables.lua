@@ -16,9 +16,6 @@ local OPTIONAL = {
     "^query_string$",
 }
 
----Shared by all requests, so valid only until the caller yields.
----@type table<integer, string>
-local values = {}
 ---@type table<string|integer, true>
 local seen_missing = {}
 
@@ -38,10 +35,11 @@ local function warn_once(name)
     ngx.log(ngx.WARN, "ratelimitly: the variable $", name, " has no value; is it misspelt? (logged once)")
 end
 
----@param names (string|integer)[] every variable of the configuration, by slot
----@param slots integer[] those to read
----@return table<integer, string>
-function _M.read(names, slots)
+---Leaves the values where the core looks for them. They are valid until the caller yields.
+---@param config ratelimitly.Config
+---@param slots integer[] the variables to read
+function _M.read(config, slots)
+    local names, values = config.variables, config.values
     for i = 1, #slots do
         local slot = slots[i]
         local value = var[names[slot]]
@@ -50,7 +48,6 @@ function _M.read(names, slots)
         end
         values[slot] = value or ""
     end
-    return values
 end
 
 return _M

@@ -10,10 +10,8 @@ pub struct Call {
     pub outcome: Result<Verdict, Cause>,
     /// With a verdict: the answer to each block of the request, in the same order.
     pub response: Response,
-    /// The host's own notes, which come back untouched.
-    pub ticket: u64,
-    pub items: Vec<usize>,
-    pub detailed: bool,
+    /// The host's own note, which comes back untouched.
+    pub errand: usize,
 }
 
 impl Default for Call {
@@ -22,9 +20,7 @@ impl Default for Call {
             request: Request::default(),
             outcome: Err(Cause::NotRunning),
             response: Response::default(),
-            ticket: 0,
-            items: Vec::new(),
-            detailed: false,
+            errand: 0,
         }
     }
 }

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use ratelimitly_decision::Fail;
 use ratelimitly_proto::Tracker;
 
 use crate::advice;
 use crate::connection::ConnectionDraft;
 use crate::definitions::{Definitions, Registry, settle_buffer};
-use crate::model::{Config, Fail};
+use crate::model::Config;
 use crate::problem::Problem;
 use crate::scopes::{self, MAX_SCOPES, ScopeDraft};
 use crate::value::Field;

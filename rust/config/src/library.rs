@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use ratelimitly_common::Connection;
-use ratelimitly_proto::{Guard, Request, Resource, Tracker};
+use ratelimitly_decision::{Ask, Item, Name, Plan};
+use ratelimitly_proto::{Guard, Resource, Tracker};
 
 use crate::connection::ConnectionDraft;
 use crate::definitions::{TRACKER_SETTINGS, read_tracker_settings, settle_buffer};
@@ -29,34 +30,23 @@ pub fn read_connection(
     draft.finish(warnings).ok_or_else(|| table.problem("needs a key"))
 }
 
-/// Reads `{ resources, guards, label }`.
-pub fn read_request(
-    connection: &Connection,
-    table: &Value,
-    request: &mut Request,
-) -> Result<(), Problem> {
+/// Replaces the contents of `plan` with `{ resources, guards, label }`.
+pub fn read_plan(connection: &Connection, table: &Value, plan: &mut Plan) -> Result<(), Problem> {
     let table = Field::table(table);
     table.only(&["resources", "guards", "label"])?;
-    request.clear();
+    plan.clear();
     if let Some(resources) = table.get("resources") {
-        for resource in resources.items()? {
-            resource.only(&["bucket", "rate", "tokens"])?;
-            request.blocks.resources.push(Resource::new(
-                sized(&resource.require("bucket")?, 1..=MAX_NAME)?,
-                resource.require("rate")?.parse(grammar::rate)?,
-                resource.optional("tokens", |tokens| tokens.number(1..=u16::MAX))?.unwrap_or(1),
-            ));
+        for (index, resource) in resources.items()?.enumerate() {
+            plan.items.push(Item::open(Name::Zone(index), tokens(&resource)?));
         }
     }
     if let Some(guards) = table.get("guards") {
-        for guard in guards.items()? {
-            guard.only(&[&TRACKER_SETTINGS[..], &["threshold"]].concat())?;
-            let threshold_ms = guard.require("threshold")?.duration()?;
-            request.blocks.guards.push(Guard::new(tracker(connection, &guard)?, threshold_ms));
+        for (index, guard) in guards.items()?.enumerate() {
+            plan.items.push(Item::open(Name::Guard(index), latency(connection, &guard)?));
         }
     }
     if let Some(label) = table.get("label") {
-        request.label.extend_from_slice(sized(&label, 0..=MAX_LABEL)?);
+        plan.label.extend_from_slice(sized(&label, 0..=MAX_LABEL)?);
     }
     Ok(())
 }
@@ -66,6 +56,22 @@ pub fn read_tracker(connection: &Connection, table: &Value) -> Result<Tracker, P
     let table = Field::table(table);
     table.only(&TRACKER_SETTINGS)?;
     tracker(connection, &table)
+}
+
+fn tokens(field: &Field) -> Result<Ask, Problem> {
+    field.only(&["bucket", "rate", "tokens"])?;
+    let resource = Resource::new(
+        sized(&field.require("bucket")?, 1..=MAX_NAME)?,
+        field.require("rate")?.parse(grammar::rate)?,
+        field.optional("tokens", |tokens| tokens.number(1..=u16::MAX))?.unwrap_or(1),
+    );
+    Ok(Ask::Tokens { resource, local_rate: resource.rate })
+}
+
+fn latency(connection: &Connection, field: &Field) -> Result<Ask, Problem> {
+    field.only(&[&TRACKER_SETTINGS[..], &["threshold"]].concat())?;
+    let threshold_ms = field.require("threshold")?.duration()?;
+    Ok(Ask::Latency(Guard::new(tracker(connection, field)?, threshold_ms)))
 }
 
 fn tracker(connection: &Connection, field: &Field) -> Result<Tracker, Problem> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bstr::BString;
 use indexmap::IndexSet;
 use ratelimitly_common::Connection;
+use ratelimitly_decision::{Fail, Headers, Name, Refusal};
 use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
 
 use crate::problem::Problem;
@@ -28,15 +29,6 @@ pub struct Config {
     pub warnings: Vec<Problem>,
 }
 
-/// What to do with a request that got no decision.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Fail {
-    #[default]
-    Open,
-    Close,
-    Local,
-}
-
 /// What to do when a value renders unusable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Invalid {
@@ -44,14 +36,6 @@ pub enum Invalid {
     Fail,
     Deny,
     Skip,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Headers {
-    #[default]
-    Off,
-    Ietf,
-    Legacy,
 }
 
 /// What a tracker's samples measure.
@@ -100,8 +84,6 @@ pub struct GuardDef {
 }
 
 /// A scope, with all that it inherits filled in.
-///
-/// Its *items* are its zones and then its guards, numbered from 0 in that order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Scope {
     pub name: BString,
@@ -135,6 +117,21 @@ impl Scope {
     pub fn items(&self) -> usize {
         self.zones.len() + self.guards.len()
     }
+
+    pub fn names(&self) -> impl Iterator<Item = Name> {
+        let zones = self.zones.iter().copied().map(Name::Zone);
+        zones.chain(self.guards.iter().copied().map(Name::Guard))
+    }
+}
+
+impl Status {
+    pub fn of(self, refusal: Refusal) -> u16 {
+        match refusal {
+            Refusal::Limited => self.limited,
+            Refusal::Shed => self.shed,
+            Refusal::Unavailable => self.unavailable,
+        }
+    }
 }
 
 impl Default for Status {
@@ -143,19 +140,9 @@ impl Default for Status {
     }
 }
 
-impl Fail {
-    pub const NAMES: [(&str, Self); 3] =
-        [("open", Self::Open), ("close", Self::Close), ("local", Self::Local)];
-}
-
 impl Invalid {
     pub const NAMES: [(&str, Self); 3] =
         [("fail", Self::Fail), ("deny", Self::Deny), ("skip", Self::Skip)];
-}
-
-impl Headers {
-    pub const NAMES: [(&str, Self); 3] =
-        [("off", Self::Off), ("ietf", Self::Ietf), ("legacy", Self::Legacy)];
 }
 
 impl Source {

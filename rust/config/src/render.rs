@@ -1,8 +1,9 @@
-//! Turns a scope and one request's variables into the request that goes on the wire.
+//! Turns a scope and one request's variables into a plan.
 
 use std::fmt;
 
-use ratelimitly_proto::{Guard, Rate, Request, Resource, Tracker};
+use ratelimitly_decision::{Ask, Item, Name, Plan};
+use ratelimitly_proto::{Guard, Resource, Tracker};
 
 use crate::grammar::{self, Grammar};
 use crate::model::{Config, GuardDef, Invalid, MAX_LABEL, MAX_NAME, Scope, TrackerDef, Zone};
@@ -19,8 +20,6 @@ pub struct Renderer<'a, V> {
 /// A value that rendered to something which must not reach the wire.
 #[derive(Debug)]
 pub struct Unusable<'a> {
-    /// The request must be refused, whatever the fail policy says.
-    pub deny: bool,
     /// What rendered wrongly, up to the owner's name: "the rate of zone".
     part: &'static str,
     owner: &'a [u8],
@@ -42,52 +41,25 @@ enum Fault {
 }
 
 impl<'a, V: Variables> Renderer<'a, V> {
-    /// Fills `request` with the scope's `wanted` items, and `items` with the number of each item
-    /// that went in, resources first. An item that is skipped is in neither.
-    pub fn request(
-        &mut self,
-        scope: &'a Scope,
-        wanted: impl Fn(usize) -> bool,
-        request: &mut Request,
-        items: &mut Vec<usize>,
-    ) -> Result<(), Unusable<'a>> {
-        request.clear();
-        items.clear();
-        let mut worst: Option<Unusable> = None;
-        // Rendering goes on after a failure, because a later one may be a `deny`.
-        let mut note = |unusable: Unusable<'a>, invalid| {
-            if invalid != Invalid::Skip && worst.as_ref().is_none_or(|worst| !worst.deny) {
-                worst = Some(Unusable { deny: invalid == Invalid::Deny, ..unusable });
-            }
-        };
-
-        for item in (0..scope.items()).filter(|&item| wanted(item)) {
-            let blocks = &mut request.blocks;
-            let zone = scope.zones.get(item).map(|&zone| &self.config.zones[zone]);
-            let invalid = zone.and_then(|zone| zone.invalid).unwrap_or(scope.invalid);
-            let rendered = match zone {
-                Some(zone) => {
-                    self.resource(zone, invalid).map(|block| blocks.resources.push(block))
-                }
-                None => {
-                    let guard = &self.config.guards[scope.guards[item - scope.zones.len()]];
-                    self.guard(guard).map(|block| blocks.guards.push(block))
-                }
-            };
-            match rendered {
-                Ok(()) => items.push(item),
-                Err(unusable) => note(unusable, invalid),
-            }
+    /// Replaces the contents of `plan` with an item for each of the scope's zones, then its guards.
+    pub fn plan(&mut self, scope: &'a Scope, plan: &mut Plan) {
+        plan.clear();
+        for &index in scope.zones.iter() {
+            let zone = &self.config.zones[index];
+            let invalid = zone.invalid.unwrap_or(scope.invalid);
+            plan.items.push(item(Name::Zone(index), self.tokens(zone, invalid), invalid));
         }
-        if !items.is_empty() {
-            scope.label.render(&mut self.variables, &mut request.label);
-            if request.label.len() > MAX_LABEL {
-                let fault = Fault::Size { size: request.label.len(), limit: MAX_LABEL };
-                note(fault.of("the label of scope", &scope.name), scope.invalid);
-                request.label.clear();
-            }
+        for &index in scope.guards.iter() {
+            let rendered = self.guard(&self.config.guards[index]).map(Ask::Latency);
+            plan.items.push(item(Name::Guard(index), rendered, scope.invalid));
         }
-        worst.map_or(Ok(()), Err)
+        scope.label.render(&mut self.variables, &mut plan.label);
+        if plan.label.len() > MAX_LABEL {
+            let fault = Fault::Size { size: plan.label.len(), limit: MAX_LABEL };
+            let unusable = fault.of("the label of scope", &scope.name);
+            plan.items.push(item(Name::Label, Err(unusable), scope.invalid));
+            plan.label.clear();
+        }
     }
 
     pub fn tracker(&mut self, tracker: &'a TrackerDef) -> Result<Tracker, Unusable<'a>> {
@@ -99,9 +71,12 @@ impl<'a, V: Variables> Renderer<'a, V> {
         Ok(Tracker::new(self.scratch, tracker.settings))
     }
 
-    /// The zone's `local_rate`, if it has one and that renders to a rate.
-    pub fn local_rate(&mut self, zone: &Zone) -> Option<Rate> {
-        self.value(zone.local_rate.as_ref()?, grammar::rate).ok()
+    fn tokens(&mut self, zone: &'a Zone, invalid: Invalid) -> Result<Ask, Unusable<'a>> {
+        let resource = self.resource(zone, invalid)?;
+        // A local rate that does not render gives way to the rate.
+        let local_rate =
+            zone.local_rate.as_ref().and_then(|rate| self.value(rate, grammar::rate).ok());
+        Ok(Ask::Tokens { resource, local_rate: local_rate.unwrap_or(resource.rate) })
     }
 
     fn resource(&mut self, zone: &'a Zone, invalid: Invalid) -> Result<Resource, Unusable<'a>> {
@@ -144,9 +119,17 @@ impl<'a, V: Variables> Renderer<'a, V> {
     }
 }
 
+fn item(name: Name, rendered: Result<Ask, Unusable>, invalid: Invalid) -> Item {
+    match rendered {
+        Ok(ask) => Item::open(name, ask),
+        Err(_) if invalid == Invalid::Skip => Item::skipped(name),
+        Err(unusable) => Item::unusable(name, invalid == Invalid::Deny, unusable.to_string()),
+    }
+}
+
 impl Fault {
     fn of<'a>(self, part: &'static str, owner: &'a [u8]) -> Unusable<'a> {
-        Unusable { deny: false, part, owner, fault: self }
+        Unusable { part, owner, fault: self }
     }
 }
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use indexmap::IndexSet;
+use ratelimitly_decision::Headers;
 
 use crate::definitions::{Definitions, Registry};
-use crate::model::{Headers, Invalid, MAX_LABEL, Scope, Status};
+use crate::model::{Invalid, MAX_LABEL, Scope, Status};
 use crate::problem::Problem;
 use crate::syntax::MAX_DEPTH;
 use crate::template::Template;

@@ -5,8 +5,28 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use mlua::serde::de::{Deserializer, Options};
-use ratelimitly_config::{Problem, Value};
+use ratelimitly_config::{Config, Problem, Value, Variables};
 use serde_path_to_error::Segment;
+
+/// The table in which Lua puts one request's nginx variables, each at its slot plus one.
+#[derive(Clone, Copy)]
+pub struct Values<'a>(pub &'a mlua::Table);
+
+impl Variables for Values<'_> {
+    fn append(&mut self, slot: usize, out: &mut Vec<u8>) {
+        if let Ok(value) = self.0.raw_get::<mlua::LuaString>(slot + 1) {
+            out.extend_from_slice(&value.as_bytes());
+        }
+    }
+}
+
+/// `source` is a table or a path. Relative paths start at `prefix`.
+pub fn config(source: mlua::Value, prefix: &Path) -> Result<Config, Problem> {
+    match source {
+        mlua::Value::String(file) => Config::from_file(&prefix.join(path(&file.as_bytes()))),
+        table => Config::from_table(&value(table)?, prefix),
+    }
+}
 
 pub fn value(table: mlua::Value) -> Result<Value, Problem> {
     // Left to itself, mlua would drop the named fields of a table that also has a list part.

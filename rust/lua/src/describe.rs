@@ -1,35 +1,64 @@
 //! What the Lua layer needs to know, as plain tables. Indexes count from 1.
 
-use mlua::{Lua, Result, Table, Value};
-use ratelimitly_client::Health;
-use ratelimitly_common::{Connection, Servers};
-use ratelimitly_config::{Config, Fail, Headers, Problem, Scope, Source, Variable};
+use std::time::Duration;
 
-macro_rules! table {
-    ($lua:expr, { $($key:ident: $value:expr),* $(,)? }) => {{
-        let table = $lua.create_table()?;
-        $(table.raw_set(stringify!($key), $value)?;)*
-        Ok(table)
-    }};
+use mlua::{IntoLua, Lua, Result, Table};
+use ratelimitly_client::{Health, Notice};
+use ratelimitly_common::{Cause, Connection, Level, Servers};
+use ratelimitly_config::{Config, Problem, Scope, Source, Variable};
+use ratelimitly_decision::Charge;
+
+pub fn list<T, V: IntoLua>(
+    lua: &Lua,
+    items: impl IntoIterator<Item = T>,
+    describe: impl Fn(T) -> Result<V>,
+) -> Result<Table> {
+    let list = lua.create_table()?;
+    for item in items {
+        list.raw_push(describe(item)?)?;
+    }
+    Ok(list)
+}
+
+/// The value, or `nil` and the problem.
+pub fn result<T>(
+    lua: &Lua,
+    result: std::result::Result<T, Problem>,
+) -> Result<std::result::Result<T, Table>> {
+    Ok(match result {
+        Ok(value) => Ok(value),
+        Err(problem) => Err(table!(lua, { text: problem.to_string(), misuse: problem.misuse })?),
+    })
+}
+
+pub fn causes(lua: &Lua) -> Result<Table> {
+    let causes = lua.create_table()?;
+    for cause in Cause::all() {
+        let fault = cause.level() == Level::Error;
+        causes
+            .raw_set(cause.name(), table!(lua, { fault: fault, lasting: cause.is_lasting() })?)?;
+    }
+    Ok(causes)
 }
 
 pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
-    let variables = config.variables.iter().map(|variable| match variable {
+    let variables = list(lua, &config.variables, |variable| match variable {
         Variable::Named(name) => lua.pack(&name[..]),
         Variable::Capture(number) => lua.pack(*number),
-    });
-    let trackers = config.trackers.iter().map(|tracker| {
-        table!(lua, { upstream: tracker.source == Source::Upstream, slots: from_one(tracker.service.slots()) })
-    });
-    let zone_names = config.zones.iter().map(|zone| zone.name.clone());
+    })?;
+    let trackers = list(lua, &config.trackers, |tracker| {
+        table!(lua, {
+            upstream: tracker.source == Source::Upstream,
+            slots: from_one(tracker.service.slots()),
+        })
+    })?;
+    let settings = config.connection.as_ref();
     table!(lua, {
-        fail: name(&Fail::NAMES, config.fail),
-        connection: config.connection.as_ref().map(|settings| connection(lua, settings, &[])).transpose()?,
+        connection: settings.map(|settings| connection(lua, settings, &[])).transpose()?,
         warnings: texts(&config.warnings),
-        variables: variables.collect::<Result<Vec<Value>>>()?,
-        zone_names: zone_names.collect::<Vec<_>>(),
-        trackers: trackers.collect::<Result<Vec<_>>>()?,
-        scope_list: config.scopes.iter().map(|each| scope(lua, config, each)).collect::<Result<Vec<_>>>()?,
+        variables: variables,
+        trackers: trackers,
+        scope_list: list(lua, &config.scopes, |each| scope(lua, config, each))?,
     })
 }
 
@@ -38,7 +67,9 @@ pub fn connection(lua: &Lua, connection: &Connection, warnings: &[Problem]) -> R
         Servers::Discovered { name, .. } => Some(&name[..]),
         Servers::Fixed(_) => None,
     };
-    table!(lua, { horizon: connection.policy.horizon().as_secs_f64(), dns_name: dns_name, warnings: texts(warnings) })
+    // Twice, because a worker that was blocked may only now send, or its thread only now read.
+    let patience = 2 * connection.policy.horizon() + Duration::from_millis(100);
+    table!(lua, { patience: patience.as_secs_f64(), dns_name: dns_name, warnings: texts(warnings) })
 }
 
 pub fn health(lua: &Lua, health: &Health) -> Result<Table> {
@@ -58,22 +89,33 @@ pub fn health(lua: &Lua, health: &Health) -> Result<Table> {
     })
 }
 
+pub fn notice(lua: &Lua, notice: Notice) -> Result<Table> {
+    match notice {
+        Notice::Problem { cause, text } => {
+            table!(lua, { kind: "problem", cause: cause.name(), text: text })
+        }
+        Notice::Recovered { cause } => table!(lua, { kind: "recovered", cause: cause.name() }),
+        Notice::Debug(text) => table!(lua, { kind: "debug", text: text }),
+    }
+}
+
+pub fn charge(lua: &Lua, charge: &Charge) -> Result<Table> {
+    let key = [&charge.bucket.0[..], &charge.rate.window_ms.to_le_bytes()].concat();
+    table!(lua, {
+        key: lua.create_string(key)?,
+        tokens: charge.tokens,
+        limit: charge.rate.limit,
+        window_ms: charge.rate.window_ms,
+    })
+}
+
 fn scope(lua: &Lua, config: &Config, scope: &Scope) -> Result<Table> {
-    let status = scope.status;
     table!(lua, {
         name: scope.name.clone(),
         utf8_name: scope.name.to_string(),
-        zones: from_one(scope.zones.iter().copied()),
-        guards: from_one(scope.guards.iter().copied()),
+        asks: scope.items() > 0,
         slots: from_one(config.slots(scope)),
         report: scope.report.map(|tracker| tracker + 1),
-        headers: (scope.headers != Headers::Off).then(|| name(&Headers::NAMES, scope.headers)),
-        dry_run: scope.dry_run,
-        status: lua.create_table_from([
-            ("limited", status.limited),
-            ("shed", status.shed),
-            ("unavailable", status.unavailable),
-        ])?,
     })
 }
 
@@ -83,8 +125,4 @@ fn from_one(indexes: impl IntoIterator<Item = usize>) -> Vec<usize> {
 
 fn texts(problems: &[Problem]) -> Vec<String> {
     problems.iter().map(Problem::to_string).collect()
-}
-
-fn name<T: PartialEq>(names: &[(&'static str, T)], value: T) -> Option<&'static str> {
-    names.iter().find(|(_, named)| *named == value).map(|(name, _)| *name)
 }

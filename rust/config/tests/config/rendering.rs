@@ -1,6 +1,7 @@
-//! From a scope and a request's variables to what goes on the wire.
+//! From a scope and a request's variables to a plan.
 
 use ratelimitly_config::{Config, Renderer, Variable, Variables};
+use ratelimitly_decision::{Ask, Part, Plan, State};
 use ratelimitly_proto::{Guard, Rate, Request, Resource, Tracker};
 
 use crate::support::*;
@@ -19,13 +20,28 @@ impl Variables for Named<'_> {
     }
 }
 
-/// The first scope's request and items; or whether to deny, and why.
-fn render(config: &Config, values: Values) -> Result<(Request, Vec<usize>), (bool, String)> {
-    let (mut request, mut items) = (Request::default(), Vec::new());
+fn plan(config: &Config, values: Values) -> Plan {
+    let mut plan = Plan::default();
     let mut renderer =
         Renderer { config, variables: Named(config, values), scratch: &mut b"stale".to_vec() };
-    let rendered = renderer.request(&config.scopes[0], |_| true, &mut request, &mut items);
-    rendered.map(|()| (request, items)).map_err(|unusable| (unusable.deny, unusable.to_string()))
+    renderer.plan(&config.scopes[0], &mut plan);
+    plan
+}
+
+/// The first scope's request and the numbers of its items; or whether to deny, and why.
+fn render(config: &Config, values: Values) -> Result<(Request, Vec<usize>), (bool, String)> {
+    let plan = plan(config, values);
+    let unusable = plan.items.iter().filter_map(|item| match (item.state, &item.ask) {
+        (State::Unusable { deny }, Ask::Nothing { why }) => Some((deny, why.clone())),
+        _ => None,
+    });
+    if let Some(worst) = unusable.max() {
+        return Err(worst);
+    }
+    let mut request = Request::default();
+    plan.fill(Part::Enforced, &mut request);
+    let open = (0..plan.items.len()).filter(|&item| plan.items[item].state == State::Open);
+    Ok((request, open.collect()))
 }
 
 fn assert_bucket(template: &str, values: Values, expected: &str) {
@@ -177,16 +193,15 @@ fn a_denial_outranks_a_failure_before_or_after_it() {
 }
 
 #[test]
-fn renders_only_the_wanted_items_and_the_local_rate_apart() {
-    let config = dynamic("", "");
-    let (mut request, mut items) = (Request::default(), vec![9]);
-    let variables = Named(&config, &[("local", "7r/s")]);
-    let mut renderer = Renderer { config: &config, variables, scratch: &mut Vec::new() };
-    renderer.request(&config.scopes[0], |item| item % 2 == 1, &mut request, &mut items).unwrap();
-    assert_eq!(
-        (items, request.blocks.resources),
-        (vec![1, 3], vec![config.zones[0].fixed.unwrap()])
-    );
-    assert_eq!(renderer.local_rate(&config.zones[2]), Some(Rate { limit: 7, window_ms: 1000 }));
-    assert_eq!(renderer.local_rate(&config.zones[0]), None);
+fn a_local_rate_that_is_absent_or_unusable_gives_way_to_the_rate() {
+    let local_limits = |local| {
+        let plan = plan(&dynamic("", ""), &values(&[("local", local)]));
+        let limits = plan.items.iter().filter_map(|item| match item.ask {
+            Ask::Tokens { local_rate, .. } => Some(local_rate.limit),
+            _ => None,
+        });
+        limits.collect::<Vec<_>>()
+    };
+    assert_eq!(local_limits("7r/s"), [7, 1]);
+    assert_eq!(local_limits("soon"), [5, 1]);
 }

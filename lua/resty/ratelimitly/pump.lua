@@ -1,0 +1,132 @@
+-- Moves work between nginx's event loop and the core, from inside the worker's one long timer.
+--
+-- It has two light threads. The flusher is woken by the first request of an event-loop turn and
+-- runs at the end of that turn, so requests leave in a batch and a lone one is not delayed. The
+-- listener waits at the doorbell, which the core's thread rings with answers and as a heartbeat.
+
+local log = require("resty.ratelimitly.log")
+local native = require("resty.ratelimitly.native")
+local semaphore = require("ngx.semaphore")
+local waiters = require("resty.ratelimitly.waiters")
+
+local ngx = ngx
+local finished = native.finished
+
+-- Seconds of silence at the doorbell that mean it is broken. The heartbeat comes four times a second.
+local DEAF = 10
+
+---Present while the pump runs.
+---@type ngx.semaphore?
+local flush_signal
+local flush_due = false
+---@type fun()?
+local extra_chores
+
+local _M = {}
+
+---Sends what is queued and wakes the requests that have their answers.
+---@return boolean chores whether `chores` is due
+function _M.turn()
+    local count, chores = native.turn()
+    for i = 1, count do
+        waiters.wake(finished[i])
+    end
+    return chores
+end
+
+---@return boolean alive whether the core's thread is
+function _M.chores()
+    local notices, alive = native.chores()
+    for _, notice in ipairs(notices) do
+        log.notice(notice)
+    end
+    log.review()
+    if extra_chores then
+        extra_chores()
+    end
+    return alive
+end
+
+---@param chores fun() called on every heartbeat
+function _M.on_chores(chores)
+    extra_chores = chores
+end
+
+---Sees that what was just queued in the core is sent by the end of this event-loop turn.
+function _M.flush()
+    if not flush_signal then
+        _M.turn()
+    elseif not flush_due then
+        flush_due = true
+        flush_signal:post(1)
+    end
+end
+
+---@param signal ngx.semaphore
+local function flush_forever(signal)
+    while true do
+        signal:wait(3600)
+        flush_due = false
+        _M.turn()
+    end
+end
+
+---@param doorbell udpsock
+---@param on_heartbeat fun()
+---@return string? fault
+local function listen(doorbell, on_heartbeat)
+    while not ngx.worker.exiting() do
+        if _M.turn() then
+            if not _M.chores() then
+                return "the core's thread has stopped"
+            end
+            on_heartbeat()
+        end
+        local rung, err = doorbell:receive(1)
+        if err == "timeout" then
+            -- A process that was stopped for long wakes to a timeout. A new doorbell cures that too.
+            return nil
+        elseif not rung then
+            return "the doorbell failed: " .. err
+        end
+    end
+end
+
+---@return udpsock?, string?
+function _M.open_doorbell()
+    local bell, why = native.doorbell()
+    if not bell then
+        return nil, why
+    end
+    local doorbell = ngx.socket.udp()
+    doorbell:settimeout(DEAF * 1000)
+    -- A cosocket cannot tell its own port, so it speaks first.
+    local ok, err = doorbell:setpeername("127.0.0.1", bell.port)
+    if ok then
+        ok, err = doorbell:send(bell.password)
+    end
+    if not ok then
+        return nil, err
+    end
+    return doorbell
+end
+
+---Pumps until the worker exits, the doorbell goes quiet or something breaks. Call it in a timer.
+---@param doorbell udpsock
+---@param on_heartbeat fun()
+---@return any fault absent unless something broke
+function _M.run(doorbell, on_heartbeat)
+    flush_signal = assert(semaphore.new())
+    flush_due = false
+    local flusher = ngx.thread.spawn(flush_forever, flush_signal)
+    local listener = ngx.thread.spawn(listen, doorbell, on_heartbeat)
+    local _, fault = ngx.thread.wait(listener, flusher)
+    flush_signal = nil
+    ngx.thread.kill(flusher)
+    ngx.thread.kill(listener)
+    doorbell:close()
+    _M.turn()
+    return fault
+end
+
+return _M

@@ -1,0 +1,69 @@
+//! The fail policy, for what got no answer.
+
+use ratelimitly_common::Cause;
+use ratelimitly_proto::{Id, Rate};
+
+use crate::item::{Ask, By, Name, State};
+use crate::plan::Plan;
+
+/// What to do with a request that got no decision.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fail {
+    #[default]
+    Open,
+    Close,
+    Local,
+}
+
+/// Tokens to take from the host's own count of a bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Charge {
+    pub bucket: Id,
+    pub rate: Rate,
+    pub tokens: u16,
+    /// The host sets it if the count has too few.
+    pub exhausted: bool,
+    zone: Name,
+}
+
+impl Fail {
+    pub const NAMES: [(&str, Self); 3] =
+        [("open", Self::Open), ("close", Self::Close), ("local", Self::Local)];
+
+    /// Whether a request that is left unanswered for `cause` is refused.
+    pub(crate) fn refuses(self, _cause: Cause) -> bool {
+        self != Self::Open
+    }
+}
+
+/// Under `fail local`, decides the unanswered zones with `take`, which makes every charge or none.
+/// Guards pass. Trial zones stay unanswered.
+pub fn fall_back<E>(
+    plan: &mut Plan,
+    fail: Fail,
+    take: impl FnOnce(&mut [Charge]) -> Result<(), E>,
+) -> Result<(), E> {
+    let Some(cause) = plan.failure().filter(|_| fail == Fail::Local) else { return Ok(()) };
+    let mut items: Vec<_> = plan.items.iter_mut().collect();
+    items.retain(|item| !item.trial && !item.recalled && item.state == State::Unanswered(cause));
+
+    let mut charges = Vec::new();
+    for item in items.iter().filter(|item| !item.charged_locally) {
+        if let Ask::Tokens { resource, local_rate: rate, .. } = item.ask {
+            let (bucket, tokens, zone) = (resource.id, resource.tokens, item.name);
+            charges.push(Charge { bucket, rate, tokens, exhausted: false, zone });
+        }
+    }
+    take(&mut charges)?;
+
+    let by = By::Local(cause);
+    charges.retain(|charge| charge.exhausted);
+    for item in items {
+        item.state = match charges.iter().find(|charge| charge.zone == item.name) {
+            Some(exhausted) => State::denied_for_a_window(by, exhausted.rate),
+            None if charges.is_empty() => State::Granted(by),
+            None => State::Skipped,
+        };
+    }
+    Ok(())
+}

@@ -1,0 +1,151 @@
+//! One zone or guard of one request.
+
+use ratelimitly_common::Cause;
+use ratelimitly_proto::{Guard, Rate, Resource, Usage};
+use serde::{Deserialize, Serialize};
+
+use crate::fallback::Fail;
+use crate::outcome::Outcome;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Item {
+    pub name: Name,
+    pub ask: Ask,
+    pub state: State,
+    /// Present if a server spoke of it, whatever the state.
+    pub figures: Option<Figures>,
+    /// A zone with `dry_run=on`. It is asked for alone, and has no part in the outcome.
+    pub trial: bool,
+    /// The state comes from an earlier scope of the same request.
+    pub recalled: bool,
+    /// An earlier scope took its tokens under `fail local`.
+    pub charged_locally: bool,
+}
+
+/// An index into the configuration's zones or guards, or into a library request's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Name {
+    Zone(usize),
+    Guard(usize),
+    /// The scope's label, which is an item only when it is unusable.
+    Label,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ask {
+    Tokens {
+        resource: Resource,
+        local_rate: Rate,
+    },
+    Latency(Guard),
+    /// It did not render. `why` is for the log, and is empty for an item that is skipped.
+    Nothing {
+        why: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    /// Not decided yet. No item is open in a decision.
+    Open,
+    Granted(By),
+    /// `wait_s` is a zone's window, and 0 for a guard.
+    Denied {
+        by: By,
+        wait_s: u32,
+    },
+    /// Neither charged nor at fault: `invalid skip` dropped it, or another item stopped the request.
+    Skipped,
+    /// With `deny`, the request is refused whatever the fail policy says.
+    Unusable {
+        deny: bool,
+    },
+    Unanswered(Cause),
+}
+
+/// Who decided an item.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum By {
+    Server,
+    /// `fail local`, because of this failure.
+    Local(Cause),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Figures {
+    Bucket(Usage),
+    Tracker(Guard),
+}
+
+impl Item {
+    pub fn open(name: Name, ask: Ask) -> Self {
+        Self {
+            name,
+            ask,
+            state: State::Open,
+            figures: None,
+            trial: false,
+            recalled: false,
+            charged_locally: false,
+        }
+    }
+
+    pub fn skipped(name: Name) -> Self {
+        Self { state: State::Skipped, ..Self::open(name, Ask::Nothing { why: String::new() }) }
+    }
+
+    pub fn unusable(name: Name, deny: bool, why: String) -> Self {
+        Self { state: State::Unusable { deny }, ..Self::open(name, Ask::Nothing { why }) }
+    }
+
+    /// What a request would come to if this were its only item.
+    pub fn outcome(&self, fail: Fail) -> Outcome {
+        match self.state {
+            State::Open | State::Skipped => Outcome::None,
+            State::Granted(By::Local(_)) => Outcome::LocalAllowed,
+            State::Granted(_) => Outcome::Allowed,
+            State::Denied { by: By::Local(_), .. } => Outcome::LocalLimited,
+            State::Denied { .. } if matches!(self.name, Name::Guard(_)) => Outcome::Shed,
+            State::Denied { .. } => Outcome::Limited,
+            State::Unusable { deny: false } if fail == Fail::Open => Outcome::Invalid,
+            State::Unusable { .. } => Outcome::InvalidRefused,
+            State::Unanswered(cause) if fail.refuses(cause) => Outcome::UnavailableRefused,
+            State::Unanswered(_) => Outcome::Unavailable,
+        }
+    }
+
+    /// The tokens that a zone's bucket has left, if a server has said.
+    pub fn remaining(&self) -> Option<u32> {
+        match (&self.ask, self.figures?) {
+            (Ask::Tokens { resource, .. }, Figures::Bucket(usage)) => {
+                Some(resource.rate.limit.saturating_sub(usage.used))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl State {
+    /// No reply says when a bucket refills, but a whole window is always enough.
+    pub fn denied_for_a_window(by: By, rate: Rate) -> Self {
+        Self::Denied { by, wait_s: rate.window_ms.div_ceil(1000) }
+    }
+
+    /// Why no server decided, if one was asked and did not.
+    pub fn failure(self) -> Option<Cause> {
+        match self {
+            Self::Unanswered(cause)
+            | Self::Granted(By::Local(cause))
+            | Self::Denied { by: By::Local(cause), .. } => Some(cause),
+            _ => None,
+        }
+    }
+
+    /// The seconds after which a denied item may pass, and 0 for any other.
+    pub(crate) fn wait_s(self) -> u32 {
+        match self {
+            Self::Denied { wait_s, .. } => wait_s,
+            _ => 0,
+        }
+    }
+}

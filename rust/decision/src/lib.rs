@@ -1,0 +1,27 @@
+//! One way from a request to its decision. Nothing here has a socket, a clock or an HTTP effect.
+//!
+//! A host takes a request through these steps:
+//!
+//! 1. It renders a [`Plan`], with one [`Item`] for each zone and guard.
+//! 2. [`Ledger::recall`] fills in what the request has settled in earlier scopes.
+//! 3. Each of the plan's [`Part`]s goes on the wire, and [`Plan::answer`] takes what came back.
+//! 4. [`fall_back`] applies `fail local` to what got no answer.
+//! 5. [`Ledger::conclude`] records the plan and gives the [`Decision`].
+//!
+//! The client library has no ledger and no fail policy, so it reads the plan after step 3.
+
+mod decision;
+mod fallback;
+mod item;
+mod ledger;
+mod outcome;
+mod plan;
+mod quota;
+
+pub use decision::{Decision, Denial, Visit};
+pub use fallback::{Charge, Fail, fall_back};
+pub use item::{Ask, By, Figures, Item, Name, State};
+pub use ledger::{Ledger, Report, Ticket};
+pub use outcome::{Outcome, Refusal};
+pub use plan::{Part, Plan};
+pub use quota::{Header, Headers};

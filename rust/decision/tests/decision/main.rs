@@ -1,0 +1,6 @@
+//! Requests on their way through scopes, with answers written by hand.
+
+mod fallback;
+mod ledger;
+mod quota;
+mod support;

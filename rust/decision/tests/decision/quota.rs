@@ -1,0 +1,35 @@
+use ratelimitly_decision::*;
+
+use crate::support::{Request, *};
+
+fn headers(request: &Request) -> Vec<String> {
+    let headers = request.ledger.headers(|zone| ["a", "b\"", "c"][zone]);
+    headers.into_iter().filter_map(|header| header.value).collect()
+}
+
+#[test]
+fn ietf_headers_list_the_zones_of_every_scope_once() {
+    let mut request = Request::default();
+    let ietf = |visit| Visit { headers: Headers::Ietf, ..visit };
+    request.meet(ietf(check(0)), items(&[C, C, G]), GRANT);
+    assert!(request.meet(ietf(access(1)), items(&[C, B]), GRANT).headers_changed);
+    assert_eq!(headers(&request), [r#""c";q=3;w=30, "b\"";q=2;w=20"#, r#""c";r=2, "b\"";r=1"#]);
+}
+
+#[test]
+fn legacy_headers_show_a_zone_that_denied_before_one_with_as_little_left() {
+    for (denied, shown) in [(&[][..], ["1", "0", "10"]), (&[B], ["2", "0", "20"])] {
+        let mut request = Request::default();
+        let visit = Visit { headers: Headers::Legacy, ..access(0) };
+        request.meet(visit, items(&[A, B, C]), Servers::Deny(denied));
+        assert_eq!(headers(&request), shown);
+    }
+}
+
+#[test]
+fn a_scope_without_headers_and_a_trial_zone_show_nothing() {
+    let mut request = Request::default();
+    assert!(!request.meet(check(0), items(&[A]), GRANT).headers_changed);
+    request.meet(Visit { headers: Headers::Ietf, ..access(1) }, vec![trial(B)], GRANT);
+    assert_eq!(headers(&request), [""; 0]);
+}

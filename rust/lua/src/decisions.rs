@@ -1,0 +1,97 @@
+//! Decisions as Lua tables. Each distinct one is made once, so that a request leaves no garbage.
+
+use indexmap::IndexSet;
+use mlua::{Lua, Result, Table};
+use percent_encoding::{CONTROLS, percent_encode};
+use ratelimitly_common::Cause;
+use ratelimitly_config::{Config, Headers};
+use ratelimitly_decision::{Decision, Ledger};
+
+use crate::desk::Case;
+
+/// With this many kept, all are forgotten. A client can make new ones with unusable values.
+const MAX_KEPT: usize = 4096;
+
+pub struct Decisions {
+    /// The table of each kept decision, at its index plus one.
+    pub tables: Table,
+    /// Where the quota headers are left, by name. `false` takes one back.
+    pub quota: Table,
+    kept: IndexSet<Decision, foldhash::fast::RandomState>,
+    latest: Decision,
+    /// In printable ASCII, which is all that a header's string may hold.
+    zone_names: Vec<String>,
+}
+
+impl Decisions {
+    pub fn new(lua: &Lua, config: &Config) -> Result<Self> {
+        Ok(Self {
+            tables: lua.create_table()?,
+            quota: lua.create_table()?,
+            kept: IndexSet::default(),
+            latest: Decision::default(),
+            zone_names: config.zones.iter().map(|zone| printable(&zone.name)).collect(),
+        })
+    }
+
+    /// Concludes a case that has no open item. Returns the index of its table.
+    pub fn make(
+        &mut self,
+        lua: &Lua,
+        config: &Config,
+        ledger: &mut Ledger,
+        case: &Case,
+    ) -> Result<usize> {
+        ledger.conclude(&case.plan, &case.visit, &mut self.latest);
+        if self.latest.headers_changed {
+            for header in ledger.headers(|zone| &self.zone_names[zone]) {
+                match header.value {
+                    Some(value) => self.quota.raw_set(header.name, value)?,
+                    None => self.quota.raw_set(header.name, false)?,
+                }
+            }
+        }
+
+        if let Some(index) = self.kept.get_index_of(&self.latest) {
+            return Ok(index + 1);
+        }
+        if self.kept.len() == MAX_KEPT {
+            self.kept.clear();
+        }
+        self.tables.raw_seti(self.kept.len() + 1, describe(lua, config, &self.latest)?)?;
+        self.kept.insert(self.latest.clone());
+        Ok(self.kept.len())
+    }
+}
+
+fn describe(lua: &Lua, config: &Config, decision: &Decision) -> Result<Table> {
+    let scope = &config.scopes[decision.scope];
+    let failures = decision.failure.iter().chain(&decision.trial_failure);
+    table!(lua, {
+        outcome: decision.outcome.name(),
+        shown: decision.shown.name(),
+        status: decision.refusal.map(|refusal| scope.status.of(refusal)),
+        retry_after: decision.retry_after_s.map(|seconds| seconds.to_string()),
+        tells_wait: scope.headers != Headers::Off,
+        counted: decision.counted,
+        failures: failures.map(|cause| cause.name()).collect::<Vec<_>>(),
+        lines: crate::describe::list(lua, lines(decision), |(cause, text)| {
+            table!(lua, { cause: cause.name(), text: text })
+        })?,
+        answered: decision.answered,
+        headers_changed: decision.headers_changed,
+    })
+}
+
+/// What the error log is to say.
+fn lines(decision: &Decision) -> Vec<(Cause, String)> {
+    let denied = decision.denials.first().and_then(|denial| denial.outcome.logged_as());
+    let causes = [denied, decision.failure, decision.trial_failure].into_iter().flatten();
+    let mut lines: Vec<_> = causes.map(|cause| (cause, cause.text().into())).collect();
+    lines.extend(decision.unusable.clone().map(|why| (Cause::Invalid, why)));
+    lines
+}
+
+fn printable(name: &[u8]) -> String {
+    percent_encode(name, CONTROLS).to_string()
+}
