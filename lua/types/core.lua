@@ -66,9 +66,10 @@ local core = {}
 ---@field exhausted boolean? set by Lua
 
 ---@class ratelimitly.core.Notice
----@field kind "problem"|"recovered"|"debug"
----@field cause string absent for debugging
----@field text string absent for a recovery
+---@field kind "problem"|"recovered"|"debug"|"closed"
+---@field client string
+---@field cause string with a problem or a recovery
+---@field text string with a problem, or for debugging
 
 ---@class ratelimitly.core.Problem
 ---@field text string

@@ -132,34 +132,32 @@ describe("the client", function()
         assert.same({ worker, sockets }, { inspect.worker(nginx), #inspect.udp_sockets(nginx) })
     end)
 
-    it("lets 16,384 requests wait, and applies the fail policy at once to the next", function()
+    it("lets 65,536 requests wait, and refuses the next even under fail open", function()
         local server = world.server()
-        local nginx = faults.nginx(world.reach(server, "single_round unit=2s"))
+        local nginx = faults.nginx(world.reach(server, "single_round unit=2s"), { fail = "open" })
         nginx:allow_log("ratelimitly: overload")
         assert.equal("200 allowed", nginx:result("/many"))
-        inspect.freeze(server.process.pid)
         -- Nothing is collected before this yields, so the count is exact however slow the machine.
         local fill = [[
             local client = assert(require("resty.ratelimitly.client").new { %s })
             local request, results = { resources = { { bucket = "b", rate = "1r/s" } } }, {}
             local function check()
                 local _, err = client:check(request)
-                results[err] = (results[err] or 0) + 1
+                results[err or "decided"] = (results[err or "decided"] or 0) + 1
             end
             local threads = {}
-            for i = 1, 16384 + 10 do
+            for i = 1, 65536 + 10 do
                 threads[i] = ngx.thread.spawn(check)
             end
             local at_once, allowed, outcome = results.overload, rl.check("many")
             for _, thread in ipairs(threads) do
                 ngx.thread.wait(thread)
             end
-            return ('[%%d, %%s, "%%s", %%d]'):format(at_once, allowed, outcome, results.timeout)
+            return ('[%%d, %%s, "%%s", %%d]'):format(at_once, allowed, outcome, results.timeout or 0)
         ]]
-        assert.same({ 10, false, "unavailable", 16384 }, inspect.run(nginx, fill:format(world.reach_fields(server))))
+        assert.same({ 10, false, "unavailable", 0 }, inspect.run(nginx, fill:format(world.reach_fields(server))))
         assert.equal(1, nginx:metric('ratelimitly_failures_total{cause="overload"}'))
         inspect.await_pending(nginx, 0)
-        server.process:signal("CONT")
-        nginx:allow_log("ratelimitly: timeout"):await_result("/many", "200 allowed")
+        assert.equal("200 allowed", nginx:result("/many"))
     end)
 end)

@@ -29,19 +29,20 @@ end
 local Server = {}
 Server.__index = Server
 
--- `ratelimitly serve`. Options: key, ip, port, id, protocol (2 unless told).
+-- `ratelimitly serve`. Options: key, ip, port, id, protocol (2 unless told), and `env` to put before it.
 function _M.server(dir, options)
     local self = setmetatable(endpoint(options), Server)
     self.dir, self.key, self.protocol = dir, options.key, options.protocol or 2
+    self.env = options.env or ""
     self:start()
     return self
 end
 
 function Server:start()
     local key_file = system.write(self.dir .. "/api.key", self.key)
-    local command = "ratelimitly serve --listen %s --protocol %d --server-id %d --key-file %s"
-    self.process =
-        start(command:format(system.quote(self.address), self.protocol, self.id, key_file), self.dir, "listening")
+    local command = "env %s ratelimitly serve --listen %s --protocol %d --server-id %d --key-file %s"
+    command = command:format(self.env, system.quote(self.address), self.protocol, self.id, key_file)
+    self.process = start(command, self.dir, "listening")
 end
 
 function Server:stop()

@@ -78,6 +78,9 @@ function Client:check(request)
     end
     local decision, err = native.decision(waiter.inquiry)
     waiters.release(waiter)
+    if decision and waits then
+        log.decided()
+    end
     return decision, err
 end
 

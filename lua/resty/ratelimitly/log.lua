@@ -4,18 +4,21 @@ local native = require("resty.ratelimitly.native")
 
 local ngx = ngx
 
--- Seconds between two lines about one cause.
+-- Seconds between two lines about one trouble.
 local INTERVAL = 10
 -- Seconds without a cause, with real decisions meanwhile, after which it has recovered.
 local QUIET = 1
 
+---A cause, of one client or of the whole worker.
 ---@class ratelimitly.Trouble
----@field next_line number when the cause may be logged again
+---@field cause string
+---@field client string?
+---@field next_line number when it may be logged again
 ---@field latest number when it last happened
 ---@field decisions integer the count of decisions at that time
 ---@field suppressed integer
 ---@field text string what happened last
----@field ongoing boolean
+---@field ending string? how it ended; absent while it goes on
 ---@field announced boolean a line says that it is going on
 
 ---@type table<string, ratelimitly.Trouble>
@@ -25,67 +28,86 @@ local decisions = 0
 local _M = {}
 
 ---@param cause string
----@return integer
-local function level_of(cause)
-    return native.causes[cause].fault and ngx.ERR or ngx.WARN
+---@param client string?
+---@return string
+local function key_of(cause, client)
+    return client and cause .. " " .. client or cause
 end
 
----@param cause string
+---@param trouble ratelimitly.Trouble
+---@param text string
+local function write(trouble, text)
+    local level = native.causes[trouble.cause].fault and ngx.ERR or ngx.WARN
+    local client = trouble.client and ", for " .. trouble.client or ""
+    ngx.log(level, "ratelimitly: ", trouble.cause, ": ", text, client)
+    trouble.suppressed = 0
+end
+
 ---@param trouble ratelimitly.Trouble
 ---@param now number
-local function announce(cause, trouble, now)
+local function announce(trouble, now)
     local count = trouble.suppressed > 0 and (" (%d more suppressed)"):format(trouble.suppressed) or ""
-    ngx.log(level_of(cause), "ratelimitly: ", cause, ": ", trouble.text, count)
-    trouble.next_line, trouble.suppressed, trouble.announced = now + INTERVAL, 0, true
+    write(trouble, trouble.text .. count)
+    trouble.next_line = now + INTERVAL
+    trouble.announced = true
+end
+
+---@param trouble ratelimitly.Trouble
+---@param ending string
+local function conclude(trouble, ending)
+    trouble.ending = ending
+    if trouble.announced then
+        write(trouble, ("%s (%d more suppressed)"):format(ending, trouble.suppressed))
+        trouble.announced = false
+    end
 end
 
 ---@param cause string
 ---@param text string must hold no unescaped bytes of a request
-function _M.problem(cause, text)
+---@param client string? which client has it, unless it is the whole worker's
+function _M.problem(cause, text, client)
     local now = native.clock()
-    local trouble = troubles[cause]
+    local key = key_of(cause, client)
+    local trouble = troubles[key]
     if not trouble then
-        trouble = {
-            next_line = now,
-            latest = now,
-            decisions = 0,
-            suppressed = 0,
-            text = text,
-            ongoing = true,
-            announced = false,
-        }
-        troubles[cause] = trouble
+        ---@diagnostic disable-next-line: missing-fields
+        trouble = { cause = cause, client = client, next_line = now, suppressed = 0, announced = false }
+        troubles[key] = trouble
     end
-    trouble.latest, trouble.decisions, trouble.text, trouble.ongoing = now, decisions, text, true
+    trouble.latest = now
+    trouble.decisions = decisions
+    trouble.text = text
+    trouble.ending = nil
     if now < trouble.next_line then
         trouble.suppressed = trouble.suppressed + 1
     else
-        announce(cause, trouble, now)
+        announce(trouble, now)
     end
 end
 
 ---@param cause string
-function _M.recovered(cause)
-    local trouble = troubles[cause]
-    if not trouble then
-        return
-    end
-    trouble.ongoing = false
-    if trouble.announced then
-        local line = ("ratelimitly: %s: recovered (%d more suppressed)"):format(cause, trouble.suppressed)
-        ngx.log(level_of(cause), line)
-        trouble.suppressed, trouble.announced = 0, false
+---@param client string?
+function _M.recovered(cause, client)
+    local trouble = troubles[key_of(cause, client)]
+    if trouble then
+        conclude(trouble, "recovered")
     end
 end
 
 ---@param notice ratelimitly.core.Notice
 function _M.notice(notice)
     if notice.kind == "problem" then
-        _M.problem(notice.cause, notice.text)
+        _M.problem(notice.cause, notice.text, notice.client)
     elseif notice.kind == "recovered" then
-        _M.recovered(notice.cause)
-    else
+        _M.recovered(notice.cause, notice.client)
+    elseif notice.kind == "debug" then
         ngx.log(ngx.INFO, "ratelimitly: debug: ", notice.text)
+    else
+        for _, trouble in pairs(troubles) do
+            if trouble.client == notice.client and not trouble.ending then
+                conclude(trouble, "ended, because its client was closed")
+            end
+        end
     end
 end
 
@@ -94,17 +116,27 @@ function _M.decided()
     decisions = decisions + 1
 end
 
+---@param trouble ratelimitly.Trouble
+---@param now number
+---@return boolean
+local function has_gone_quiet(trouble, now)
+    return not native.causes[trouble.cause].lasting and decisions > trouble.decisions and now - trouble.latest >= QUIET
+end
+
 ---Logs the recovery of every cause that has gone quiet, and each relapse that came too soon for a line.
 function _M.review()
     local now = native.clock()
-    for cause, trouble in pairs(troubles) do
-        if not trouble.announced and trouble.suppressed > 0 and now >= trouble.next_line then
-            trouble.suppressed = trouble.suppressed - 1
-            announce(cause, trouble, now)
+    for key, trouble in pairs(troubles) do
+        if not trouble.announced and now >= trouble.next_line then
+            if trouble.suppressed > 0 then
+                trouble.suppressed = trouble.suppressed - 1
+                announce(trouble, now)
+            else
+                troubles[key] = nil
+            end
         end
-        local quiet = not native.causes[cause].lasting and decisions > trouble.decisions and now - trouble.latest >= QUIET
-        if quiet or not trouble.ongoing then
-            _M.recovered(cause)
+        if trouble.ending or has_gone_quiet(trouble, now) then
+            conclude(trouble, trouble.ending or "recovered")
         end
     end
 end

@@ -14,6 +14,12 @@ pub struct Call {
     pub errand: usize,
 }
 
+impl Call {
+    pub(crate) fn is_guarded(&self) -> bool {
+        !self.request.blocks.guards.is_empty()
+    }
+}
+
 impl Default for Call {
     fn default() -> Self {
         Self {

@@ -1,12 +1,17 @@
 //! Finding servers through DNS SRV records.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use hickory_resolver::TokioResolver;
 use hickory_resolver::config::{ConnectionConfig, NameServerConfig, ResolveHosts, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::proto::rr::domain::usage::{
+    IN_ADDR_ARPA_127, INVALID, IP6_ARPA_1, LOCALHOST, ONION,
+};
 use hickory_resolver::proto::rr::{Name, RData, RecordType};
 use ratelimitly_proto::MAX_SERVERS;
 
@@ -18,8 +23,12 @@ const LONGEST_REFRESH_S: u32 = 300;
 const UNCACHED_REFRESH_S: u32 = 5;
 
 pub struct Discovery {
-    resolver: TokioResolver,
     name: Name,
+    name_servers: Vec<NameServer>,
+}
+
+struct NameServer {
+    resolver: TokioResolver,
 }
 
 #[derive(Debug)]
@@ -42,30 +51,63 @@ impl Discovery {
     pub fn new(name: &str, name_servers: &[SocketAddr]) -> Result<Self, String> {
         let name = Name::from_ascii(format!("_ratelimitly._udp.{}.", name.trim_end_matches('.')))
             .map_err(|_| format!("\"{}\" is not a DNS name", name.escape_debug()))?;
-        let config =
-            ResolverConfig::from_name_servers(name_servers.iter().map(name_server).collect());
-        let mut builder =
-            TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
+        let reserved = [&LOCALHOST, &INVALID, &ONION, &IN_ADDR_ARPA_127, &IP6_ARPA_1];
+        if let Some(zone) = reserved.iter().find(|zone| zone.zone_of(&name)) {
+            return Err(format!(
+                "no name server is asked for {name}, because names under {} are reserved; choose \
+                 another dns_srv, or give the address as server",
+                zone.name()
+            ));
+        }
+        let name_servers = name_servers.iter().map(NameServer::new).collect::<Result<_, _>>()?;
+        Ok(Self { name, name_servers })
+    }
+
+    /// Asks every name server at once, and takes the first whole answer. One that knows nothing
+    /// of the name must not silence one that does, however much quicker it is.
+    pub async fn look_up(&self, known: &ServerList) -> Result<Found, String> {
+        let ask = |server| NameServer::look_up(server, &self.name, known);
+        let mut answers: FuturesUnordered<_> = self.name_servers.iter().map(ask).collect();
+        let (mut partial, mut errors) = (None, BTreeSet::new());
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(found) if found.unresolved.is_empty() || known.is_empty() => return Ok(found),
+                Ok(found) => partial = Some(found),
+                Err(why) => drop(errors.insert(why)),
+            }
+        }
+        let why = Vec::from_iter(errors).join("; ");
+        partial.ok_or_else(|| format!("the look-up of {} failed: {why}", self.name))
+    }
+}
+
+impl NameServer {
+    fn new(address: &SocketAddr) -> Result<Self, String> {
+        let mut connections = vec![ConnectionConfig::udp(), ConnectionConfig::tcp()];
+        connections.iter_mut().for_each(|connection| connection.port = address.port());
+        let server = NameServerConfig::new(address.ip(), true, connections);
+        let mut builder = TokioResolver::builder_with_config(
+            ResolverConfig::from_name_servers(vec![server]),
+            TokioRuntimeProvider::default(),
+        );
         let options = builder.options_mut();
         // We set the pace ourselves; a cached failure would outlast the fault.
         options.cache_size = 0;
         options.attempts = 0;
         options.timeout = QUERY_TIMEOUT;
-        options.num_concurrent_reqs = name_servers.len();
         options.max_active_requests = 4 * MAX_SERVERS;
         options.use_hosts_file = ResolveHosts::Never;
-        Ok(Self { resolver: builder.build().map_err(|error| error.to_string())?, name })
+        Ok(Self { resolver: builder.build().map_err(|error| error.to_string())? })
     }
 
-    pub async fn look_up(&self, known: &ServerList) -> Result<Found, String> {
-        let failed = |why: &str| format!("the look-up of {} failed: {why}", self.name);
+    async fn look_up(&self, name: &Name, known: &ServerList) -> Result<Found, String> {
         let answer =
-            self.resolver.lookup(self.name.clone(), RecordType::SRV).await.map_err(|error| {
-                failed(&if error.is_no_records_found() {
+            self.resolver.lookup(name.clone(), RecordType::SRV).await.map_err(|error| {
+                if error.is_no_records_found() {
                     "there is no SRV record".into()
                 } else {
                     error.to_string()
-                })
+                }
             })?;
         let targets = answer.answers().iter().filter_map(|record| match &record.data {
             RData::SRV(srv) if srv.port != 0 => Some(Target {
@@ -87,7 +129,7 @@ impl Discovery {
             unresolved.extend((!fresh).then(|| target.name.to_ascii()));
         }
         if endpoints.is_empty() {
-            return Err(failed("no SRV target both starts with s-<server ID> and has an address"));
+            return Err("no SRV target both starts with s-<server ID> and has an address".into());
         }
         let ttl = targets.iter().map(|target| target.ttl).filter(|&ttl| ttl > 0).min();
         let refresh =
@@ -115,12 +157,6 @@ impl Discovery {
         });
         (v4.iter().chain(&v6).flatten().chain(kept).copied().collect(), fresh)
     }
-}
-
-fn name_server(address: &SocketAddr) -> NameServerConfig {
-    let mut connections = vec![ConnectionConfig::udp(), ConnectionConfig::tcp()];
-    connections.iter_mut().for_each(|connection| connection.port = address.port());
-    NameServerConfig::new(address.ip(), true, connections)
 }
 
 /// The ID in a first label of `s-<decimal>`.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use ratelimitly_common::Cause;
 use ratelimitly_proto::Sample;
@@ -10,13 +11,13 @@ use crate::call::Call;
 use crate::exchange::{Exchange, Now, Output, Supply};
 use crate::link::{Link, Shared};
 use crate::mailbox::Mailbox;
-use crate::notice::{MAX_NOTICES, Notice};
+use crate::notice::{LinkNotice, MAX_NOTICES, Notice};
 use crate::ports::Port;
 use crate::reactor::Reactor;
 use crate::task::Task;
 
-/// The most requests that may wait at once. Further ones fail without waiting.
-pub const MAX_PENDING: usize = 16_384;
+/// The most requests that may wait at once. Further ones end without waiting.
+pub const MAX_PENDING: usize = 65_536;
 /// Spare calls beyond this are freed, so that a burst leaves little behind.
 const MAX_SPARE: usize = 1024;
 
@@ -27,6 +28,7 @@ pub struct Hub {
     reactor: Option<Reactor>,
     queue: Vec<Queued>,
     output: Output<Port>,
+    notices: Vec<LinkNotice>,
     #[allow(clippy::vec_box, reason = "a call changes hands several times")]
     spare: Vec<Box<Call>>,
     pending: usize,
@@ -62,8 +64,8 @@ impl Hub {
     /// Queues a call for the next [`Self::flush`]. Unless this fails, the call comes back exactly
     /// once from [`Self::collect`], whether or not anyone still wants it.
     pub fn submit(&mut self, link: &Link, call: Box<Call>) -> Result<(), Cause> {
-        let room = if self.pending < MAX_PENDING { Ok(()) } else { Err(Cause::Overload) };
-        if let Err(failure) = link.0.connection.check(&call.request).and(room) {
+        if let Err(failure) = link.0.connection.check(&call.request).and_then(|()| self.room(link))
+        {
             self.recycle(call);
             return Err(failure);
         }
@@ -76,7 +78,7 @@ impl Hub {
     pub fn report(&mut self, link: &Link, sample: Sample) {
         self.enqueue(link, 0, Job::Report(sample));
         // A host that reports in a loop without yielding must not grow the queue for ever.
-        if self.queue.len() > 2 * MAX_PENDING {
+        if self.queue.len() > MAX_PENDING {
             self.flush();
         }
     }
@@ -128,13 +130,13 @@ impl Hub {
                 self.spare.push(call);
             }
         }
-        chores || !self.output.notices.is_empty()
+        chores || !self.notices.is_empty()
     }
 
     /// Chores come with every notice and four times a second.
-    pub fn take_notices(&mut self) -> Vec<Notice> {
+    pub fn take_notices(&mut self) -> Vec<LinkNotice> {
         let mut notices = self.mailbox.take_notices();
-        notices.append(&mut self.output.notices);
+        notices.append(&mut self.notices);
         notices
     }
 
@@ -148,6 +150,16 @@ impl Hub {
     /// Whether the thread is there to ring the doorbell.
     pub fn is_running(&self) -> bool {
         self.reactor.as_ref().is_some_and(Reactor::is_running)
+    }
+
+    fn room(&self, link: &Link) -> Result<(), Cause> {
+        if self.pending < MAX_PENDING {
+            Ok(())
+        } else if link.0.lock().exchange.is_silent(Instant::now()) {
+            Err(Cause::Timeout)
+        } else {
+            Err(Cause::Overload)
+        }
     }
 
     fn enqueue(&mut self, link: &Link, size: usize, job: Job) {
@@ -176,7 +188,6 @@ impl Hub {
         drop(state);
 
         link.transmit(&mut self.output);
-        self.output.notices.truncate(MAX_NOTICES);
         if start {
             let task = Task::new(link.clone(), self.mailbox.clone());
             match self.reactor() {
@@ -189,6 +200,9 @@ impl Hub {
         } else if wake {
             link.wake.notify_one();
         }
+        let notices = self.output.notices.drain(..);
+        self.notices.extend(notices.map(|notice| LinkNotice { link: link.name.clone(), notice }));
+        self.notices.truncate(MAX_NOTICES);
     }
 
     fn reactor(&mut self) -> io::Result<&Reactor> {

@@ -1,9 +1,10 @@
 //! The RateLimitly client for a process with an event loop of its own, such as an nginx worker.
 //!
-//! The host's thread owns a [`Hub`], and a [`Link`] for each key. It queues [`Call`]s, flushes them onto the wire and collects
-//! them when they are finished. One thread of ours receives, replays, times out and looks up DNS,
-//! and rings a doorbell when there is something to collect. Neither ever waits for the other
-//! beyond a short lock. [`Exchange`] holds all the logic and does no I/O.
+//! The host's thread owns a [`Hub`], and a [`Link`] for each key. It queues [`Call`]s, flushes them
+//! onto the wire and collects them when they are finished. One thread of ours receives, sends what
+//! had to wait, replays, times out and looks up DNS, and rings a doorbell when there is something
+//! to collect. Neither ever waits for the other beyond a short lock. [`Exchange`] holds all the
+//! logic and does no I/O.
 
 mod backoff;
 mod call;
@@ -21,10 +22,10 @@ mod task;
 
 pub use call::Call;
 pub use discovery::{Discovery, Found};
-pub use exchange::{Destination, Exchange, Now, Output, Supply};
+pub use exchange::{Destination, Exchange, Now, Output, Supply, longest_wait};
 pub use hub::{Hub, MAX_PENDING};
 pub use link::{Health, Link};
-pub use notice::Notice;
+pub use notice::{LinkNotice, Notice};
 pub use servers::{Server, ServerList};
 pub use stats::{DURATION_BOUNDS_US, Stats};
 

@@ -30,6 +30,8 @@ pub struct Health {
 
 pub(crate) struct Shared {
     pub connection: Arc<Connection>,
+    /// For the log.
+    pub name: Arc<str>,
     /// Wakes the link's task.
     pub wake: Notify,
     state: Mutex<State>,
@@ -61,7 +63,8 @@ impl Link {
             startable: Some(Instant::now()),
             restarts: Backoff::default(),
         };
-        Self(Arc::new(Shared { connection, wake: Notify::new(), state: Mutex::new(state) }))
+        let name = connection.name().into();
+        Self(Arc::new(Shared { connection, name, wake: Notify::new(), state: Mutex::new(state) }))
     }
 
     pub fn health(&self) -> Health {

@@ -11,7 +11,7 @@ use rand::RngExt;
 
 use crate::call::Call;
 use crate::exchange::Output;
-use crate::notice::{MAX_NOTICES, Notice};
+use crate::notice::{LinkNotice, MAX_NOTICES};
 use crate::{fresh_rng, lock};
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ pub(crate) struct Mailbox(Mutex<Contents>);
 struct Contents {
     #[allow(clippy::vec_box, reason = "a call changes hands several times")]
     finished: Vec<Box<Call>>,
-    notices: Vec<Notice>,
+    notices: Vec<LinkNotice>,
     /// A heartbeat or a notice awaits the host.
     chores: bool,
     /// The bell has rung since the host's last visit, so one ring serves many outcomes.
@@ -48,7 +48,7 @@ impl Mailbox {
     }
 
     /// Moves in the finished calls and notices of `output`, and rings if the host does not know yet.
-    pub fn deliver<P>(&self, output: &mut Output<P>) {
+    pub fn deliver<P>(&self, link: &Arc<str>, output: &mut Output<P>) {
         if output.finished.is_empty() && output.notices.is_empty() {
             return;
         }
@@ -56,7 +56,10 @@ impl Mailbox {
             contents.finished.append(&mut output.finished);
             contents.chores |= !output.notices.is_empty();
             let room = MAX_NOTICES - contents.notices.len();
-            contents.notices.extend(output.notices.drain(..).take(room));
+            let notices = output.notices.drain(..).take(room);
+            contents
+                .notices
+                .extend(notices.map(|notice| LinkNotice { link: link.clone(), notice }));
             !contents.rung
         });
     }
@@ -79,7 +82,7 @@ impl Mailbox {
         contents.chores
     }
 
-    pub fn take_notices(&self) -> Vec<Notice> {
+    pub fn take_notices(&self) -> Vec<LinkNotice> {
         let mut contents = lock(&self.0);
         contents.chores = false;
         std::mem::take(&mut contents.notices)

@@ -100,6 +100,7 @@ impl Task {
         let now = Now::read();
         let mut state = self.link.lock();
         state.exchange.handle_timeout(Now { instant: read_until, ..now }, output);
+        state.exchange.send_queued(now, output);
         if state.exchange.wants_new_port() || binding.ports.is_empty() {
             drop(state);
             self.rebind(binding, now, output);
@@ -108,6 +109,7 @@ impl Task {
         if state.closed && state.exchange.is_idle() {
             state.exchange.abandon(now, output);
             state.startable = Some(now.instant);
+            output.notices.push(Notice::Closed);
             return ControlFlow::Break(());
         }
         // An alarm that is no longer needed is left to go off. Under steady load it is then always
@@ -144,14 +146,16 @@ impl Task {
         if binding.retry.is_some() || binding.ports.is_full() {
             return;
         }
+        let had_none = binding.ports.is_empty();
         match binding.ports.open(&self.link.connection) {
             Ok(port) => {
                 let exchange = &mut self.link.lock().exchange;
                 exchange.debug(output, || format!("sending from {}", port.local_addr()));
                 exchange.set_port(Supply::Ready(port), now, output);
-                output.notices.extend(
-                    binding.backoff.reset().then_some(Notice::Recovered { cause: Cause::Bind }),
-                );
+                // An earlier task of this link may have been the one that failed.
+                if binding.backoff.reset() || had_none {
+                    output.notices.push(Notice::Recovered { cause: Cause::Bind });
+                }
             }
             Err(error) => {
                 // With an old port still open, requests go on using it.
@@ -200,9 +204,8 @@ impl Task {
             }
             let pause = match refresh {
                 Ok(refresh) => {
-                    output
-                        .notices
-                        .extend(backoff.reset().then_some(Notice::Recovered { cause: Cause::Dns }));
+                    backoff.reset();
+                    output.notices.push(Notice::Recovered { cause: Cause::Dns });
                     refresh
                 }
                 Err(error) => {
@@ -212,7 +215,7 @@ impl Task {
                 }
             };
             self.emit(&mut output);
-            // Parked requests may be in flight now, and the host has new servers to publish.
+            // Queued requests may be in flight now, and the host has new servers to publish.
             self.link.wake.notify_one();
             self.mailbox.beat();
             sleep(pause).await;
@@ -221,7 +224,7 @@ impl Task {
 
     fn emit(&self, output: &mut Output<Port>) {
         self.link.transmit(output);
-        self.mailbox.deliver(output);
+        self.mailbox.deliver(&self.link.name, output);
     }
 }
 
@@ -238,7 +241,7 @@ impl Drop for Task {
         }
         state.startable = Some(now.instant + state.restarts.next());
         drop(state);
-        self.mailbox.deliver(&mut output);
+        self.mailbox.deliver(&self.link.name, &mut output);
     }
 }
 

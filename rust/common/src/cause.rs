@@ -98,7 +98,9 @@ impl Cause {
             }
             Self::OverQuota => ("over_quota", "a window or buffer_size is over the key's quota"),
             Self::TooLarge => ("too_large", "a request is too large for a datagram"),
-            Self::Overload => ("overload", "too many requests are waiting for a decision"),
+            Self::Overload => {
+                ("overload", "a request was refused, because too many are waiting for a decision")
+            }
             Self::Breaker => ("breaker", "the breaker is open, so requests do not wait"),
             Self::NotRunning => ("not_running", "the client is not running"),
             Self::Dns => ("dns", "a look-up failed"),

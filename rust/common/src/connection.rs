@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use ratelimitly_proto::{ApiKey, Policy, Protocol, Request};
 
 use crate::cause::Cause;
+use crate::redact::redact;
 
 #[derive(Clone, Debug)]
 pub struct Connection {
@@ -24,6 +25,18 @@ pub enum Servers {
 }
 
 impl Connection {
+    /// Tells this connection from the others of a process, and holds no secret.
+    pub fn name(&self) -> String {
+        let servers = match &self.servers {
+            Servers::Fixed(address) => address.to_string(),
+            Servers::Discovered { name, resolvers } => {
+                format!("{} through {resolvers:?}", name.escape_debug())
+            }
+        };
+        let from = self.bind.map_or_else(String::new, |ip| format!(" from {ip}"));
+        redact(&format!("key {} at {servers}{from}", self.key.id))
+    }
+
     /// Why `request` can never be sent under this key, if it cannot.
     pub fn check(&self, request: &Request) -> Result<(), Cause> {
         let (quotas, blocks) = (&self.key.quotas, &request.blocks);

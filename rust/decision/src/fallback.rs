@@ -30,9 +30,10 @@ impl Fail {
     pub const NAMES: [(&str, Self); 3] =
         [("open", Self::Open), ("close", Self::Close), ("local", Self::Local)];
 
-    /// Whether a request that is left unanswered for `cause` is refused.
-    pub(crate) fn refuses(self, _cause: Cause) -> bool {
-        self != Self::Open
+    /// The policy for a request that is left unanswered for `cause`. A client can bring about an
+    /// overload, so that one never lets a request pass.
+    pub(crate) fn after(self, cause: Cause) -> Self {
+        if cause == Cause::Overload { Self::Close } else { self }
     }
 }
 
@@ -43,7 +44,9 @@ pub fn fall_back<E>(
     fail: Fail,
     take: impl FnOnce(&mut [Charge]) -> Result<(), E>,
 ) -> Result<(), E> {
-    let Some(cause) = plan.failure().filter(|_| fail == Fail::Local) else { return Ok(()) };
+    let Some(cause) = plan.failure().filter(|&cause| fail.after(cause) == Fail::Local) else {
+        return Ok(());
+    };
     let mut items: Vec<_> = plan.items.iter_mut().collect();
     items.retain(|item| !item.trial && !item.recalled && item.state == State::Unanswered(cause));
 

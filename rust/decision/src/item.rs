@@ -109,8 +109,8 @@ impl Item {
             State::Denied { .. } => Outcome::Limited,
             State::Unusable { deny: false } if fail == Fail::Open => Outcome::Invalid,
             State::Unusable { .. } => Outcome::InvalidRefused,
-            State::Unanswered(cause) if fail.refuses(cause) => Outcome::UnavailableRefused,
-            State::Unanswered(_) => Outcome::Unavailable,
+            State::Unanswered(cause) if fail.after(cause) == Fail::Open => Outcome::Unavailable,
+            State::Unanswered(_) => Outcome::UnavailableRefused,
         }
     }
 

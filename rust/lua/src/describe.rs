@@ -1,9 +1,7 @@
 //! What the Lua layer needs to know, as plain tables. Indexes count from 1.
 
-use std::time::Duration;
-
 use mlua::{IntoLua, Lua, Result, Table};
-use ratelimitly_client::{Health, Notice};
+use ratelimitly_client::{Health, LinkNotice, Notice, longest_wait};
 use ratelimitly_common::{Cause, Connection, Level, Servers};
 use ratelimitly_config::{Config, Problem, Scope, Source, Variable};
 use ratelimitly_decision::Charge;
@@ -67,8 +65,8 @@ pub fn connection(lua: &Lua, connection: &Connection, warnings: &[Problem]) -> R
         Servers::Discovered { name, .. } => Some(&name[..]),
         Servers::Fixed(_) => None,
     };
-    // Twice, because a worker that was blocked may only now send, or its thread only now read.
-    let patience = 2 * connection.policy.horizon() + Duration::from_millis(100);
+    // One horizon for a request that was sent at the last moment, and one for a thread that is late.
+    let patience = longest_wait(&connection.policy) + 2 * connection.policy.horizon();
     table!(lua, { patience: patience.as_secs_f64(), dns_name: dns_name, warnings: texts(warnings) })
 }
 
@@ -89,14 +87,14 @@ pub fn health(lua: &Lua, health: &Health) -> Result<Table> {
     })
 }
 
-pub fn notice(lua: &Lua, notice: Notice) -> Result<Table> {
-    match notice {
-        Notice::Problem { cause, text } => {
-            table!(lua, { kind: "problem", cause: cause.name(), text: text })
-        }
-        Notice::Recovered { cause } => table!(lua, { kind: "recovered", cause: cause.name() }),
-        Notice::Debug(text) => table!(lua, { kind: "debug", text: text }),
-    }
+pub fn notice(lua: &Lua, LinkNotice { link, notice }: LinkNotice) -> Result<Table> {
+    let (kind, cause, text) = match notice {
+        Notice::Problem { cause, text } => ("problem", Some(cause), Some(text)),
+        Notice::Recovered { cause } => ("recovered", Some(cause), None),
+        Notice::Debug(text) => ("debug", None, Some(text)),
+        Notice::Closed => ("closed", None, None),
+    };
+    table!(lua, { kind: kind, client: &*link, cause: cause.map(Cause::name), text: text })
 }
 
 pub fn charge(lua: &Lua, charge: &Charge) -> Result<Table> {

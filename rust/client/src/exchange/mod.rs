@@ -1,8 +1,15 @@
-//! All of one link's requests in flight. No sockets and no clock: `P` stands for a source port.
+//! All of one link's requests. No sockets and no clock: `P` stands for a source port.
+//!
+//! A request waits in the queue until it has a route and the pacer has room, and is then a flight.
 
 mod breaker;
+mod flight;
 mod output;
+mod pacer;
+mod queue;
+mod replays;
 mod sealer;
+mod silence;
 mod suspicion;
 
 use std::cmp::Reverse;
@@ -13,16 +20,22 @@ use std::time::{Instant, SystemTime};
 use foldhash::HashMap;
 use rand::rngs::StdRng;
 use ratelimitly_common::{Cause, Connection};
-use ratelimitly_proto::{Delivery, Reception, RequestId, Response, Sample, ServerSet, Step};
+use ratelimitly_proto::{RequestId, Response, Sample, ServerSet};
 
 use crate::call::Call;
 use crate::notice::Notice;
 use crate::servers::ServerList;
 use crate::stats::Stats;
 use breaker::Breaker;
+use flight::Flight;
 use output::Route;
 pub use output::{Destination, Output};
+use pacer::Pacer;
+use queue::Queued;
+pub use queue::longest_wait;
+use replays::Replays;
 use sealer::Sealer;
+use silence::Silence;
 use suspicion::Suspicion;
 
 const MAX_PARKED_REPORTS: usize = 256;
@@ -40,9 +53,15 @@ pub struct Exchange<P> {
     flights: HashMap<RequestId, Flight<P>>,
     /// Each flight's deadline. An entry outlives its flight until it comes to the top.
     deadlines: BinaryHeap<Reverse<(Instant, RequestId)>>,
-    /// What waits for a route, with the time it was submitted.
-    parked: VecDeque<(Instant, Box<Call>)>,
+    queue: VecDeque<Queued>,
+    /// Reports that wait for a route.
     parked_reports: Vec<Sample>,
+    pacer: Pacer,
+    replays: Replays,
+    crowded_until: Option<Instant>,
+    silence: Silence,
+    /// Under the wrong protocol, servers ignore requests with guards and answer the rest.
+    guarded_silence: Silence,
     breaker: Breaker,
     suspicion: Suspicion,
     reply: Response,
@@ -62,13 +81,6 @@ pub struct Now {
     pub instant: Instant,
     /// Only for the timestamp on the wire.
     pub unix_ms: u64,
-}
-
-struct Flight<P> {
-    call: Box<Call>,
-    submitted: Instant,
-    delivery: Delivery,
-    route: Arc<Route<P>>,
 }
 
 impl Now {
@@ -91,8 +103,13 @@ impl<P: Clone> Exchange<P> {
             steered: false,
             flights: HashMap::default(),
             deadlines: BinaryHeap::new(),
-            parked: VecDeque::new(),
+            queue: VecDeque::new(),
             parked_reports: Vec::new(),
+            pacer: Pacer::default(),
+            replays: Replays::default(),
+            crowded_until: None,
+            silence: Silence::default(),
+            guarded_silence: Silence::default(),
             breaker: Breaker::default(),
             suspicion: Suspicion::default(),
             reply: Response::default(),
@@ -101,7 +118,7 @@ impl<P: Clone> Exchange<P> {
 
     pub fn submit(&mut self, call: Box<Call>, now: Now, out: &mut Output<P>) {
         if self.breaker.admit(now.instant) {
-            self.dispatch(call, now.instant, now, out);
+            self.enqueue(call, now, out);
         } else {
             self.fail(call, Cause::Breaker, out);
         }
@@ -139,23 +156,7 @@ impl<P: Clone> Exchange<P> {
             pdu.read_response(self.connection.protocol, &mut self.reply).map(|()| header)
         });
         let Ok(header) = opened else { return self.stats.dropped_invalid += 1 };
-        let received = self.flights.get_mut(&header.request_id).and_then(|flight| {
-            let reception =
-                flight.delivery.handle_reply(flight.route.servers.rank(header.sender)?, arrived);
-            (reception != Reception::Late).then_some((flight, reception))
-        });
-        let Some((flight, reception)) = received else { return self.stats.dropped_unexpected += 1 };
-
-        self.breaker.handle_reply();
-        // A request that left from an older port has had its wish already.
-        self.steered |= !header.keep_port
-            && self.route.as_ref().is_some_and(|route| Arc::ptr_eq(route, &flight.route));
-        if reception != Reception::Ignore {
-            std::mem::swap(&mut flight.call.response, &mut self.reply);
-        }
-        if reception == Reception::Finish {
-            self.land(header.request_id, None, now, out);
-        }
+        self.handle_reply(&header, arrived, now, out);
     }
 
     /// Ends a request whose first transmission reached no address.
@@ -165,41 +166,15 @@ impl<P: Clone> Exchange<P> {
 
     /// Does whatever is due. Call it after the datagrams that have already arrived.
     pub fn handle_timeout(&mut self, now: Now, out: &mut Output<P>) {
-        while self.parked_deadline().is_some_and(|deadline| deadline <= now.instant)
-            && let Some((_, call)) = self.parked.pop_front()
-        {
-            self.fail(call, Cause::NoServer, out);
-        }
-        while let Some(&Reverse((deadline, id))) = self.deadlines.peek() {
-            let flight = self.flights.get_mut(&id);
-            if flight.is_some() && deadline > now.instant {
-                break;
-            }
-            self.deadlines.pop();
-            let Some(flight) = flight else { continue };
-            match flight.delivery.handle_timeout(&self.connection.policy, now.instant) {
-                Step::Finish => self.land(id, None, now, out),
-                Step::TimedOut => self.land(id, Some(Cause::Timeout), now, out),
-                step => {
-                    self.deadlines.push(Reverse((flight.delivery.deadline(), id)));
-                    if let Step::Replay(servers) = step {
-                        flight.send(id, servers, false, &mut self.sealer, now, out);
-                        self.stats.replays += 1;
-                        self.debug(out, || format!("replayed request {}", hex(id)));
-                    }
-                }
-            }
-        }
+        self.expire_flights(now, out);
+        self.expire_queue(now.instant, out);
     }
 
-    /// When [`Self::handle_timeout`] is next due. `None` means that no request is waiting.
+    /// When [`Self::handle_timeout`] and [`Self::send_queued`] are next due. `None` means that no
+    /// request is waiting.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.deadlines
-            .peek()
-            .map(|deadline| deadline.0.0)
-            .into_iter()
-            .chain(self.parked_deadline())
-            .min()
+        let of_flights = self.deadlines.peek().map(|&Reverse((deadline, _))| deadline);
+        of_flights.into_iter().chain(self.queue_deadline()).min()
     }
 
     /// Later requests go to these servers; those in flight keep theirs.
@@ -228,7 +203,7 @@ impl<P: Clone> Exchange<P> {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.flights.is_empty() && self.parked.is_empty() && self.parked_reports.is_empty()
+        self.flights.is_empty() && self.queue.is_empty() && self.parked_reports.is_empty()
     }
 
     pub fn has_route(&self) -> bool {
@@ -263,67 +238,10 @@ impl<P: Clone> Exchange<P> {
             }
             _ => None,
         };
-        for (submitted, call) in std::mem::take(&mut self.parked) {
-            self.dispatch(call, submitted, now, out);
-        }
+        self.send_queued(now, out);
         for sample in std::mem::take(&mut self.parked_reports) {
             self.report(sample, now, out);
         }
-    }
-
-    fn parked_deadline(&self) -> Option<Instant> {
-        self.parked.front().map(|(submitted, _)| *submitted + self.connection.policy.horizon())
-    }
-
-    fn dispatch(&mut self, call: Box<Call>, submitted: Instant, now: Now, out: &mut Output<P>) {
-        let horizon = submitted + self.connection.policy.horizon();
-        let route = match self.route() {
-            Err(failure) => return self.fail(call, failure, out),
-            Ok(_) if now.instant >= horizon => return self.fail(call, Cause::NoServer, out),
-            Ok(None) => return self.parked.push_back((submitted, call)),
-            Ok(Some(route)) => route,
-        };
-        let (id, servers) = (self.sealer.new_id(), route.servers.len());
-        let delivery = Delivery::new(&self.connection.policy, servers, now.instant, horizon);
-        let flight = Flight { call, submitted, delivery, route };
-        flight.send(id, ServerSet::first(servers), true, &mut self.sealer, now, out);
-        self.deadlines.push(Reverse((delivery.deadline(), id)));
-        self.flights.insert(id, flight);
-    }
-
-    /// Ends a flight, with `failure` or else with the reply that it holds.
-    fn land(&mut self, id: RequestId, failure: Option<Cause>, now: Now, out: &mut Output<P>) {
-        let Some(mut flight) = self.flights.remove(&id) else { return };
-        let call = &mut *flight.call;
-        call.outcome = match failure {
-            Some(failure) => Err(failure),
-            None => call.response.judge(&call.request.blocks).map_err(|_| Cause::Mismatch),
-        };
-        let call = &flight.call;
-        if call.outcome.is_ok()
-            && let Some(silent) = flight.delivery.completion(&self.connection.policy, now.instant)
-        {
-            flight.send(id, silent, false, &mut self.sealer, now, out);
-        }
-        if call.outcome == Err(Cause::Timeout) && self.connection.breaker {
-            self.breaker.handle_timeout(now.instant);
-        }
-        if self.suspicion.observe(call) {
-            out.notices.push(suspicion::notice(self.connection.protocol));
-        }
-        self.stats.observe(now.instant - flight.submitted);
-        self.debug(out, || {
-            let buckets: Vec<_> =
-                call.request.blocks.resources.iter().map(|resource| resource.id).collect();
-            let trackers: Vec<_> =
-                call.request.blocks.guards.iter().map(|guard| guard.tracker.id).collect();
-            format!(
-                "request {} for buckets {buckets:?} and trackers {trackers:?}: {:?}",
-                hex(id),
-                call.outcome
-            )
-        });
-        out.finished.push(flight.call);
     }
 
     fn fail(&self, mut call: Box<Call>, failure: Cause, out: &mut Output<P>) {
@@ -337,23 +255,4 @@ impl<P: Clone> Exchange<P> {
             out.notices.push(Notice::Debug(text()));
         }
     }
-}
-
-impl<P> Flight<P> {
-    fn send(
-        &self,
-        id: RequestId,
-        servers: ServerSet,
-        first: bool,
-        sealer: &mut Sealer,
-        now: Now,
-        out: &mut Output<P>,
-    ) {
-        let destination = Destination { route: self.route.clone(), servers, first };
-        out.outbox.push(destination, |out| sealer.request(id, &self.call.request, now, out));
-    }
-}
-
-fn hex(id: RequestId) -> String {
-    format!("{:032x}", u128::from_be_bytes(id.0))
 }

@@ -8,6 +8,13 @@ use crate::notice::Notice;
 
 #[derive(Default)]
 pub(super) struct Suspicion {
+    evidence: Evidence,
+    /// The log has been told, and no request with a guard has been answered since.
+    voiced: bool,
+}
+
+#[derive(Default)]
+struct Evidence {
     guard_failures: u32,
     /// How often a failed guard and a plain success have followed each other. An outage
     /// beginning or ending is one such turn, so it takes two.
@@ -16,15 +23,29 @@ pub(super) struct Suspicion {
 }
 
 impl Suspicion {
-    /// Returns `true` each time the evidence adds up, and then starts over.
-    pub fn observe(&mut self, call: &Call) -> bool {
+    /// Gives a problem each time the evidence adds up, and a recovery once a guard is answered.
+    pub fn observe(&mut self, call: &Call, protocol: Protocol) -> Option<Notice> {
+        if self.evidence.add(call) {
+            self.voiced = true;
+            return Some(problem(protocol));
+        }
+        if self.voiced && call.is_guarded() && call.outcome.is_ok() {
+            self.voiced = false;
+            return Some(Notice::Recovered { cause: Cause::Protocol });
+        }
+        None
+    }
+}
+
+impl Evidence {
+    /// Returns `true` when it is enough, and then starts over.
+    fn add(&mut self, call: &Call) -> bool {
         let failed = match call.outcome {
             Ok(_) => false,
             Err(Cause::Timeout | Cause::Mismatch) => true,
             Err(_) => return false,
         };
-        let guarded = !call.request.blocks.guards.is_empty();
-        if guarded != failed {
+        if call.is_guarded() != failed {
             *self = Self::default();
             return false;
         }
@@ -38,7 +59,7 @@ impl Suspicion {
     }
 }
 
-pub(super) fn notice(protocol: Protocol) -> Notice {
+fn problem(protocol: Protocol) -> Notice {
     let text = format!(
         "requests with guards get no usable reply while plain ones succeed; the likely cause is \
          protocol, which is {} here: check it with `ratelimitly doctor`",

@@ -1,6 +1,7 @@
 //! Delivery, on a simulated network. The default policy has rounds ending at 20 and 40 ms and a
 //! horizon of 60 ms.
 
+mod crowds;
 mod network;
 
 use network::{Answer, Network, after, servers};

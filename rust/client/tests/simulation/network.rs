@@ -35,8 +35,8 @@ pub struct Sent {
 /// How a request ended: when, and on a verdict by which server.
 pub type Ending = (u64, Result<(Verdict, u64), Cause>);
 
-/// Given a server's ID and how many datagrams it had received before, its replies.
-type Script = Box<dyn FnMut(u64, usize) -> Vec<Answer>>;
+/// Given a datagram and how many its server had received before, the replies.
+type Script = Box<dyn FnMut(Sent, usize) -> Vec<Answer>>;
 
 pub struct Network {
     pub exchange: Exchange<u16>,
@@ -50,6 +50,8 @@ pub struct Network {
     /// Replies on their way, by arrival time and then order of sending.
     in_transit: BTreeMap<(u64, usize), Vec<u8>>,
     replies: usize,
+    /// How many datagrams each server has had.
+    received: BTreeMap<u64, usize>,
 }
 
 pub fn after(after_ms: u64) -> Answer {
@@ -67,8 +69,17 @@ impl Network {
     pub fn new(
         policy: Policy,
         servers: Supply<ServerList>,
-        script: impl FnMut(u64, usize) -> Vec<Answer> + 'static,
+        mut script: impl FnMut(u64, usize) -> Vec<Answer> + 'static,
     ) -> Self {
+        Self::scripted(policy, servers, Box::new(move |sent, earlier| script(sent.server, earlier)))
+    }
+
+    /// One server, whose replies depend on the time in milliseconds.
+    pub fn timed(policy: Policy, mut script: impl FnMut(u64) -> Vec<Answer> + 'static) -> Self {
+        Self::scripted(policy, servers(&[1]), Box::new(move |sent, _| script(sent.at_ms)))
+    }
+
+    fn scripted(policy: Policy, servers: Supply<ServerList>, script: Script) -> Self {
         let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
         let connection = Connection {
             key: key.clone(),
@@ -84,12 +95,13 @@ impl Network {
             sent: Vec::new(),
             endings: Vec::new(),
             now_ms: 0,
-            script: Box::new(script),
+            script,
             output: Output::default(),
             envelope: Envelope::new(&key),
             start: Instant::now(),
             in_transit: BTreeMap::new(),
             replies: 0,
+            received: BTreeMap::new(),
         };
         network.with(|exchange, now, out| exchange.set_port(Supply::Ready(1), now, out));
         network
@@ -106,11 +118,25 @@ impl Network {
         self
     }
 
+    pub fn flood(&mut self, requests: usize) -> &mut Self {
+        for _ in 0..requests {
+            self.submit();
+        }
+        self
+    }
+
+    /// How many requests have ended with a verdict, for `None`, or with this failure.
+    pub fn ended(&self, failure: Option<Cause>) -> usize {
+        self.endings.iter().filter(|(_, outcome)| outcome.err() == failure).count()
+    }
+
     /// Jumps from event to event until `end_ms`.
     pub fn run_until(&mut self, end_ms: u64) -> &mut Self {
         loop {
-            let deadline =
-                self.exchange.next_deadline().map(|at| (at - self.start).as_millis() as u64);
+            let deadline = self
+                .exchange
+                .next_deadline()
+                .map(|at| (at - self.start).as_nanos().div_ceil(1_000_000) as u64);
             let arrival = self.in_transit.keys().next().map(|key| key.0);
             match deadline.into_iter().chain(arrival).min().filter(|&next| next <= end_ms) {
                 Some(next) => self.wake_at(next),
@@ -129,7 +155,10 @@ impl Network {
                 exchange.handle_datagram(&mut datagram, arrived, now, out)
             });
         }
-        self.with(|exchange, now, out| exchange.handle_timeout(now, out));
+        self.with(|exchange, now, out| {
+            exchange.handle_timeout(now, out);
+            exchange.send_queued(now, out);
+        });
         self
     }
 
@@ -168,10 +197,12 @@ impl Network {
         let (header, pdu) = self.envelope.open(&mut datagram).unwrap();
         let mut request = Request::default();
         pdu.read_request(Protocol::V2, &mut request).unwrap();
-        let earlier = self.sent.iter().filter(|sent| sent.server == server).count();
-        self.sent.push(Sent { at_ms: self.now_ms, server, port, header, nonce });
+        let received = self.received.entry(server).or_default();
+        let earlier = std::mem::replace(received, *received + 1);
+        let sent = Sent { at_ms: self.now_ms, server, port, header, nonce };
+        self.sent.push(sent);
 
-        for answer in (self.script)(server, earlier) {
+        for answer in (self.script)(sent, earlier) {
             let mut usage = request.blocks.resources[0].answer(server as u32, answer.deficit);
             usage.id.0[0] ^= u8::from(answer.wrong_bucket);
             let response = Response { usages: vec![usage], guards: Vec::new() };

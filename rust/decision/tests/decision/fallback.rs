@@ -46,3 +46,13 @@ fn an_exhausted_zone_refuses_and_the_others_are_not_charged() {
     assert_eq!((decision.culprit, decision.retry_after_s), (Some(B), Some(20)));
     assert_eq!(request.charged_locally, []);
 }
+
+#[test]
+fn an_overload_is_refused_under_every_policy() {
+    for (_, fail) in Fail::NAMES {
+        let (mut request, visit) = (Request::default(), Visit { fail, ..access(0) });
+        let decision = request.meet(visit, items(&[A]), Servers::Fail(Cause::Overload));
+        assert_eq!(decision.refusal, Some(Refusal::Unavailable));
+        assert_eq!(request.charged_locally, []);
+    }
+}

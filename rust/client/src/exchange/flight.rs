@@ -1,0 +1,253 @@
+//! A request from its first transmission to its end.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ratelimitly_common::Cause;
+use ratelimitly_proto::{Delivery, Header, Reception, RequestId, ServerSet, Step};
+
+use super::output::Route;
+use super::queue::Queued;
+use super::replays::Replay;
+use super::sealer::Sealer;
+use super::{Destination, Exchange, Now, Output};
+use crate::call::Call;
+
+pub(super) struct Flight<P> {
+    pub call: Box<Call>,
+    submitted: Instant,
+    /// When it was first sent, or sent again for a known loss, and the pacer's number for that.
+    sent: Instant,
+    number: u64,
+    /// The number of the first request that was sent after this one's latest transmission.
+    follower: u64,
+    /// A replay of it waits for evidence of loss.
+    withheld: bool,
+    /// A replay of it waits for room on the wire.
+    lost: bool,
+    delivery: Delivery,
+    route: Arc<Route<P>>,
+}
+
+impl<P: Clone> Exchange<P> {
+    pub(super) fn launch(
+        &mut self,
+        Queued { call, submitted }: Queued,
+        route: Arc<Route<P>>,
+        horizon: Instant,
+        now: Now,
+        out: &mut Output<P>,
+    ) {
+        let (id, servers, sent) = (self.sealer.new_id(), route.servers.len(), now.instant);
+        let number = self.pacer.handle_send(sent);
+        self.replays.handle_send();
+        self.silence.handle_send(sent);
+        if call.is_guarded() {
+            self.guarded_silence.handle_send(sent);
+        }
+        let delivery = Delivery::new(&self.connection.policy, servers, sent, horizon);
+        let follower = number + 1;
+        let flight = Flight {
+            call,
+            submitted,
+            sent,
+            number,
+            follower,
+            withheld: false,
+            lost: false,
+            delivery,
+            route,
+        };
+        flight.send(id, ServerSet::first(servers), true, &mut self.sealer, now, out);
+        self.deadlines.push(Reverse((delivery.deadline(), id)));
+        self.flights.insert(id, flight);
+    }
+
+    /// Takes an authentic response, which is in `self.reply`.
+    pub(super) fn handle_reply(
+        &mut self,
+        header: &Header,
+        arrived: Instant,
+        now: Now,
+        out: &mut Output<P>,
+    ) {
+        let crowded = self.is_crowded(arrived);
+        let flight = self.flights.get_mut(&header.request_id);
+        let route = flight.as_ref().map(|flight| &flight.route).or(self.route.as_ref());
+        let Some(rank) = route.and_then(|route| route.servers.rank(header.sender)) else {
+            return self.stats.dropped_unexpected += 1;
+        };
+        // Even a reply that is too late shows that the server is there.
+        self.silence.handle_reply(arrived);
+        if !self.reply.guards.is_empty() {
+            self.guarded_silence.handle_reply(arrived);
+        }
+
+        let Some(flight) = flight else { return self.stats.dropped_unexpected += 1 };
+        let reception = match flight.delivery.handle_reply(rank, arrived) {
+            Reception::Late if crowded => Reception::Finish,
+            Reception::Late => return self.stats.dropped_unexpected += 1,
+            timely => timely,
+        };
+        self.breaker.handle_reply();
+        self.replays.handle_reply(flight.number);
+        // Ignore steering in replies to an older port: we have moved since.
+        self.steered |= !header.keep_port
+            && self.route.as_ref().is_some_and(|route| Arc::ptr_eq(route, &flight.route));
+        if reception != Reception::Ignore {
+            self.pacer.handle_reply(flight.number, arrived.saturating_duration_since(flight.sent));
+            std::mem::swap(&mut flight.call.response, &mut self.reply);
+        }
+        if reception == Reception::Finish {
+            self.land(header.request_id, None, now, out);
+        }
+    }
+
+    /// Does what is due for each flight.
+    pub(super) fn expire_flights(&mut self, now: Now, out: &mut Output<P>) {
+        while let Some(&Reverse((deadline, id))) = self.deadlines.peek() {
+            let flight = self.flights.get_mut(&id);
+            if flight.is_some() && deadline > now.instant {
+                break;
+            }
+            self.deadlines.pop();
+            let Some(flight) = flight else { continue };
+            match flight.delivery.handle_timeout(&self.connection.policy, now.instant) {
+                Step::Finish => self.land(id, None, now, out),
+                Step::TimedOut => self.pass_horizon(id, now, out),
+                Step::Replay(servers) => self.replay(id, servers, now, out),
+                Step::Wait => {}
+            }
+            if let Some(flight) = self.flights.get(&id) {
+                self.deadlines.push(Reverse((flight.delivery.deadline(), id)));
+            }
+        }
+    }
+
+    /// Replays what is known to be lost.
+    pub(super) fn send_lost(&mut self, now: Now, out: &mut Output<P>) {
+        while let Some(replay) = self.replays.release(|id| !self.flights.contains_key(&id)) {
+            if let Some(flight) = self.flights.get_mut(&replay.id) {
+                flight.withheld = false;
+                self.replay(replay.id, replay.servers, now, out);
+            }
+        }
+        while self.has_room(now.instant)
+            && let Some(replay) = self.replays.lost.pop_front()
+        {
+            self.send_again(replay, now, out);
+        }
+    }
+
+    /// Ends a flight, with `failure` or else with the reply that it holds.
+    pub(super) fn land(
+        &mut self,
+        id: RequestId,
+        failure: Option<Cause>,
+        now: Now,
+        out: &mut Output<P>,
+    ) {
+        self.note_crowd(now.instant);
+        let Some(mut flight) = self.flights.remove(&id) else { return };
+        self.pacer.handle_end(flight.number);
+        let call = &mut *flight.call;
+        call.outcome = match failure {
+            Some(failure) => Err(failure),
+            None => call.response.judge(&call.request.blocks).map_err(|_| Cause::Mismatch),
+        };
+        let call = &flight.call;
+        if call.outcome.is_ok()
+            && let Some(silent) = flight.delivery.completion(&self.connection.policy, now.instant)
+        {
+            flight.send(id, silent, false, &mut self.sealer, now, out);
+        }
+        if call.outcome == Err(Cause::Timeout) && self.connection.breaker {
+            self.breaker.handle_timeout(now.instant);
+        }
+        out.notices.extend(self.suspicion.observe(call, self.connection.protocol));
+        self.stats.observe(now.instant - flight.submitted);
+        self.debug(out, || {
+            let buckets: Vec<_> =
+                call.request.blocks.resources.iter().map(|resource| resource.id).collect();
+            let trackers: Vec<_> =
+                call.request.blocks.guards.iter().map(|guard| guard.tracker.id).collect();
+            format!(
+                "request {} for buckets {buckets:?} and trackers {trackers:?}: {:?}",
+                hex(id),
+                call.outcome
+            )
+        });
+        out.finished.push(flight.call);
+    }
+
+    /// Ends a flight that has no reply, unless it is in a crowd and the servers answer others.
+    fn pass_horizon(&mut self, id: RequestId, now: Now, out: &mut Output<P>) {
+        let Some(flight) = self.flights.get(&id) else { return };
+        let mut since = self.silence.handle_timeout(flight.sent, now.instant);
+        if flight.call.is_guarded() {
+            since = since.min(self.guarded_silence.handle_timeout(flight.sent, now.instant));
+        }
+        let (outage, overdue) = (self.outage_after(since), self.overdue_after(flight.submitted));
+        if outage <= now.instant || !self.is_crowded(now.instant) {
+            return self.land(id, Some(Cause::Timeout), now, out);
+        }
+        if overdue <= now.instant {
+            return self.land(id, Some(Cause::Overload), now, out);
+        }
+
+        let (policy, servers) = (&self.connection.policy, flight.route.servers.len());
+        let horizon = (now.instant + policy.horizon()).min(outage).min(overdue);
+        let delivery = Delivery::new(policy, servers, now.instant, horizon);
+        self.flights.entry(id).and_modify(|flight| flight.delivery = delivery);
+        self.replay(id, ServerSet::first(servers), now, out);
+    }
+
+    fn replay(&mut self, id: RequestId, servers: ServerSet, now: Now, out: &mut Output<P>) {
+        let Some(flight) = self.flights.get_mut(&id).filter(|flight| !flight.lost) else { return };
+        let replay = Replay { id, servers, follower: flight.follower };
+        let newest = flight.number + 1 == self.pacer.next_number();
+        if self.replays.is_overtaken(replay) {
+            flight.lost = true;
+            self.pacer.handle_loss();
+            self.replays.lost.push_back(replay);
+        } else if self.replays.afford(newest, now.instant) {
+            self.send_again(replay, now, out);
+        } else if !flight.withheld {
+            flight.withheld = true;
+            self.replays.withheld.push_back(replay);
+        }
+    }
+
+    fn send_again(&mut self, Replay { id, servers, .. }: Replay, now: Now, out: &mut Output<P>) {
+        let Some(flight) = self.flights.get_mut(&id) else { return };
+        if flight.lost {
+            flight.lost = false;
+            flight.sent = now.instant;
+            flight.number = self.pacer.handle_send(now.instant);
+        }
+        flight.follower = self.pacer.next_number();
+        flight.send(id, servers, false, &mut self.sealer, now, out);
+        self.stats.replays += 1;
+        self.debug(out, || format!("replayed request {}", hex(id)));
+    }
+}
+
+impl<P> Flight<P> {
+    fn send(
+        &self,
+        id: RequestId,
+        servers: ServerSet,
+        first: bool,
+        sealer: &mut Sealer,
+        now: Now,
+        out: &mut Output<P>,
+    ) {
+        let destination = Destination { route: self.route.clone(), servers, first };
+        out.outbox.push(destination, |out| sealer.request(id, &self.call.request, now, out));
+    }
+}
+
+fn hex(id: RequestId) -> String {
+    format!("{:032x}", u128::from_be_bytes(id.0))
+}

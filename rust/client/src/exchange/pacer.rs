@@ -1,0 +1,96 @@
+//! How many requests may be on the wire, so that no socket's buffer overflows.
+//!
+//! Requests are numbered as they are sent. A reply to one shows that all before it have left
+//! the buffers, answered or lost, so the window is on the distance between the two numbers.
+
+use std::time::{Duration, Instant};
+
+/// Linux's stock buffer holds over 300 of our datagrams. This is the usual window, the largest
+/// burst, and the most that the window may be for each millisecond of the round trip.
+const BURST: u32 = 128;
+const GAP: Duration = Duration::from_nanos(1_000_000 / BURST as u64);
+const SMALLEST_WINDOW: u64 = 8;
+
+pub(super) struct Pacer {
+    /// The number of the next request.
+    next: u64,
+    /// Every request below this number has left the wire.
+    cleared: u64,
+    window: u64,
+    /// No request from this number on was sent with more than a burst on the wire.
+    widened: u64,
+    /// The round trip with no queue on the way.
+    base: Option<Duration>,
+    /// When all that has been sent would have left, at one datagram for each [`GAP`].
+    drained: Option<Instant>,
+}
+
+impl Default for Pacer {
+    fn default() -> Self {
+        Self { next: 0, cleared: 0, window: BURST.into(), widened: 0, base: None, drained: None }
+    }
+}
+
+impl Pacer {
+    pub fn admits(&self, now: Instant) -> bool {
+        self.on_wire() < self.window
+            && (self.on_wire() < BURST.into() || self.backlog(now) < BURST * GAP)
+    }
+
+    /// When more may be sent although no reply has come.
+    pub fn reopens(&self) -> Option<Instant> {
+        self.drained
+            .filter(|_| self.on_wire() < self.window)
+            .map(|drained| drained - GAP * BURST / 2)
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.next
+    }
+
+    /// Returns the request's number.
+    pub fn handle_send(&mut self, now: Instant) -> u64 {
+        self.drained = Some(now + (self.backlog(now) + GAP).min(BURST * GAP));
+        self.next += 1;
+        if self.on_wire() > BURST.into() {
+            self.widened = self.next;
+        }
+        self.next - 1
+    }
+
+    /// The window grows while it is in use and replies are prompt, and shrinks once they queue.
+    pub fn handle_reply(&mut self, number: u64, round_trip: Duration) {
+        let usual = u64::from(BURST);
+        let mut base = self.base.map_or(round_trip, |base| base.min(round_trip));
+        let late = round_trip > base + base / 4 + Duration::from_millis(2);
+        if late && number >= self.widened {
+            // The queue is not ours, so the path may have become longer.
+            base += (round_trip - base) / 1024;
+        }
+        if self.window < usual || (!late && 2 * self.on_wire() >= self.window) {
+            self.window += 1;
+        } else if late && self.window > usual {
+            self.window -= 1;
+        }
+        self.window = self.window.min(usual.max(base.div_duration_f64(GAP) as u64));
+        self.base = Some(base);
+        self.handle_end(number);
+    }
+
+    /// Occasional loss is outweighed by the replies. Much of it means that others fill the buffer.
+    pub fn handle_loss(&mut self) {
+        self.window = self.window.saturating_sub(4).max(SMALLEST_WINDOW);
+    }
+
+    pub fn handle_end(&mut self, number: u64) {
+        self.cleared = self.cleared.max(number + 1);
+    }
+
+    fn on_wire(&self) -> u64 {
+        self.next - self.cleared
+    }
+
+    fn backlog(&self, now: Instant) -> Duration {
+        self.drained.map_or(Duration::ZERO, |drained| drained.saturating_duration_since(now))
+    }
+}

@@ -1,0 +1,39 @@
+//! Tells an outage from a flood: how long the servers have left us without any reply.
+
+use std::time::{Duration, Instant};
+
+/// After this long with nothing asked, an earlier silence says nothing about the present.
+const MEMORY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Silence {
+    since: Option<Instant>,
+    heard: Option<Instant>,
+    /// When a request was last sent or found unanswered.
+    waited: Option<Instant>,
+}
+
+impl Silence {
+    /// `None` if the servers have answered since we last asked.
+    pub fn since(&self) -> Option<Instant> {
+        self.since
+    }
+
+    pub fn handle_send(&mut self, now: Instant) {
+        if self.since.is_none() || self.waited.is_some_and(|waited| now > waited + MEMORY) {
+            self.since = Some(now);
+        }
+        self.waited = Some(now);
+    }
+
+    /// Notes that a request which was `sent` is still unanswered. Returns when the silence began.
+    pub fn handle_timeout(&mut self, sent: Instant, now: Instant) -> Instant {
+        self.waited = Some(now);
+        *self.since.get_or_insert(self.heard.map_or(sent, |heard| heard.max(sent)))
+    }
+
+    pub fn handle_reply(&mut self, arrived: Instant) {
+        self.since = None;
+        self.heard = Some(arrived);
+    }
+}
