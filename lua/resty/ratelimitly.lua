@@ -61,10 +61,24 @@ end
 ---@param name string a scope
 function _M.access(name)
     local config, scope = scope_named(name)
-    phases.require_before_content()
+    phases.require("access")
     local _, status = host.apply(config, scope, true)
     -- Returning, or exiting with OK, would open a `satisfy any` location to anyone.
     ngx.exit(status or ngx.DECLINED)
+end
+
+---Decides, and returns only if the request goes on. Unless the handler then ends with
+---`ngx.exit(ngx.DECLINED)`, it opens a `satisfy any` location.
+---@param name string a scope
+---@return string outcome a value of `$ratelimitly_outcome`
+function _M.enforce(name)
+    local config, scope = scope_named(name)
+    phases.require("enforce")
+    local outcome, status = host.apply(config, scope, true)
+    if status then
+        ngx.exit(status)
+    end
+    return outcome
 end
 
 ---Decides, and leaves enforcing to the caller or to a later `access`.
@@ -73,7 +87,7 @@ end
 ---@return string outcome a value of `$ratelimitly_outcome`
 function _M.check(name)
     local config, scope = scope_named(name)
-    phases.require_yieldable()
+    phases.require("check")
     local outcome, status = host.apply(config, scope, false)
     return not status, outcome
 end

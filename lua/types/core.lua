@@ -18,11 +18,13 @@ local core = {}
 ---@field name string
 ---@field utf8_name string
 ---@field asks boolean whether it has a zone or a guard
+---@field limits_error_pages boolean
 ---@field slots integer[] the variables that it reads
 ---@field report integer? a tracker
 
 ---@class ratelimitly.core.Tracker
 ---@field upstream boolean
+---@field threshold number? in seconds: the least of its guards' thresholds that do not vary
 ---@field slots integer[]
 
 ---@class ratelimitly.core.Config
@@ -40,9 +42,11 @@ local core = {}
 ---@field outcome string of the scope
 ---@field shown string the outcome of the request so far
 ---@field status integer? present if the request is not to go on
+---@field zone string? the zone or guard at fault, in printable ASCII
 ---@field retry_after string?
 ---@field tells_wait boolean whether the scope sends `Retry-After`
 ---@field counted boolean whether the outcome is news for the scope's counter
+---@field denials { zone: string, enforced: boolean }[]
 ---@field failures string[]
 ---@field lines { cause: string, text: string }[] for the error log
 ---@field answered boolean whether a server did
@@ -174,6 +178,9 @@ function core.claim() end
 ---Starts the thread and makes a doorbell.
 ---@return { port: integer, password: string }?, string?
 function core.doorbell() end
+
+---Rings the doorbell.
+function core.ring() end
 
 ---Sends what is queued, and lists in `finished` the inquiries that have their answers.
 ---@return integer count

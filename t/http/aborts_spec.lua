@@ -51,7 +51,7 @@ describe("clients that leave while they wait", function()
                 end
                 inspect.await_pending(nginx, 0)
                 assert.same({ ["429 limited"] = 400 }, (nginx:tally("/one", 400, 200)))
-                assert.equal(1, inspect.timers(nginx))
+                assert.equal(2, inspect.timers(nginx))
             end)
         end
     end

@@ -38,7 +38,8 @@ describe("a flood of requests, under fail open and the default policy,", functio
             it(("gets exactly 100 through a limit of 100, with %s and %d workers"):format(name, workers), function()
                 local env = case.stock and stock_buffers() or nil
                 local server = world.server({ env = env, key = world.keygen() })
-                local nginx = faults.nginx(world.reach(server, "standard"), { fail = "open", workers = workers, env = env })
+                local nginx =
+                    faults.nginx(world.reach(server, "standard"), { fail = "open", workers = workers, env = env })
                 local served, sent = 0, 0
                 for _, connections in ipairs(case.rounds) do
                     served = served + flood(nginx, "/user?user=a&rate=100", connections)

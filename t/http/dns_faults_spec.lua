@@ -101,4 +101,25 @@ describe("discovery", function()
         nginx:await_metric("ratelimitly_known_servers", 60)
         assert.equal("200 allowed", nginx:result("/many"))
     end)
+
+    for answer, other in pairs({ NXDOMAIN = {}, REFUSED = { extra = "server=/rl.test/#" } }) do
+        it("takes a slower name server's records over another's quick " .. answer, function()
+            local server = world.server()
+            local knowing = world.relay(world.dns({ servers = { server } }), 20)
+            local ignorant = world.dns(other)
+            local pair = { name = knowing.name, address = knowing.address .. " " .. ignorant.address }
+            local nginx = faults.nginx(world.reach(server, nil, pair))
+            assert.equal("200 allowed", nginx:result("/many"))
+            assert.is_true(ignorant:queries() > 0)
+        end)
+    end
+
+    it("says that a reserved name is not looked up", function()
+        local dns = world.dns()
+        for _, zone in ipairs({ "localhost", "invalid", "onion" }) do
+            local nginx =
+                faults.nginx(world.reach(world.server(), nil, { name = "limits." .. zone, address = dns.address }))
+            nginx:await_log("dns: no name server is asked for .* names under " .. zone .. ". are reserved")
+        end
+    end)
 end)

@@ -150,7 +150,7 @@ describe("quota headers", function()
         expect(nginx, "/legacy/legacy2", "200 | 3 | 2 | 3600")
         expect(nginx, "/legacy2/legacy", "200 | 3 | 2 | 3600")
         -- The dry run's denial charged nothing, so the second scope asks for "a" again.
-        expect(nginx, "/trial/real", '200 | "a";q=9;w=3600, "no";q=1;w=3600 | "a";r=8, "no";r=1')
+        expect(nginx, "/trial/real", '200 | "a";q=9;w=3600 | "a";r=8')
     end)
 
     for fail, status in pairs({ open = "200", close = "429", ["local"] = "200" }) do

@@ -80,4 +80,44 @@ describe("the error log", function()
         assert.matches([[\nforged\x1b[0m\x00\xff\"]], nginx:await_log("ratelimitly: invalid"), 1, true)
         assert.is_nil(nginx:log():find("[^\n -~]"))
     end)
+
+    it("says which client has a fault, which has recovered and which was closed", function()
+        local server = world.server()
+        local mended, broken = world.dns(), world.dns()
+        local nginx = faults.nginx(world.reach(server)):allow_log("ratelimitly: dns")
+        local connect = [[
+            local settings = { auth_key = "%s", dns_srv = "rl.test", dns_resolver = { "%s" } }
+            package.loaded.client = assert(require("resty.ratelimitly.client").new(settings))
+            package.loaded[settings] = package.loaded.client
+            package.loaded.client:check { resources = { { bucket = "b", rate = "1r/s" } } }
+            return 0
+        ]]
+        for _, dns in ipairs({ mended, broken }) do
+            inspect.run(nginx, connect:format(server.key, dns.address))
+            nginx:await_log("dns: .*no SRV record.*, for key 4242 at rl.test through %[" .. dns.address)
+        end
+        mended:publish({ servers = { server } })
+        nginx:await_log("dns: recovered .*" .. mended.address)
+        inspect.run(nginx, "package.loaded.client:close() return 0")
+        nginx:await_log("dns: ended, because its client was closed .*" .. broken.address)
+        assert.equal(1, #nginx:log_lines("dns: recovered"))
+    end)
+
+    it("tells when guards are answered again after a suspicion of the wrong protocol", function()
+        local responder = world.responder({ script = "reply { guards = {} }" })
+        local nginx = faults.nginx(world.reach(responder) .. [[
+            ratelimitly_tracker t service=s;
+            ratelimitly_guard g tracker=t threshold=1s;
+            scope guarded { ratelimitly guard=g; }
+        ]])
+        nginx:allow_log("ratelimitly: mismatch")
+        for _ = 1, 4 do
+            nginx:get("/guarded")
+            nginx:get("/many")
+        end
+        nginx:await_log("ratelimitly: protocol: requests with guards")
+        responder:script("reply()")
+        assert.equal("200 allowed", nginx:result("/guarded"))
+        nginx:await_log("ratelimitly: protocol: recovered")
+    end)
 end)

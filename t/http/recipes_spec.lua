@@ -1,10 +1,10 @@
--- Runs the recipes of docs/rl-nginx.md, as they are printed there.
+-- Runs the recipes of docs/rl-nginx.md and docs/operating.md, as they are printed there.
 
 local system = require("support.system")
 local translation = require("support.translation")
 local world = require("support.world")
 
-local PAGE = assert(system.read("docs/rl-nginx.md"))
+local PAGE = system.read("docs/rl-nginx.md") .. system.read("docs/operating.md")
 
 local BACKEND = [[
     upstream backend { server unix:{{dir}}/backend.sock; }
@@ -106,6 +106,31 @@ describe("the recipe for", function()
         local locations = recipe("The page of a 401, 403 or 429 is not limited")
         assert.same({ ["200 allowed"] = 2, ["429 limited"] = 1 }, (serve(locations, nil, USERS):tally("/account/", 3)))
         assert.equal("401 -", serve((locations:gsub("= @", "@")), nil, USERS):result("/account/"))
+    end)
+
+    it("an upstream's quota headers leaves the client ours alone", function()
+        local recipe_text = recipe("An upstream with quota headers of its own")
+        local upstream = "location /inner { add_header RateLimit theirs; add_header X-RateLimit-Limit 7; return 200; }"
+        local nginx = world.nginx({
+            directives = world.reach(world.server()) .. API .. "ratelimitly_headers ietf;",
+            server = recipe_text:gsub("http://backend", "http://127.0.0.1:{{port}}/inner") .. upstream,
+        })
+        local headers = nginx:get("/").headers
+        assert.same({ '"all";r=1' }, { headers.ratelimit, headers["x-ratelimit-limit"] })
+    end)
+
+    it("gRPC refuses with status 8, in a response that is only headers", function()
+        local nginx = serve(recipe("gRPC"), world.responder({ script = "reply { deficits = { 1 } }" }))
+        local frames = system.run("nghttp -v -d /dev/null http://127.0.0.1:" .. nginx.h2_port .. "/shop.Cart/Add")
+        for _, line in ipairs({
+            ":status: 200",
+            "content-type: application/grpc",
+            "grpc-status: 8",
+            "grpc-message: all",
+        }) do
+            assert.matches(line, frames, 1, true)
+        end
+        assert.is_nil(frames:find("recv DATA"))
     end)
 
     it("an access handler runs the user's check, and then the limit", function()

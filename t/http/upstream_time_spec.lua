@@ -68,4 +68,23 @@ describe("source = upstream", function()
             end
         end
     end)
+
+    spellings.it("reports the time waited when the client gives up, unless that would stop a shedding", function(start)
+        local responder = world.responder()
+        local nginx = start(responder, {
+            trackers = { t = { service = "s", source = "upstream" } },
+            guards = { g = { tracker = "t", threshold = "1s" } },
+            scopes = { api = { report = "t" } },
+        }, { http = HTTP, server = SERVER, values = { closed = system.free_port() } })
+        for i, patience in ipairs({ 0.05, 1.2 }) do
+            local connection = nginx:connect():send("/direct?header=60")
+            system.sleep(patience)
+            connection:close()
+            system.await("the access log", function()
+                return select(2, system.read(nginx.dir .. "/times.log"):gsub("\n", "")) == i
+            end)
+        end
+        local waited = system.read(nginx.dir .. "/times.log"):match("|([%d.]+)\n$")
+        assert.equal(math.floor(waited * 1000 + 0.5), responder:received("report", 1)[1].samples[1].observed_ms)
+    end)
 end)

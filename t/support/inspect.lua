@@ -27,6 +27,7 @@ function _M.await_pending(nginx, count)
     end)
 end
 
+-- The pump and the watch for an exit make two.
 function _M.timers(nginx)
     return _M.run(nginx, "return ngx.timer.running_count() + ngx.timer.pending_count()")
 end

@@ -1,4 +1,4 @@
--- What nginx talks to: the local server, the scriptable responder and dnsmasq.
+-- What nginx talks to: the local server, the scriptable responder, a relay and dnsmasq.
 
 local json = require("dkjson")
 local system = require("support.system")
@@ -76,6 +76,15 @@ function Responder:received(kind, count)
         end
         return #messages >= (count or 0) and messages
     end)
+end
+
+-- Stands for `peer`, behind a round trip of that many milliseconds. `kind` is "udp" unless told.
+function _M.relay(dir, peer, round_trip_ms, kind)
+    local self = endpoint({ id = peer.id })
+    local command = "scripts/luajit t/support/relay.lua %s %d %d %d"
+    self.process = start(command:format(kind or "udp", self.port, peer.port, round_trip_ms), dir, "listening")
+    self.stop = Server.stop
+    return setmetatable(self, { __index = peer })
 end
 
 local Dns = { stop = Server.stop }

@@ -47,6 +47,10 @@ function _M.responder(options)
     return _M.own(peers.responder(_M.dir(), with_key(options, _M.keys.cookie)))
 end
 
+function _M.relay(peer, round_trip_ms, kind)
+    return _M.own(peers.relay(_M.dir(), peer, round_trip_ms, kind))
+end
+
 function _M.dns(options)
     return _M.own(peers.dns(_M.dir(), options or {}))
 end

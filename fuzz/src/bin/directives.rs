@@ -8,8 +8,8 @@ use bstr::ByteSlice;
 use libfuzzer_sys::fuzz_target;
 use ratelimitly_config::syntax::Document;
 use ratelimitly_config::{Config, Renderer, Variables};
-use ratelimitly_fuzz::key_text;
 use ratelimitly_decision::{Ask, Plan};
+use ratelimitly_fuzz::key_text;
 use ratelimitly_proto::Auth;
 
 /// Gives every variable the same value.

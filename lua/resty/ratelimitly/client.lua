@@ -61,7 +61,7 @@ end
 ---@return ratelimitly.Decision?, string?
 function Client:check(request)
     expect(request, "table", "request")
-    phases.require_yieldable()
+    phases.require("check")
     if not self.handle then
         return nil, "closed"
     elseif not supervisor.ensure() then

@@ -3,6 +3,7 @@
 local fallback = require("resty.ratelimitly.fallback")
 local log = require("resty.ratelimitly.log")
 local native = require("resty.ratelimitly.native")
+local store = require("resty.ratelimitly.store")
 local supervisor = require("resty.ratelimitly.supervisor")
 
 local ngx = ngx
@@ -58,7 +59,7 @@ function Config:start()
     end
     if not self.started then
         self.started = true
-        local known = self.servers_key and ngx.shared.ratelimitly:get(self.servers_key)
+        local known = self.servers_key and store.get(self.servers_key)
         self.handle:start(tostring(known or ""))
     end
     return true

@@ -2,6 +2,7 @@
 
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
+local store = require("resty.ratelimitly.store")
 
 local ngx = ngx
 
@@ -28,11 +29,10 @@ function _M.publish(config)
     if ngx.worker.exiting() then
         return
     end
-    local dict = ngx.shared.ratelimitly
     local state = ("%d %d %s %s"):format(ngx.worker.pid(), health.server_count, health.ready, health.breaker_open)
-    dict:set("worker:" .. tostring(ngx.worker.id()), state, LIFETIME)
+    store.set("worker:" .. tostring(ngx.worker.id()), state, LIFETIME)
     if config.servers_key and health.server_count > 0 then
-        dict:set(config.servers_key, health.servers)
+        store.set(config.servers_key, health.servers)
     end
 end
 
@@ -45,7 +45,7 @@ function _M.gather(config)
     end
     local workers = {}
     for id = 0, ngx.worker.count() - 1 do
-        local state = tostring(ngx.shared.ratelimitly:get("worker:" .. id))
+        local state = tostring(store.get("worker:" .. id))
         local pid, servers, ready, breaker_open = state:match("^(%d+) (%d+) (%a+) (%a+)")
         workers[id + 1] = {
             id = id,

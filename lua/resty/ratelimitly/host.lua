@@ -15,6 +15,10 @@ local QUOTA_HEADERS = {
     "X-RateLimit-Reset",
 }
 
+---Whether the snippet declares `$ratelimitly_zone` and `$ratelimitly_retry_after`. An older one does not.
+---@type boolean?
+local names_zones
+
 local _M = {}
 
 ---Whether `error_page` has brought the request here after a refusal by someone else: `deny`,
@@ -39,6 +43,21 @@ local function set_quota_headers(quota)
     end
 end
 
+---@param decision ratelimitly.core.Decision
+local function set_variables(decision)
+    var.ratelimitly_outcome = decision.shown
+    if not decision.zone then
+        return
+    end
+    if names_zones == nil then
+        names_zones = var.ratelimitly_zone ~= nil and var.ratelimitly_retry_after ~= nil
+    end
+    if names_zones then
+        var.ratelimitly_zone = decision.zone
+        var.ratelimitly_retry_after = decision.retry_after or "-"
+    end
+end
+
 ---@param scope ratelimitly.Scope
 ---@param decision ratelimitly.core.Decision
 local function record(scope, decision)
@@ -58,13 +77,13 @@ end
 ---@return string outcome
 ---@return integer? status present if the request is not to go on
 function _M.apply(config, scope, enforce)
-    if ngx.is_subrequest or (enforce and refused_elsewhere()) then
+    if ngx.is_subrequest or (enforce and not scope.limits_error_pages and refused_elsewhere()) then
         return "-"
     end
     local decision = admission.decide(config, scope, enforce)
     record(scope, decision)
 
-    var.ratelimitly_outcome = decision.shown
+    set_variables(decision)
     if decision.headers_changed then
         set_quota_headers(config.quota)
     end

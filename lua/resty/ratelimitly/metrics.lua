@@ -2,10 +2,10 @@
 -- Prometheus text.
 
 local native = require("resty.ratelimitly.native")
-
-local dict = ngx.shared.ratelimitly
+local store = require("resty.ratelimitly.store")
 
 local REQUESTS = "ratelimitly_requests_total"
+local DENIALS = "ratelimitly_denials_total"
 local DURATION = "ratelimitly_decision_duration_seconds"
 local BOUNDS = native.duration_bounds_us
 
@@ -31,17 +31,15 @@ local CORE = {
 local _M = {}
 
 ---@param key string
----@param amount number
-local function add(key, amount)
-    if amount > 0 then
-        dict:incr(key, amount, 0)
-    end
-end
-
----@param key string
 ---@return number
 local function get(key)
-    return tonumber((dict:get(key))) or 0
+    return tonumber(store.get(key)) or 0
+end
+
+---@param name string in UTF-8
+---@return string label as it stands between quotes
+local function escape(name)
+    return (name:gsub('[\\"\n]', { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" }))
 end
 
 ---The keys of the counters that a decision adds one to. They are short, because the dict takes a
@@ -54,6 +52,9 @@ local function keys_of(scope, decision)
     if decision.counted then
         table.insert(keys, decision.outcome .. "=" .. scope.utf8_name)
     end
+    for _, denial in ipairs(decision.denials) do
+        table.insert(keys, ("denied:%s:"):format(denial.enforced) .. denial.zone)
+    end
     for _, cause in ipairs(decision.failures) do
         table.insert(keys, FAILURES[cause])
     end
@@ -65,17 +66,17 @@ end
 function _M.count(scope, decision)
     decision.counters = decision.counters or keys_of(scope, decision)
     for i = 1, #decision.counters do
-        add(decision.counters[i], 1)
+        store.add(decision.counters[i], 1)
     end
 end
 
 ---@param health ratelimitly.core.Health with what the core has counted since it was last asked
 function _M.add(health)
     for field, key in pairs(CORE) do
-        add(key, health[field])
+        store.add(key, health[field])
     end
     for i, count in ipairs(health.durations) do
-        add("duration:" .. (BOUNDS[i] or "more"), count)
+        store.add("duration:" .. (BOUNDS[i] or "more"), count)
     end
 end
 
@@ -107,14 +108,19 @@ function _M.text(workers)
         end
     end
 
-    local stored = dict:get_keys(0)
-    table.sort(stored)
+    local stored = store.keys()
     family(REQUESTS, "counter", "Requests evaluated, by scope and outcome.")
     for _, key in ipairs(stored) do
         local outcome, scope = key:match("^([%l_]+)=(.*)")
         if outcome then
-            local label = scope:gsub('[\\"\n]', { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" })
-            sample(('%s{scope="%s",outcome="%s"}'):format(REQUESTS, label, outcome), get(key))
+            sample(('%s{scope="%s",outcome="%s"}'):format(REQUESTS, escape(scope), outcome), get(key))
+        end
+    end
+    family(DENIALS, "counter", "Denials, by the zone or guard that made them.")
+    for _, key in ipairs(stored) do
+        local enforced, zone = key:match("^denied:(%l+):(.*)")
+        if enforced then
+            sample(('%s{zone="%s",enforced="%s"}'):format(DENIALS, escape(zone), enforced), get(key))
         end
     end
     counter("ratelimitly_failures_total", "Requests that got no decision, by cause.", FAILURE_SERIES)

@@ -1,34 +1,43 @@
--- Which calls nginx's phases allow. Each function raises for its caller's caller.
+-- Which of nginx's phases each call may be made in.
 
 local get_phase = ngx.get_phase
 
--- In the content phase, declining would hand the request to nginx's static file handler.
-local BEFORE_CONTENT = { server_rewrite = true, rewrite = true, access = true, precontent = true }
-local YIELDABLE = {
-    server_rewrite = true,
-    rewrite = true,
-    access = true,
-    precontent = true,
-    content = true,
-    timer = true,
-    ssl_client_hello = true,
-    ssl_cert = true,
-    ssl_session_fetch = true,
+---@param names string separated by spaces
+---@return table<string, true>
+local function set_of(names)
+    local set = {}
+    for name in names:gmatch("%S+") do
+        set[name] = true
+    end
+    return set
+end
+
+local RULES = {
+    -- In the content phase, declining would hand the request to nginx's static file handler.
+    access = {
+        phases = set_of("server_rewrite rewrite access precontent"),
+        complaint = "access() belongs in the access or precontent phase, not in %s",
+    },
+    enforce = {
+        phases = set_of("server_rewrite rewrite access precontent content"),
+        complaint = "enforce() belongs in the access, precontent or content phase, not in %s",
+    },
+    check = {
+        phases = set_of(
+            "server_rewrite rewrite access precontent content timer ssl_client_hello ssl_cert ssl_session_fetch"
+        ),
+        complaint = "check() must yield, which the %s phase does not allow",
+    },
 }
 
 local _M = {}
 
-function _M.require_before_content()
+---Raises, for the caller's caller, in a phase that does not allow the call.
+---@param call "access"|"enforce"|"check"
+function _M.require(call)
     local phase = get_phase()
-    if not BEFORE_CONTENT[phase] then
-        error(("ratelimitly: access() belongs in the access or precontent phase, not in %s"):format(phase), 3)
-    end
-end
-
-function _M.require_yieldable()
-    local phase = get_phase()
-    if not YIELDABLE[phase] then
-        error(("ratelimitly: check() must yield, which the %s phase does not allow"):format(phase), 3)
+    if not RULES[call].phases[phase] then
+        error("ratelimitly: " .. RULES[call].complaint:format(phase), 3)
     end
 end
 

@@ -27,22 +27,43 @@ local function attempts(list, skipped)
     return entries
 end
 
----The time to the response header of the last attempt that connected. If that one never answered,
----it is the time spent waiting, or a backend that hangs would never trip a guard.
+---The time to the response header of the last attempt that connected. If none came, it is the
+---time spent waiting, or a backend that hangs would never trip a guard.
+---
+---A wait that the backend did not end, because the client left or nothing connected, shows only
+---that the backend is at least that slow. A guard reads the least sample, so a short one is left
+---out: a client could stop the shedding by hanging up.
+---@param tracker ratelimitly.core.Tracker
 ---@param skipped integer
+---@param client_left boolean
 ---@return number? seconds
-local function upstream_time(skipped)
+local function upstream_time(tracker, skipped, client_left)
     local header_times = var.upstream_header_time
-    local only = skipped == 0 and tonumber(header_times)
-    if only or not header_times then
-        return only or nil
+    if not header_times then
+        return nil
+    elseif skipped == 0 and tonumber(header_times) then
+        return tonumber(header_times)
     end
-    local connect_times = attempts(var.upstream_connect_time, skipped)
-    for i = #connect_times, 1, -1 do
-        if tonumber(connect_times[i]) then
-            return tonumber(attempts(header_times, skipped)[i])
-                or tonumber(attempts(var.upstream_response_time, skipped)[i])
+
+    local connected
+    for i, time in ipairs(attempts(var.upstream_connect_time, skipped)) do
+        if tonumber(time) then
+            connected = i
         end
+    end
+    local header_time = connected and tonumber(attempts(header_times, skipped)[connected])
+    if header_time then
+        return header_time
+    end
+
+    local response_times = attempts(var.upstream_response_time, skipped)
+    local waited = tonumber(response_times[connected or #response_times])
+    if connected and not client_left then
+        return waited
+    elseif waited and tracker.threshold then
+        return waited >= tracker.threshold and waited or nil
+    elseif client_left then
+        return waited
     end
 end
 
@@ -66,17 +87,17 @@ function _M.send(config)
         return
     end
     local index, skipped = config.handle:due_report(ledger)
-    -- A client that left says nothing about the backend.
-    if not index or var.request_completion ~= "OK" then
+    if not index then
         return
     end
     ledgers.write(nil)
 
     local tracker = config.trackers[index]
+    local client_left = var.request_completion ~= "OK"
     local seconds
     if tracker.upstream then
-        seconds = upstream_time(skipped)
-    else
+        seconds = upstream_time(tracker, skipped, client_left)
+    elseif not client_left then
         ngx.update_time()
         seconds = ngx.now() - ngx.req.start_time()
     end

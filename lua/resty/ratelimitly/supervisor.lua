@@ -17,14 +17,42 @@ local ngx = ngx
 local RETRY_PAUSES = { 1, 2, 4, 5 }
 -- Seconds between a waiter's own looks at the core while the pump runs, in case that is stuck.
 local BACKSTOP = 1
+-- Seconds after which a timer that has not run never will.
+local TIMER_LOST = 0.5
+local DAY = 86400
 
 ---@type "stopped"|"starting"|"running"|"failed"|"draining"
 local state = "stopped"
 -- The attempts to start since the pump last ran well, and when the next may be made.
 local attempts = 0
 local next_attempt = 0
+local attempted_at = 0
+local watching_for_exit = false
 
 local _M = {}
+
+---Kong replaces `ngx.timer.at` with a scheduler that starts late, and keeps nginx's own.
+---@param delay number
+---@param callback fun(premature: boolean)
+---@return any ok
+---@return string? err
+local function timer_at(delay, callback)
+    return (rawget(_G, "native_timer_at") or ngx.timer.at)(delay, callback)
+end
+
+---nginx runs pending timers as soon as a worker starts to exit, and tells running ones nothing.
+---This one passes the news on, so that the pump closes its socket before nginx can complain of it.
+local function watch_for_exit()
+    if watching_for_exit then
+        return
+    end
+    watching_for_exit = timer_at(DAY, function(premature)
+        watching_for_exit = false
+        if premature then
+            native.ring()
+        end
+    end) ~= nil
+end
 
 local function postpone()
     next_attempt = native.clock() + (RETRY_PAUSES[math.max(attempts, 1)] or RETRY_PAUSES[#RETRY_PAUSES])
@@ -39,12 +67,16 @@ end
 
 local function note_heartbeat()
     attempts = 0
+    watch_for_exit()
     log.recovered("driver")
 end
 
 ---@param premature boolean
 local function run(premature)
-    if premature or state == "running" or state == "draining" then
+    if state == "running" then
+        return
+    elseif premature or ngx.worker.exiting() then
+        state = "draining"
         return
     end
     local doorbell, err = pump.open_doorbell()
@@ -54,6 +86,7 @@ local function run(premature)
     end
 
     state = "running"
+    watch_for_exit()
     local fault = pump.run(doorbell, note_heartbeat)
     if fault then
         fail(fault)
@@ -73,8 +106,9 @@ local function start()
         state = "draining"
     else
         state = "starting"
+        attempted_at = native.clock()
         postpone()
-        local ok, err = ngx.timer.at(0, run)
+        local ok, err = timer_at(0, run)
         if not ok then
             fail("cannot start a timer: " .. err)
         end
@@ -102,9 +136,14 @@ local function pause()
 end
 
 ---Does the pump's work once, from a request that has slept and was not woken.
-local function stand_in()
+---@param now number
+local function stand_in(now)
     if pump.turn() and state == "draining" then
         pump.chores()
+    end
+    -- nginx drops a timer that it has no room for, and tells nobody.
+    if state == "starting" and now - attempted_at > TIMER_LOST then
+        fail("the timer did not run; lua_max_running_timers or worker_connections is too low")
     end
 end
 
@@ -116,14 +155,9 @@ function _M.await(waiter, connection)
     pump.flush()
     local give_up
     while waiter.pending do
-        local attempt = state == "starting" and attempts
         if not waiter.semaphore:wait(pause()) then
-            stand_in()
-            -- nginx drops a timer that it has no room for, and tells nobody.
-            if state == "starting" and attempt == attempts and not ngx.worker.exiting() then
-                fail("the timer did not run; lua_max_running_timers or worker_connections is too low")
-            end
             local now = native.clock()
+            stand_in(now)
             give_up = give_up or now + connection.patience
             if now > give_up then
                 return

@@ -63,8 +63,9 @@ impl Hub {
 
     /// Queues a call for the next [`Self::flush`]. Unless this fails, the call comes back exactly
     /// once from [`Self::collect`], whether or not anyone still wants it.
-    pub fn submit(&mut self, link: &Link, call: Box<Call>) -> Result<(), Cause> {
-        if let Err(failure) = link.0.connection.check(&call.request).and_then(|()| self.room(link))
+    pub fn submit(&mut self, link: &Link, mut call: Box<Call>) -> Result<(), Cause> {
+        if let Err(failure) =
+            link.0.connection.prepare(&mut call.request).and_then(|()| self.room(link))
         {
             self.recycle(call);
             return Err(failure);
@@ -145,6 +146,11 @@ impl Hub {
     pub fn install_doorbell(&mut self) -> io::Result<(u16, String)> {
         self.reactor()?;
         self.mailbox.install_bell()
+    }
+
+    /// Rings the doorbell, as the heartbeat does.
+    pub fn ring(&self) {
+        self.mailbox.beat();
     }
 
     /// Whether the thread is there to ring the doorbell.

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use crate::mailbox::Mailbox;
 
-/// Slow enough to cost nothing, quick enough that an exiting worker soon notices that it may go.
+/// Slow enough to cost nothing, quick enough that health and counters are fresh.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
 /// Dropping it stops the thread and waits for it.

@@ -25,6 +25,7 @@ pub enum Cause {
     Thread,
     Protocol,
     Driver,
+    Metrics,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +50,15 @@ impl Cause {
 
     pub fn all() -> impl Iterator<Item = Self> {
         let of_requests = [Self::Limited, Self::Shed, Self::Invalid, Self::Report];
-        let of_workers =
-            [Self::Dns, Self::Bind, Self::Socket, Self::Thread, Self::Protocol, Self::Driver];
+        let of_workers = [
+            Self::Dns,
+            Self::Bind,
+            Self::Socket,
+            Self::Thread,
+            Self::Protocol,
+            Self::Driver,
+            Self::Metrics,
+        ];
         of_requests.into_iter().chain(Self::FAILURES).chain(of_workers)
     }
 
@@ -109,6 +117,7 @@ impl Cause {
             Self::Thread => ("thread", "the client's thread cannot be started"),
             Self::Protocol => ("protocol", "the servers seem to speak another protocol"),
             Self::Driver => ("driver", "the worker's timer cannot run"),
+            Self::Metrics => ("metrics", "the shared dict is full"),
         }
     }
 }

@@ -37,8 +37,13 @@ impl Connection {
         redact(&format!("key {} at {servers}{from}", self.key.id))
     }
 
-    /// Why `request` can never be sent under this key, if it cannot.
-    pub fn check(&self, request: &Request) -> Result<(), Cause> {
+    /// Makes `request` ready to be sent under this key, or says why it never can be.
+    ///
+    /// A label that does not fit is left out. It serves only metrics, and a client may choose it.
+    pub fn prepare(&self, request: &mut Request) -> Result<(), Cause> {
+        if request.size() > self.key.auth.max_pdu() {
+            request.label.clear();
+        }
         let (quotas, blocks) = (&self.key.quotas, &request.blocks);
         let mut windows = blocks.resources.iter().map(|resource| resource.rate.window_ms);
         let mut buffers = blocks.guards.iter().map(|guard| guard.tracker.settings.buffer_size);

@@ -39,8 +39,8 @@ pub(crate) fn warnings(
 
     for (index, (tracker, place)) in defined.trackers.0.values().enumerate() {
         let unset = (index == 0 && connection.protocol.is_none()).then(|| {
-            "protocol is not set, so trackers use protocol 1, as rl-nginx does; the official clients \
-             now speak 2, and the version is never guessed: set protocol to 1 or 2"
+            "protocol is not set, so trackers use protocol 1; the official clients and newer \
+             builds of rl-nginx speak 2, and the version is never guessed: set protocol to 1 or 2"
                 .into()
         });
         let over_quota = (!key.quotas.allows_buffer(tracker.settings.buffer_size)).then(|| {
@@ -72,17 +72,23 @@ fn too_large(defined: &Definitions, scope: &Scope, key: &ApiKey) -> Option<Strin
         let tracker = &defined.trackers.0[defined.guards.0[guard].0.tracker].0;
         Guard::new(Tracker::new(b"", tracker.settings), 1)
     });
-    let (resources, guards) = (scope.zones.len(), scope.guards.len());
-    let smallest = Request {
+    // A zone in a dry run has a datagram of its own.
+    let resources = scope.zones.iter().filter(|&&zone| !defined.zones.0[zone].0.dry_run).count();
+    let guards = scope.guards.len();
+    let mut smallest = Request {
         blocks: Blocks {
             guards: guard.map_or_else(Vec::new, |guard| vec![guard; guards]),
             resources: vec![Resource::new(b"", Rate { limit: 1, window_ms: 1 }, 1); resources],
         },
-        label: vec![0; scope.label.least_size()],
+        label: Vec::new(),
     };
     let counts = format!("a request with {resources} resources and {guards} guards");
     if smallest.size() > key.auth.max_pdu() {
-        Some(format!("{counts} is too large for a datagram, and will fail"))
+        return Some(format!("{counts} is too large for a datagram, and will fail"));
+    }
+    smallest.label = vec![0; scope.label.least_size()];
+    if smallest.size() > key.auth.max_pdu() {
+        Some(format!("{counts} is too large for a datagram with its label, which will be left out"))
     } else {
         (resources.max(guards) > ADVISED_BLOCKS).then(|| {
             format!("{counts} is sent, but the official clients refuse more than {ADVISED_BLOCKS} of either")

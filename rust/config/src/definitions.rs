@@ -27,7 +27,7 @@ pub(crate) const TRACKER_SETTINGS: [&str; 5] =
 
 impl Definitions {
     pub fn zone(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
-        field.only(&["bucket", "rate", "cost", "local_rate", "invalid"])?;
+        field.only(&["bucket", "rate", "cost", "local_rate", "invalid", "dry_run"])?;
         let known = &mut self.variables;
         let bucket = read_name(&field.require("bucket")?, known)?;
         let rate = Dynamic::read(&field.require("rate")?, grammar::rate, known)?;
@@ -42,6 +42,7 @@ impl Definitions {
             local_rate: field
                 .optional("local_rate", |rate| Dynamic::read(rate, grammar::rate, known))?,
             invalid: field.optional("invalid", |invalid| invalid.choice(&Invalid::NAMES))?,
+            dry_run: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
             bucket,
             rate,
             cost,

@@ -22,8 +22,8 @@ mod value;
 
 pub use connection::read_key_file;
 pub use directives::is_ours;
-pub use model::{Config, GuardDef, Invalid, Scope, Source, Status, TrackerDef, Zone};
-pub use problem::Problem;
+pub use model::{Config, ErrorPages, GuardDef, Invalid, Scope, Source, Status, TrackerDef, Zone};
+pub use problem::{Problem, quoted};
 pub use ratelimitly_decision::{Fail, Headers};
 pub use render::{Renderer, Unusable};
 pub use template::{Dynamic, Template, Variable, Variables};

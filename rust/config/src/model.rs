@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bstr::BString;
+use bstr::{BStr, BString};
 use indexmap::IndexSet;
 use ratelimitly_common::Connection;
 use ratelimitly_decision::{Fail, Headers, Name, Refusal};
@@ -38,6 +38,14 @@ pub enum Invalid {
     Skip,
 }
 
+/// Whether a scope applies to the error page of someone else's 401, 403 or 429.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ErrorPages {
+    #[default]
+    Skip,
+    Limit,
+}
+
 /// What a tracker's samples measure.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Source {
@@ -62,6 +70,7 @@ pub struct Zone {
     pub cost: Dynamic<u16>,
     pub local_rate: Option<Dynamic<Rate>>,
     pub invalid: Option<Invalid>,
+    pub dry_run: bool,
     /// The block, worked out once, if nothing in it varies.
     pub fixed: Option<Resource>,
 }
@@ -97,9 +106,19 @@ pub struct Scope {
     pub status: Status,
     pub dry_run: bool,
     pub invalid: Invalid,
+    pub error_pages: ErrorPages,
 }
 
 impl Config {
+    /// Of a zone or a guard. A label has none.
+    pub fn name_of(&self, name: Name) -> &BStr {
+        match name {
+            Name::Zone(zone) => self.zones[zone].name.as_ref(),
+            Name::Guard(guard) => self.guards[guard].name.as_ref(),
+            Name::Label => Default::default(),
+        }
+    }
+
     /// The slots of the variables that deciding for `scope` reads.
     pub fn slots(&self, scope: &Scope) -> IndexSet<usize> {
         let zones = scope.zones.iter().map(|&zone| &self.zones[zone]).flat_map(|zone| {
@@ -110,6 +129,16 @@ impl Config {
             [Some(&self.trackers[guard.tracker].service), guard.threshold_ms.template()]
         });
         zones.chain(guards).flatten().chain([&*scope.label]).flat_map(Template::slots).collect()
+    }
+
+    /// For each tracker, the least of its guards' thresholds that do not vary.
+    pub fn least_thresholds_ms(&self) -> Vec<Option<u32>> {
+        let mut least = vec![None; self.trackers.len()];
+        for guard in &self.guards {
+            let known = least[guard.tracker];
+            least[guard.tracker] = guard.threshold_ms.fixed().into_iter().chain(known).min();
+        }
+        least
     }
 }
 
@@ -143,6 +172,10 @@ impl Default for Status {
 impl Invalid {
     pub const NAMES: [(&str, Self); 3] =
         [("fail", Self::Fail), ("deny", Self::Deny), ("skip", Self::Skip)];
+}
+
+impl ErrorPages {
+    pub const NAMES: [(&str, Self); 2] = [("skip", Self::Skip), ("limit", Self::Limit)];
 }
 
 impl Source {

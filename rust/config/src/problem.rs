@@ -19,7 +19,7 @@ impl Problem {
 }
 
 /// Users' bytes for a message: quoted, escaped and cut short.
-pub(crate) fn quoted(bytes: &[u8]) -> String {
+pub fn quoted(bytes: &[u8]) -> String {
     const SHOWN: usize = 80;
     // Redacted before the cut, which could otherwise leave a piece too short to recognise.
     let mut text = redact(&bytes.escape_ascii().to_string());

@@ -47,7 +47,8 @@ impl<'a, V: Variables> Renderer<'a, V> {
         for &index in scope.zones.iter() {
             let zone = &self.config.zones[index];
             let invalid = zone.invalid.unwrap_or(scope.invalid);
-            plan.items.push(item(Name::Zone(index), self.tokens(zone, invalid), invalid));
+            let item = item(Name::Zone(index), self.tokens(zone, invalid), invalid);
+            plan.items.push(Item { trial: zone.dry_run, ..item });
         }
         for &index in scope.guards.iter() {
             let rendered = self.guard(&self.config.guards[index]).map(Ask::Latency);

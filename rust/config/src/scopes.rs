@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use ratelimitly_decision::Headers;
 
 use crate::definitions::{Definitions, Registry};
-use crate::model::{Invalid, MAX_LABEL, Scope, Status};
+use crate::model::{ErrorPages, Invalid, MAX_LABEL, Scope, Status};
 use crate::problem::Problem;
 use crate::syntax::MAX_DEPTH;
 use crate::template::Template;
@@ -27,6 +27,7 @@ pub(crate) struct ScopeDraft {
     status: [Option<u16>; 3],
     dry_run: Option<bool>,
     invalid: Option<Invalid>,
+    error_pages: Option<ErrorPages>,
 }
 
 #[derive(Default)]
@@ -37,7 +38,7 @@ pub(crate) struct Rules {
 
 impl ScopeDraft {
     /// The settings that stand at the top as well as in a scope.
-    pub const OPTIONS: [&str; 4] = ["headers", "status", "dry_run", "invalid"];
+    pub const OPTIONS: [&str; 5] = ["headers", "status", "dry_run", "invalid", "error_pages"];
 
     /// Takes one of [`Self::OPTIONS`], `label` or `report`.
     pub fn set(
@@ -61,6 +62,7 @@ impl ScopeDraft {
             "headers" => self.headers = Some(field.choice(&Headers::NAMES)?),
             "dry_run" => self.dry_run = Some(field.flag()?),
             "invalid" => self.invalid = Some(field.choice(&Invalid::NAMES)?),
+            "error_pages" => self.error_pages = Some(field.choice(&ErrorPages::NAMES)?),
             "status" => {
                 const KINDS: [&str; 3] = ["limited", "shed", "unavailable"];
                 field.only(&KINDS)?;
@@ -123,6 +125,7 @@ impl ScopeDraft {
             },
             dry_run: self.dry_run.unwrap_or(parent.dry_run),
             invalid: self.invalid.unwrap_or(parent.invalid),
+            error_pages: self.error_pages.unwrap_or(parent.error_pages),
         }
     }
 }

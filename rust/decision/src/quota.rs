@@ -103,8 +103,11 @@ impl Quotas {
         }
     }
 
+    /// Beside rules in force, a dry run's figures would make a client hold back for nothing.
     fn shown(&self, style: Headers) -> impl Iterator<Item = &Quota> {
-        self.list.iter().filter(move |quota| quota.style == style)
+        self.list
+            .iter()
+            .filter(move |quota| quota.style == style && !(quota.dry_run && self.enforced))
     }
 }
 

@@ -4,9 +4,10 @@ use indexmap::IndexSet;
 use mlua::{Lua, Result, Table};
 use percent_encoding::{CONTROLS, percent_encode};
 use ratelimitly_common::Cause;
-use ratelimitly_config::{Config, Headers};
-use ratelimitly_decision::{Decision, Ledger};
+use ratelimitly_config::{Config, Headers, quoted};
+use ratelimitly_decision::{Decision, Ledger, Name};
 
+use crate::describe::list;
 use crate::desk::Case;
 
 /// With this many kept, all are forgotten. A client can make new ones with unusable values.
@@ -71,11 +72,15 @@ fn describe(lua: &Lua, config: &Config, decision: &Decision) -> Result<Table> {
         outcome: decision.outcome.name(),
         shown: decision.shown.name(),
         status: decision.refusal.map(|refusal| scope.status.of(refusal)),
+        zone: decision.culprit.map(|name| printable(config.name_of(name))),
         retry_after: decision.retry_after_s.map(|seconds| seconds.to_string()),
         tells_wait: scope.headers != Headers::Off,
         counted: decision.counted,
+        denials: list(lua, &decision.denials, |denial| {
+            table!(lua, { zone: config.name_of(denial.name).to_string(), enforced: denial.enforced })
+        })?,
         failures: failures.map(|cause| cause.name()).collect::<Vec<_>>(),
-        lines: crate::describe::list(lua, lines(decision), |(cause, text)| {
+        lines: list(lua, lines(config, decision), |(cause, text)| {
             table!(lua, { cause: cause.name(), text: text })
         })?,
         answered: decision.answered,
@@ -84,11 +89,23 @@ fn describe(lua: &Lua, config: &Config, decision: &Decision) -> Result<Table> {
 }
 
 /// What the error log is to say.
-fn lines(decision: &Decision) -> Vec<(Cause, String)> {
-    let denied = decision.denials.first().and_then(|denial| denial.outcome.logged_as());
-    let causes = [denied, decision.failure, decision.trial_failure].into_iter().flatten();
-    let mut lines: Vec<_> = causes.map(|cause| (cause, cause.text().into())).collect();
-    lines.extend(decision.unusable.clone().map(|why| (Cause::Invalid, why)));
+fn lines(config: &Config, decision: &Decision) -> Vec<(Cause, String)> {
+    let scope = format!("scope {}", quoted(&config.scopes[decision.scope].name));
+    let mut lines = Vec::new();
+    if let Some(denial) = decision.denials.first()
+        && let Some(cause) = denial.outcome.logged_as()
+    {
+        let kind = if matches!(denial.name, Name::Guard(_)) { "guard" } else { "zone" };
+        let name = quoted(config.name_of(denial.name));
+        let dry_run = if denial.enforced { "" } else { ", dry run" };
+        lines.push((cause, format!("{} ({scope}, {kind} {name}{dry_run})", cause.text())));
+    }
+    for cause in decision.failure.into_iter().chain(decision.trial_failure) {
+        lines.push((cause, format!("{} ({scope})", cause.text())));
+    }
+    if let Some(why) = &decision.unusable {
+        lines.push((Cause::Invalid, format!("{why} ({scope})")));
+    }
     lines
 }
 

@@ -3,7 +3,7 @@
 use mlua::{IntoLua, Lua, Result, Table};
 use ratelimitly_client::{Health, LinkNotice, Notice, longest_wait};
 use ratelimitly_common::{Cause, Connection, Level, Servers};
-use ratelimitly_config::{Config, Problem, Scope, Source, Variable};
+use ratelimitly_config::{Config, ErrorPages, Problem, Scope, Source, Variable};
 use ratelimitly_decision::Charge;
 
 pub fn list<T, V: IntoLua>(
@@ -44,8 +44,10 @@ pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
         Variable::Named(name) => lua.pack(&name[..]),
         Variable::Capture(number) => lua.pack(*number),
     })?;
-    let trackers = list(lua, &config.trackers, |tracker| {
+    let trackers = config.trackers.iter().zip(config.least_thresholds_ms());
+    let trackers = list(lua, trackers, |(tracker, threshold_ms)| {
         table!(lua, {
+            threshold: threshold_ms.map(|ms| f64::from(ms) / 1000.0),
             upstream: tracker.source == Source::Upstream,
             slots: from_one(tracker.service.slots()),
         })
@@ -112,6 +114,7 @@ fn scope(lua: &Lua, config: &Config, scope: &Scope) -> Result<Table> {
         name: scope.name.clone(),
         utf8_name: scope.name.to_string(),
         asks: scope.items() > 0,
+        limits_error_pages: scope.error_pages == ErrorPages::Limit,
         slots: from_one(config.slots(scope)),
         report: scope.report.map(|tracker| tracker + 1),
     })

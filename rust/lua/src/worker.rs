@@ -37,6 +37,10 @@ impl Worker {
         self.define(lua, core, "claim", |worker, _, ()| Ok(worker.claim()))?;
         self.define(lua, core, "inquiry", |_, _, ticket| Ok(Inquiry::new(ticket)))?;
         self.define(lua, core, "doorbell", |worker, lua, ()| worker.doorbell(lua))?;
+        self.define(lua, core, "ring", |worker, _, ()| {
+            worker.desk.borrow().hub.ring();
+            Ok(())
+        })?;
         self.define(lua, core, "turn", |worker, _, ()| worker.turn())?;
         self.define(lua, core, "chores", |worker, lua, ()| worker.chores(lua))
     }

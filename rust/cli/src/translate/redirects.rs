@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use bstr::ByteSlice;
+use ratelimitly_config::ErrorPages;
 use ratelimitly_config::syntax::Directive;
 use ratelimitly_config::{Config, Scope, Variable};
 
@@ -67,10 +68,13 @@ fn page_of_a_denial(directive: &Directive, from: &Block, router: &Router, findin
         Some(status) => denial(status),
         None => codes.iter().any(|code| denial(code)),
     };
-    for target in router.targets(uri).into_iter().filter(|target| served_so && target.limits()) {
+    let skips = |target: &&Block| {
+        target.limits() && target.scope.is_some_and(|scope| scope.error_pages == ErrorPages::Skip)
+    };
+    for target in router.targets(uri).into_iter().filter(skips).filter(|_| served_so) {
         let message = format!(
             "a page served as 401, 403 or 429 skips the limits of {}; to keep them, write \"=\" alone \
-             before the target, which then sets the status",
+             before the target, which then sets the status, or give it \"ratelimitly_error_pages limit\"",
             findings.describe(target.head)
         );
         // A rule that the page only inherits was not written for it.

@@ -34,7 +34,10 @@ pub fn protocol(
         (None, Some(written)) => (if says(written, "2") { 2 } else { 1 }, "as the input says"),
         _ if old_key => (1, "the key is of format 0"),
         _ if !buffered.is_empty() => (1, "a tracker sets buffer_size, which protocol 2 lacks"),
-        _ => (2, "the official clients speak it now; --protocol 1 keeps the wire of rl-nginx"),
+        _ => (
+            2,
+            "the official clients speak it now; --protocol 1 keeps the wire of an older rl-nginx",
+        ),
     }
 }
 

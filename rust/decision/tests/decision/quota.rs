@@ -33,3 +33,16 @@ fn a_scope_without_headers_and_a_trial_zone_show_nothing() {
     request.meet(Visit { headers: Headers::Ietf, ..access(1) }, vec![trial(B)], GRANT);
     assert_eq!(headers(&request), [""; 0]);
 }
+
+#[test]
+fn a_dry_run_shows_its_quota_only_until_a_rule_is_enforced() {
+    for (style, alone, beside) in
+        [(Headers::Legacy, "3", "1"), (Headers::Ietf, r#""c";q=3;w=30"#, r#""a";q=1;w=10"#)]
+    {
+        let mut request = Request::default();
+        request.meet(Visit { headers: style, ..dry_run(0) }, items(&[C]), Servers::Deny(&[C]));
+        assert_eq!(headers(&request)[0], alone);
+        request.meet(Visit { headers: style, ..access(1) }, items(&[A]), GRANT);
+        assert_eq!(headers(&request)[0], beside);
+    }
+}
