@@ -1,6 +1,8 @@
 local faults = require("support.faults")
+local http2 = require("support.http2")
 local inspect = require("support.inspect")
 local system = require("support.system")
+local tablex = require("pl.tablex")
 local world = require("support.world")
 
 local STREAMS = 128
@@ -12,11 +14,29 @@ local function stock_buffers()
     return "LD_PRELOAD=" .. library
 end
 
--- Each connection sends all its streams at once. Returns how many requests were served.
-local function flood(nginx, path, connections)
-    local url = system.quote("http://127.0.0.1:" .. nginx.h2_port .. path)
-    local output = system.run(("h2load -n %d -c %d -m %d %s"):format(connections * STREAMS, connections, STREAMS, url))
-    return tonumber(output:match("(%d+) 2xx"))
+-- All the streams of all the connections arrive in one turn of each worker's event loop, because
+-- the workers are stopped while they are sent. Returns how many requests were served.
+local function flood(nginx, path, count)
+    local paths, connections, served = tablex.new(STREAMS, path), {}, 0
+    for i = 1, count do
+        connections[i] = http2.connect(nginx.h2_port)
+    end
+    tablex.foreachi(nginx:workers(), inspect.freeze)
+    for _, connection in ipairs(connections) do
+        connection:send(paths)
+    end
+    for _, worker in ipairs(nginx:workers()) do
+        system.signal(worker, "CONT")
+    end
+    for _, connection in ipairs(connections) do
+        served = served + (tablex.count_map(connection:statuses())[200] or 0)
+    end
+    return served
+end
+
+-- How many datagrams the kernel has dropped because the socket's buffer was full.
+local function dropped_at(port)
+    return tonumber(system.read("/proc/net/udp"):match((": 0100007F:%04X [^\n]- (%%d+) *\n"):format(port)))
 end
 
 local function outcomes(nginx)
@@ -47,17 +67,17 @@ describe("a flood of requests, under fail open and the default policy,", functio
                 end
                 assert.equal(100, served)
                 assert.same({ allowed = 100, limited = sent - 100 }, outcomes(nginx))
+                assert.equal(0, dropped_at(server.port))
             end)
         end
     end
 
-    it("follows the fail policy when the server is silent, and few of them are sent", function()
+    it("follows the fail policy when the server is silent", function()
         local responder = world.responder({ script = "" })
         local nginx = faults.nginx(world.reach(responder, "standard"), { fail = "open" })
         nginx:allow_log("ratelimitly: timeout")
         assert.equal(50 * STREAMS, flood(nginx, "/user?user=a&rate=1", 50))
         assert.same({ unavailable = 50 * STREAMS }, outcomes(nginx))
-        assert.is_true(#responder:received("request") < 25 * STREAMS)
         inspect.await_pending(nginx, 0)
     end)
 

@@ -59,8 +59,12 @@ describe("an exiting worker", function()
         ]]
         local connection = nginx:connect():send(inspect.script(nginx, late:format(world.reach_fields(server))))
         nginx:await_log("the late request has begun")
-        nginx:reload()
+        local old = nginx:workers()[1]
+        nginx.process:signal("HUP")
         assert.equal("true false", connection:receive().body)
+        system.await("the old worker to exit", function()
+            return not system.alive(old)
+        end)
     end)
 end)
 

@@ -244,7 +244,7 @@ describe("a request's lifecycle", function()
         for i, scope in ipairs(SEQUENCE) do
             paths[i] = ("/try_files?first=%s&last=%s"):format(scope, scope)
         end
-        assert.same({ 200, 429, 200, 200, 429, 200 }, http2.statuses(site.nginx.h2_port, paths))
+        assert.same({ 200, 429, 200, 200, 429, 200 }, http2.connect(site.nginx.h2_port):send(paths):statuses())
         -- Requests that leave in one batch keep no order.
         local counts = {}
         for line in site:wire():gmatch("%a[^;]*") do

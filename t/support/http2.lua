@@ -9,21 +9,36 @@ local function frame(kind, flags, stream, payload)
     return string.char(0, 0, #payload, kind, flags, 0, 0, 0, stream) .. payload
 end
 
+local Connection = {}
+Connection.__index = Connection
+
 local _M = {}
 
--- Sends a GET for each short path in one write, and returns the statuses in the same order.
-function _M.statuses(port, paths)
+-- Returns once a worker has accepted the connection. It serves for one `send`.
+function _M.connect(port)
     local tcp = assert(socket.connect("127.0.0.1", port))
     tcp:settimeout(30)
-    local bytes = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" .. frame(SETTINGS, 0, 0, "")
+    assert(tcp:send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" .. frame(SETTINGS, 0, 0, "")))
+    assert(socket.select({ tcp }, nil, 30)[1], "nginx sent no settings")
+    return setmetatable({ tcp = tcp }, Connection)
+end
+
+-- Sends a GET for each short path, up to 128, in one write.
+function Connection:send(paths)
+    local bytes = ""
     for i, path in ipairs(paths) do
         -- HPACK: GET, http, the authority "x" and the path.
         local block = "\130\134\1\1x\4" .. string.char(#path) .. path
         bytes = bytes .. frame(HEADERS, END_STREAM_AND_HEADERS, 2 * i - 1, block)
     end
-    assert(tcp:send(bytes))
+    assert(self.tcp:send(bytes))
+    self.sent = #paths
+    return self
+end
 
-    local statuses, open = {}, #paths
+-- The statuses, in the order of the paths. It then closes.
+function Connection:statuses()
+    local tcp, statuses, open = self.tcp, {}, self.sent
     while open > 0 do
         local _, high, low, kind, flags, _, _, _, stream = assert(tcp:receive(9)):byte(1, 9)
         local payload = high + low > 0 and assert(tcp:receive(high * 256 + low))

@@ -25,7 +25,7 @@ http {
     {{http}}
     server {
         listen 127.0.0.1:{{port}} {{listen}};
-        listen 127.0.0.1:{{h2_port}} http2;
+        listen 127.0.0.1:{{h2_port}} http2 {{listen}};
         {{headers}}
         location = /metrics { access_by_lua_block { return } content_by_lua_block { rl.metrics() } }
         location = /status { access_by_lua_block { return } content_by_lua_block { rl.status() } }

@@ -4,7 +4,7 @@
 
 use bech32::{Bech32, Hrp};
 use libfuzzer_sys::fuzz_target;
-use ratelimitly_config::redact;
+use ratelimitly_common::redact;
 use ratelimitly_proto::ApiKey;
 
 fuzz_target!(|bytes: &[u8]| {

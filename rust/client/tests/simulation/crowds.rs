@@ -103,7 +103,7 @@ fn what_waits_five_seconds_while_the_server_answers_is_an_overload() {
 
 #[test]
 fn occasional_loss_does_not_cap_the_rate() {
-    let script = |_, earlier: usize| vec![after(10); (earlier % 50 != 0).into()];
+    let script = |_, earlier: usize| vec![after(10); (!earlier.is_multiple_of(50)).into()];
     let mut network = Network::new(Policy::default(), servers(&[1]), script);
     for ms in 1..=300 {
         network.flood(50).run_until(ms);
