@@ -28,7 +28,10 @@ function plugin.access()
         resources = { { bucket = "consumer:" .. consumer.id, rate = consumer.rate } },
         guards = { { service = "backend", threshold = "500ms" } },
     })
-    if not decision then
+    if err == "overload" then
+        -- A client can cause this with a flood, so it must not pass.
+        return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE)
+    elseif not decision then
         -- This plugin fails open.
         ngx.log(ngx.WARN, "no rate-limit decision: ", err)
     else

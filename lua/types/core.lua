@@ -24,7 +24,6 @@ local core = {}
 
 ---@class ratelimitly.core.Tracker
 ---@field upstream boolean
----@field threshold number? in seconds: the least of its guards' thresholds that do not vary
 ---@field slots integer[]
 
 ---@class ratelimitly.core.Config
@@ -72,6 +71,7 @@ local core = {}
 ---@class ratelimitly.core.Notice
 ---@field kind "problem"|"recovered"|"debug"|"closed"
 ---@field client string
+---@field link integer
 ---@field cause string with a problem or a recovery
 ---@field text string with a problem, or for debugging
 
@@ -125,6 +125,10 @@ function ConfigHandle:forget(ledger, ticket) end
 ---@return integer? tracker
 ---@return integer upstreams_before
 function ConfigHandle:due_report(ledger) end
+
+---@param tracker integer
+---@return number? seconds the greatest threshold that its guards have had in this worker
+function ConfigHandle:threshold(tracker) end
 
 ---@param tracker integer
 ---@param milliseconds number

@@ -72,6 +72,16 @@ describe("a flood of requests, under fail open and the default policy,", functio
         end
     end
 
+    it("is not refused for the datagrams of zones in a dry run", function()
+        local nginx = faults.nginx(world.reach(world.server(), "standard") .. [[
+            ratelimitly_zone roomy bucket=roomy rate=1000000r/s;
+            ratelimitly_zone tried bucket=tried rate=1000000r/s dry_run=on;
+            ratelimitly_group all zone=roomy zone=tried zone=tried zone=tried;
+            scope api { ratelimitly group=all; }
+        ]])
+        assert.equal(160 * STREAMS, flood(nginx:allow_log("ratelimitly: overload"), "/api", 160))
+    end)
+
     it("follows the fail policy when the server is silent", function()
         local responder = world.responder({ script = "" })
         local nginx = faults.nginx(world.reach(responder, "standard"), { fail = "open" })

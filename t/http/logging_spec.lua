@@ -103,6 +103,23 @@ describe("the error log", function()
         assert.equal(1, #nginx:log_lines("dns: recovered"))
     end)
 
+    it("does not end a fault when another client of the same key and servers is closed", function()
+        local server, dns = world.server(), world.dns()
+        local nginx = faults.nginx(world.reach(server, nil, dns))
+        nginx:await_log("ratelimitly: dns: .*no SRV record")
+        local visit = [[
+            local settings = { auth_key = "%s", dns_srv = "rl.test", dns_resolver = { "%s" } }
+            local client = assert(require("resty.ratelimitly.client").new(settings))
+            client:check { resources = { { bucket = "b", rate = "1r/s" } } }
+            client:close()
+            return 0
+        ]]
+        inspect.run(nginx, visit:format(server.key, dns.address))
+        dns:publish({ servers = { server } })
+        nginx:await_log("ratelimitly: dns: recovered")
+        assert.same({}, nginx:log_lines("dns: ended"))
+    end)
+
     it("tells when guards are answered again after a suspicion of the wrong protocol", function()
         local responder = world.responder({ script = "reply { guards = {} }" })
         local nginx = faults.nginx(world.reach(responder) .. [[

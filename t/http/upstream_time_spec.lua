@@ -73,11 +73,14 @@ describe("source = upstream", function()
         local responder = world.responder()
         local nginx = start(responder, {
             trackers = { t = { service = "s", source = "upstream" } },
-            guards = { g = { tracker = "t", threshold = "1s" } },
-            scopes = { api = { report = "t" } },
+            guards = {
+                tight = { tracker = "t", threshold = "10ms" },
+                loose = { tracker = "t", threshold = "$arg_threshold" },
+            },
+            scopes = { api = { report = "t", rules = { { guards = { "loose" } } } } },
         }, { http = HTTP, server = SERVER, values = { closed = system.free_port() } })
         for i, patience in ipairs({ 0.05, 1.2 }) do
-            local connection = nginx:connect():send("/direct?header=60")
+            local connection = nginx:connect():send("/direct?header=60&threshold=1s")
             system.sleep(patience)
             connection:close()
             system.await("the access log", function()

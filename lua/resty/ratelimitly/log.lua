@@ -13,6 +13,7 @@ local QUIET = 1
 ---@class ratelimitly.Trouble
 ---@field cause string
 ---@field client string?
+---@field links table<integer, true> those that have it. Clients with the same key and servers share a trouble.
 ---@field next_line number when it may be logged again
 ---@field latest number when it last happened
 ---@field decisions integer the count of decisions at that time
@@ -71,7 +72,7 @@ function _M.problem(cause, text, client)
     local trouble = troubles[key]
     if not trouble then
         ---@diagnostic disable-next-line: missing-fields
-        trouble = { cause = cause, client = client, next_line = now, suppressed = 0, announced = false }
+        trouble = { cause = cause, client = client, links = {}, next_line = now, suppressed = 0, announced = false }
         troubles[key] = trouble
     end
     trouble.latest = now
@@ -86,11 +87,21 @@ function _M.problem(cause, text, client)
 end
 
 ---@param cause string
----@param client string?
-function _M.recovered(cause, client)
-    local trouble = troubles[key_of(cause, client)]
-    if trouble then
-        conclude(trouble, "recovered")
+function _M.recovered(cause)
+    if troubles[cause] then
+        conclude(troubles[cause], "recovered")
+    end
+end
+
+---@param trouble ratelimitly.Trouble?
+---@param link integer
+---@param ending string
+local function end_for_link(trouble, link, ending)
+    if trouble and trouble.links[link] then
+        trouble.links[link] = nil
+        if not next(trouble.links) then
+            conclude(trouble, ending)
+        end
     end
 end
 
@@ -98,15 +109,14 @@ end
 function _M.notice(notice)
     if notice.kind == "problem" then
         _M.problem(notice.cause, notice.text, notice.client)
+        troubles[key_of(notice.cause, notice.client)].links[notice.link] = true
     elseif notice.kind == "recovered" then
-        _M.recovered(notice.cause, notice.client)
+        end_for_link(troubles[key_of(notice.cause, notice.client)], notice.link, "recovered")
     elseif notice.kind == "debug" then
         ngx.log(ngx.INFO, "ratelimitly: debug: ", notice.text)
     else
         for _, trouble in pairs(troubles) do
-            if trouble.client == notice.client and not trouble.ending then
-                conclude(trouble, "ended, because its client was closed")
-            end
+            end_for_link(trouble, notice.link, "ended, because its client was closed")
         end
     end
 end

@@ -33,11 +33,12 @@ end
 ---A wait that the backend did not end, because the client left or nothing connected, shows only
 ---that the backend is at least that slow. A guard reads the least sample, so a short one is left
 ---out: a client could stop the shedding by hanging up.
----@param tracker ratelimitly.core.Tracker
+---@param config ratelimitly.Config
+---@param tracker integer
 ---@param skipped integer
 ---@param client_left boolean
 ---@return number? seconds
-local function upstream_time(tracker, skipped, client_left)
+local function upstream_time(config, tracker, skipped, client_left)
     local header_times = var.upstream_header_time
     if not header_times then
         return nil
@@ -60,8 +61,10 @@ local function upstream_time(tracker, skipped, client_left)
     local waited = tonumber(response_times[connected or #response_times])
     if connected and not client_left then
         return waited
-    elseif waited and tracker.threshold then
-        return waited >= tracker.threshold and waited or nil
+    end
+    local threshold = config.handle:threshold(tracker)
+    if waited and threshold then
+        return waited >= threshold and waited or nil
     elseif client_left then
         return waited
     end
@@ -96,7 +99,7 @@ function _M.send(config)
     local client_left = var.request_completion ~= "OK"
     local seconds
     if tracker.upstream then
-        seconds = upstream_time(tracker, skipped, client_left)
+        seconds = upstream_time(config, index, skipped, client_left)
     elseif not client_left then
         ngx.update_time()
         seconds = ngx.now() - ngx.req.start_time()

@@ -5,17 +5,27 @@ local log = require("resty.ratelimitly.log")
 
 local dict = ngx.shared.ratelimitly
 
+---The latest entry that could not be stored. The trouble has ended once that one is.
+---@type string?
+local refused_key
+
 local _M = {}
 
+---@param key string
 ---@param err string?
-local function complain(err)
+local function note_result(key, err)
     if err == "no memory" then
+        refused_key = key
         log.problem(
             "metrics",
             "new counters and health have no room; enlarge `lua_shared_dict ratelimitly` in ratelimitly-http.conf"
         )
     elseif err then
+        refused_key = key
         log.problem("metrics", "the shared dict refuses an entry: " .. err)
+    elseif key == refused_key then
+        refused_key = nil
+        log.recovered("metrics")
     end
 end
 
@@ -27,10 +37,9 @@ function _M.add(key, amount)
     end
     local _, err = dict:safe_add(key, amount)
     if err == "exists" then
-        dict:incr(key, amount)
-    else
-        complain(err)
+        _, err = dict:incr(key, amount)
     end
+    note_result(key, err)
 end
 
 ---@param key string
@@ -38,7 +47,7 @@ end
 ---@param lifetime number? in seconds
 function _M.set(key, text, lifetime)
     local _, err = dict:safe_set(key, text, lifetime)
-    complain(err)
+    note_result(key, err)
 end
 
 ---@param key string

@@ -10,6 +10,8 @@ pub struct Call {
     pub outcome: Result<Verdict, Cause>,
     /// With a verdict: the answer to each block of the request, in the same order.
     pub response: Response,
+    /// No request's outcome depends on it. Such calls have a bound of their own.
+    pub incidental: bool,
     /// The host's own note, which comes back untouched.
     pub errand: usize,
 }
@@ -26,6 +28,7 @@ impl Default for Call {
             request: Request::default(),
             outcome: Err(Cause::NotRunning),
             response: Response::default(),
+            incidental: false,
             errand: 0,
         }
     }

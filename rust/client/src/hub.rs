@@ -18,6 +18,7 @@ use crate::task::Task;
 
 /// The most requests that may wait at once. Further ones end without waiting.
 pub const MAX_PENDING: usize = 65_536;
+const MAX_INCIDENTAL: usize = 16_384;
 /// Spare calls beyond this are freed, so that a burst leaves little behind.
 const MAX_SPARE: usize = 1024;
 
@@ -32,6 +33,7 @@ pub struct Hub {
     #[allow(clippy::vec_box, reason = "a call changes hands several times")]
     spare: Vec<Box<Call>>,
     pending: usize,
+    incidental: usize,
     /// The links that are to run even with no requests.
     started: Vec<Weak<Shared>>,
 }
@@ -65,12 +67,16 @@ impl Hub {
     /// once from [`Self::collect`], whether or not anyone still wants it.
     pub fn submit(&mut self, link: &Link, mut call: Box<Call>) -> Result<(), Cause> {
         if let Err(failure) =
-            link.0.connection.prepare(&mut call.request).and_then(|()| self.room(link))
+            link.0.connection.prepare(&mut call.request).and_then(|()| self.room(link, &call))
         {
             self.recycle(call);
             return Err(failure);
         }
-        self.pending += 1;
+        if call.incidental {
+            self.incidental += 1;
+        } else {
+            self.pending += 1;
+        }
         self.enqueue(link, call.request.size(), Job::Call(call));
         Ok(())
     }
@@ -124,7 +130,9 @@ impl Hub {
     /// Shows `visit` each finished call. Returns whether the host has chores: see [`Self::take_notices`].
     pub fn collect(&mut self, mut visit: impl FnMut(&Call)) -> bool {
         let chores = self.mailbox.collect(&mut self.output.finished);
-        self.pending -= self.output.finished.len();
+        let incidental = self.output.finished.iter().filter(|call| call.incidental).count();
+        self.incidental -= incidental;
+        self.pending -= self.output.finished.len() - incidental;
         for call in self.output.finished.drain(..) {
             visit(&call);
             if self.spare.len() < MAX_SPARE {
@@ -158,8 +166,13 @@ impl Hub {
         self.reactor.as_ref().is_some_and(Reactor::is_running)
     }
 
-    fn room(&self, link: &Link) -> Result<(), Cause> {
-        if self.pending < MAX_PENDING {
+    fn room(&self, link: &Link, call: &Call) -> Result<(), Cause> {
+        let has_room = if call.incidental {
+            self.incidental < MAX_INCIDENTAL
+        } else {
+            self.pending < MAX_PENDING
+        };
+        if has_room {
             Ok(())
         } else if link.0.lock().exchange.is_silent(Instant::now()) {
             Err(Cause::Timeout)

@@ -25,7 +25,7 @@ pub use discovery::{Discovery, Found};
 pub use exchange::{Destination, Exchange, Now, Output, Supply, longest_wait};
 pub use hub::{Hub, MAX_PENDING};
 pub use link::{Health, Link};
-pub use notice::{LinkNotice, Notice};
+pub use notice::{LinkName, LinkNotice, Notice};
 pub use servers::{Server, ServerList};
 pub use stats::{DURATION_BOUNDS_US, Stats};
 

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 
 use crate::backoff::Backoff;
 use crate::exchange::{Exchange, Now, Output, Supply};
-use crate::notice::Notice;
+use crate::notice::{LinkName, Notice};
 use crate::ports::Port;
 use crate::servers::ServerList;
 use crate::stats::Stats;
@@ -30,8 +30,7 @@ pub struct Health {
 
 pub(crate) struct Shared {
     pub connection: Arc<Connection>,
-    /// For the log.
-    pub name: Arc<str>,
+    pub name: LinkName,
     /// Wakes the link's task.
     pub wake: Notify,
     state: Mutex<State>,
@@ -63,7 +62,7 @@ impl Link {
             startable: Some(Instant::now()),
             restarts: Backoff::default(),
         };
-        let name = connection.name().into();
+        let name = LinkName::new(&connection);
         Self(Arc::new(Shared { connection, name, wake: Notify::new(), state: Mutex::new(state) }))
     }
 

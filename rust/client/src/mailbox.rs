@@ -11,7 +11,7 @@ use rand::RngExt;
 
 use crate::call::Call;
 use crate::exchange::Output;
-use crate::notice::{LinkNotice, MAX_NOTICES};
+use crate::notice::{LinkName, LinkNotice, MAX_NOTICES};
 use crate::{fresh_rng, lock};
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Mailbox {
     }
 
     /// Moves in the finished calls and notices of `output`, and rings if the host does not know yet.
-    pub fn deliver<P>(&self, link: &Arc<str>, output: &mut Output<P>) {
+    pub fn deliver<P>(&self, link: &LinkName, output: &mut Output<P>) {
         if output.finished.is_empty() && output.notices.is_empty() {
             return;
         }

@@ -82,7 +82,7 @@ impl Cause {
 
     /// Requests may succeed while it lasts, so a decision is no evidence that it has ended.
     pub fn is_lasting(self) -> bool {
-        matches!(self, Self::Dns | Self::Bind | Self::Protocol | Self::Driver)
+        matches!(self, Self::Dns | Self::Bind | Self::Protocol | Self::Driver | Self::Metrics)
     }
 
     /// It says something about one request's items, and nothing about the servers.
@@ -106,9 +106,7 @@ impl Cause {
             }
             Self::OverQuota => ("over_quota", "a window or buffer_size is over the key's quota"),
             Self::TooLarge => ("too_large", "a request is too large for a datagram"),
-            Self::Overload => {
-                ("overload", "a request was refused, because too many are waiting for a decision")
-            }
+            Self::Overload => ("overload", "too many requests are waiting for a decision"),
             Self::Breaker => ("breaker", "the breaker is open, so requests do not wait"),
             Self::NotRunning => ("not_running", "the client is not running"),
             Self::Dns => ("dns", "a look-up failed"),

@@ -18,6 +18,7 @@ mod scopes;
 pub mod syntax;
 mod table;
 mod template;
+mod thresholds;
 mod value;
 
 pub use connection::read_key_file;
@@ -27,4 +28,5 @@ pub use problem::{Problem, quoted};
 pub use ratelimitly_decision::{Fail, Headers};
 pub use render::{Renderer, Unusable};
 pub use template::{Dynamic, Template, Variable, Variables};
+pub use thresholds::Thresholds;
 pub use value::Value;

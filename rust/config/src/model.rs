@@ -130,16 +130,6 @@ impl Config {
         });
         zones.chain(guards).flatten().chain([&*scope.label]).flat_map(Template::slots).collect()
     }
-
-    /// For each tracker, the least of its guards' thresholds that do not vary.
-    pub fn least_thresholds_ms(&self) -> Vec<Option<u32>> {
-        let mut least = vec![None; self.trackers.len()];
-        for guard in &self.guards {
-            let known = least[guard.tracker];
-            least[guard.tracker] = guard.threshold_ms.fixed().into_iter().chain(known).min();
-        }
-        least
-    }
 }
 
 impl Scope {

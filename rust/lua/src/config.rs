@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use mlua::{Function, Lua, LuaString, Result, Table, UserData, UserDataMethods, UserDataRef};
 use ratelimitly_client::{Link, ServerList};
-use ratelimitly_config::{Config, Renderer};
+use ratelimitly_config::{Config, Renderer, Thresholds};
 use ratelimitly_decision::{Charge, Ledger, Report, Ticket, Visit, fall_back};
 use ratelimitly_proto::Sample;
 
@@ -23,6 +23,7 @@ pub struct ConfigHandle {
     /// Takes tokens from the host's own counts, under `fail local`.
     charge: Function,
     decisions: Decisions,
+    thresholds: Thresholds,
     /// That of the request at hand. Like `scratch`, it is kept for its memory.
     ledger: Ledger,
     scratch: Vec<u8>,
@@ -47,6 +48,7 @@ impl ConfigHandle {
     pub fn new(lua: &Lua, config: Config, charge: Function, worker: Rc<Worker>) -> Result<Self> {
         Ok(Self {
             decisions: Decisions::new(lua, &config)?,
+            thresholds: Thresholds::new(&config),
             config,
             worker,
             link: None,
@@ -87,6 +89,7 @@ impl ConfigHandle {
                 report: scope.report.map(|tracker| Report { tracker, upstreams_before }),
             };
             renderer(&self.config, &self.values, &mut self.scratch).plan(scope, plan);
+            self.thresholds.note(&self.config, plan);
             self.ledger.recall(plan, visit);
         }
         let link = self.link.as_ref().filter(|_| arrival.usable);
@@ -186,6 +189,9 @@ impl UserData for ConfigHandle {
             this.read_ledger(ledger);
             let report = this.ledger.report();
             Ok(report.map(|report| (report.tracker + 1, report.upstreams_before)).unzip())
+        });
+        methods.add_method("threshold", |_, this, tracker| {
+            Ok(nth(&this.thresholds.greatest_ms, tracker)?.map(|ms| f64::from(ms) / 1000.0))
         });
         methods.add_method_mut("report", |_, this, (tracker, ms)| this.report(tracker, ms));
     }

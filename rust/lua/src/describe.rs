@@ -44,10 +44,8 @@ pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
         Variable::Named(name) => lua.pack(&name[..]),
         Variable::Capture(number) => lua.pack(*number),
     })?;
-    let trackers = config.trackers.iter().zip(config.least_thresholds_ms());
-    let trackers = list(lua, trackers, |(tracker, threshold_ms)| {
+    let trackers = list(lua, &config.trackers, |tracker| {
         table!(lua, {
-            threshold: threshold_ms.map(|ms| f64::from(ms) / 1000.0),
             upstream: tracker.source == Source::Upstream,
             slots: from_one(tracker.service.slots()),
         })
@@ -96,7 +94,7 @@ pub fn notice(lua: &Lua, LinkNotice { link, notice }: LinkNotice) -> Result<Tabl
         Notice::Debug(text) => ("debug", None, Some(text)),
         Notice::Closed => ("closed", None, None),
     };
-    table!(lua, { kind: kind, client: &*link, cause: cause.map(Cause::name), text: text })
+    table!(lua, { kind: kind, client: &*link.text, link: link.number, cause: cause.map(Cause::name), text: text })
 }
 
 pub fn charge(lua: &Lua, charge: &Charge) -> Result<Table> {

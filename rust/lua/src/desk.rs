@@ -57,6 +57,7 @@ impl Desk {
         for part in self.parts.drain(..) {
             let mut call = self.hub.new_call();
             case.plan.fill(part, &mut call.request);
+            call.incidental = part != Part::Enforced;
             call.errand = self.errands.vacant_key();
             match self.hub.submit(link, call) {
                 Ok(()) => {

@@ -72,23 +72,24 @@ impl<P: Clone> Exchange<P> {
         now: Now,
         out: &mut Output<P>,
     ) {
-        let crowded = self.is_crowded(arrived);
+        let patient = self.is_patient(header.request_id, arrived);
         let flight = self.flights.get_mut(&header.request_id);
         let route = flight.as_ref().map(|flight| &flight.route).or(self.route.as_ref());
         let Some(rank) = route.and_then(|route| route.servers.rank(header.sender)) else {
             return self.stats.dropped_unexpected += 1;
         };
-        // Even a reply that is too late shows that the server is there.
+        let reception = flight.map(|flight| (flight.delivery.handle_reply(rank, arrived), flight));
+        if matches!(reception, Some((Reception::Late, _))) && !patient {
+            return self.stats.dropped_unexpected += 1;
+        }
+        // Even a reply to a request that has ended shows that the server is there.
         self.silence.handle_reply(arrived);
         if !self.reply.guards.is_empty() {
             self.guarded_silence.handle_reply(arrived);
         }
 
-        let Some(flight) = flight else { return self.stats.dropped_unexpected += 1 };
-        let reception = match flight.delivery.handle_reply(rank, arrived) {
-            Reception::Late if crowded => Reception::Finish,
-            Reception::Late => return self.stats.dropped_unexpected += 1,
-            timely => timely,
+        let Some((reception, flight)) = reception else {
+            return self.stats.dropped_unexpected += 1;
         };
         self.breaker.handle_reply();
         self.replays.handle_reply(flight.number);
@@ -99,7 +100,7 @@ impl<P: Clone> Exchange<P> {
             self.pacer.handle_reply(flight.number, arrived.saturating_duration_since(flight.sent));
             std::mem::swap(&mut flight.call.response, &mut self.reply);
         }
-        if reception == Reception::Finish {
+        if matches!(reception, Reception::Finish | Reception::Late) {
             self.land(header.request_id, None, now, out);
         }
     }
@@ -181,7 +182,17 @@ impl<P: Clone> Exchange<P> {
         out.finished.push(flight.call);
     }
 
-    /// Ends a flight that has no reply, unless it is in a crowd and the servers answer others.
+    /// Whether a flight may wait past its horizon: it is in a crowd, or the servers are working
+    /// through what was sent before it.
+    fn is_patient(&self, id: RequestId, at: Instant) -> bool {
+        let is_behind = |flight: &Flight<P>| {
+            self.silence.has_heard_after(flight.sent)
+                && !self.replays.is_overtaken(flight.number + 1)
+        };
+        self.is_crowded(at) || self.flights.get(&id).is_some_and(is_behind)
+    }
+
+    /// Ends a flight that has no reply, unless it may wait on and the servers answer others.
     fn pass_horizon(&mut self, id: RequestId, now: Now, out: &mut Output<P>) {
         let Some(flight) = self.flights.get(&id) else { return };
         let mut since = self.silence.handle_timeout(flight.sent, now.instant);
@@ -189,7 +200,7 @@ impl<P: Clone> Exchange<P> {
             since = since.min(self.guarded_silence.handle_timeout(flight.sent, now.instant));
         }
         let (outage, overdue) = (self.outage_after(since), self.overdue_after(flight.submitted));
-        if outage <= now.instant || !self.is_crowded(now.instant) {
+        if outage <= now.instant || !self.is_patient(id, now.instant) {
             return self.land(id, Some(Cause::Timeout), now, out);
         }
         if overdue <= now.instant {
@@ -207,7 +218,7 @@ impl<P: Clone> Exchange<P> {
         let Some(flight) = self.flights.get_mut(&id).filter(|flight| !flight.lost) else { return };
         let replay = Replay { id, servers, follower: flight.follower };
         let newest = flight.number + 1 == self.pacer.next_number();
-        if self.replays.is_overtaken(replay) {
+        if self.replays.is_overtaken(flight.follower) {
             flight.lost = true;
             self.pacer.handle_loss();
             self.replays.lost.push_back(replay);

@@ -96,6 +96,8 @@ impl<P: Clone> Exchange<P> {
         Self {
             stats: Stats::default(),
             sealer: Sealer::new(&connection, rng),
+            silence: Silence::new(connection.policy.horizon()),
+            guarded_silence: Silence::new(connection.policy.horizon()),
             connection,
             servers,
             port: Supply::Awaited,
@@ -108,8 +110,6 @@ impl<P: Clone> Exchange<P> {
             pacer: Pacer::default(),
             replays: Replays::default(),
             crowded_until: None,
-            silence: Silence::default(),
-            guarded_silence: Silence::default(),
             breaker: Breaker::default(),
             suspicion: Suspicion::default(),
             reply: Response::default(),
@@ -238,10 +238,10 @@ impl<P: Clone> Exchange<P> {
             }
             _ => None,
         };
-        self.send_queued(now, out);
         for sample in std::mem::take(&mut self.parked_reports) {
             self.report(sample, now, out);
         }
+        self.send_queued(now, out);
     }
 
     fn fail(&self, mut call: Box<Call>, failure: Cause, out: &mut Output<P>) {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 /// burst, and the most that the window may be for each millisecond of the round trip.
 const BURST: u32 = 128;
 const GAP: Duration = Duration::from_nanos(1_000_000 / BURST as u64);
+const NOISE: Duration = Duration::from_millis(2);
 const SMALLEST_WINDOW: u64 = 8;
 
 pub(super) struct Pacer {
@@ -19,15 +20,21 @@ pub(super) struct Pacer {
     window: u64,
     /// No request from this number on was sent with more than a burst on the wire.
     widened: u64,
-    /// The round trip with no queue on the way.
-    base: Option<Duration>,
+    trips: Option<RoundTrips>,
     /// When all that has been sent would have left, at one datagram for each [`GAP`].
     drained: Option<Instant>,
 }
 
+struct RoundTrips {
+    least: Duration,
+    /// The average with no more than a burst on the wire.
+    unloaded: Duration,
+    recent: Duration,
+}
+
 impl Default for Pacer {
     fn default() -> Self {
-        Self { next: 0, cleared: 0, window: BURST.into(), widened: 0, base: None, drained: None }
+        Self { next: 0, cleared: 0, window: BURST.into(), widened: 0, trips: None, drained: None }
     }
 }
 
@@ -60,20 +67,17 @@ impl Pacer {
 
     /// The window grows while it is in use and replies are prompt, and shrinks once they queue.
     pub fn handle_reply(&mut self, number: u64, round_trip: Duration) {
+        let trips = self.trips.get_or_insert(RoundTrips::new(round_trip));
+        trips.add(round_trip, number >= self.widened);
+        let (queueing, least) = (trips.show_a_queue(), trips.least);
+
         let usual = u64::from(BURST);
-        let mut base = self.base.map_or(round_trip, |base| base.min(round_trip));
-        let late = round_trip > base + base / 4 + Duration::from_millis(2);
-        if late && number >= self.widened {
-            // The queue is not ours, so the path may have become longer.
-            base += (round_trip - base) / 1024;
-        }
-        if self.window < usual || (!late && 2 * self.on_wire() >= self.window) {
+        if self.window < usual || (!queueing && 2 * self.on_wire() >= self.window) {
             self.window += 1;
-        } else if late && self.window > usual {
+        } else if queueing && self.window > usual {
             self.window -= 1;
         }
-        self.window = self.window.min(usual.max(base.div_duration_f64(GAP) as u64));
-        self.base = Some(base);
+        self.window = self.window.min(usual.max(least.div_duration_f64(GAP) as u64));
         self.handle_end(number);
     }
 
@@ -92,5 +96,27 @@ impl Pacer {
 
     fn backlog(&self, now: Instant) -> Duration {
         self.drained.map_or(Duration::ZERO, |drained| drained.saturating_duration_since(now))
+    }
+}
+
+impl RoundTrips {
+    fn new(first: Duration) -> Self {
+        Self { least: first, unloaded: first, recent: first }
+    }
+
+    fn add(&mut self, sample: Duration, unloaded: bool) {
+        self.recent = (31 * self.recent + sample) / 32;
+        if unloaded {
+            self.unloaded = (31 * self.unloaded + sample) / 32;
+        }
+        self.least = self.least.min(sample);
+        if !self.show_a_queue() && sample > 2 * self.least + NOISE {
+            // The delay is not our doing, so the path may have become longer.
+            self.least += (sample - self.least) / 1024;
+        }
+    }
+
+    fn show_a_queue(&self) -> bool {
+        self.recent > self.unloaded * 3 / 2 + NOISE
     }
 }

@@ -1,6 +1,7 @@
 //! The requests that wait for a route or for room on the wire, and how long any request waits.
 //!
-//! A lone request ends at its horizon. In a crowd, a delay or a loss may be the crowd's own doing,
+//! A lone request ends at its horizon, unless the servers are still answering earlier ones.
+//! In a crowd, a delay or a loss may be the crowd's own doing,
 //! and a client must not be able to reach the fail policy by making one. So a crowd waits for as
 //! long as the servers answer anything, and what is then overdue is refused as an overload.
 
@@ -50,9 +51,10 @@ impl<P: Clone> Exchange<P> {
         }
     }
 
-    /// Whether the servers have answered nothing for so long that it is an outage.
+    /// Whether the servers are being asked, and have answered nothing for so long that it is an outage.
     pub fn is_silent(&self, now: Instant) -> bool {
-        self.silence.since().is_some_and(|since| self.outage_after(since) <= now)
+        !self.flights.is_empty()
+            && self.silence.since().is_some_and(|since| self.outage_after(since) <= now)
     }
 
     pub(super) fn enqueue(&mut self, call: Box<Call>, now: Now, out: &mut Output<P>) {

@@ -68,15 +68,16 @@ impl Replays {
     /// The next withheld replay that has been overtaken, or whose request `has_ended`.
     pub fn release(&mut self, has_ended: impl Fn(RequestId) -> bool) -> Option<Replay> {
         let oldest = *self.withheld.front()?;
-        if self.is_overtaken(oldest) || has_ended(oldest.id) {
+        if self.is_overtaken(oldest.follower) || has_ended(oldest.id) {
             self.withheld.pop_front()
         } else {
             None
         }
     }
 
-    pub fn is_overtaken(&self, replay: Replay) -> bool {
-        self.answered > replay.follower
+    /// Whether the request of this number, or a later one, has been answered.
+    pub fn is_overtaken(&self, follower: u64) -> bool {
+        self.answered > follower
     }
 
     fn earn(&mut self, replays: f64) {

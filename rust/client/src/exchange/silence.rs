@@ -2,11 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-/// After this long with nothing asked, an earlier silence says nothing about the present.
-const MEMORY: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
 pub(super) struct Silence {
+    /// After this long with nothing in flight, an earlier silence says nothing about the present.
+    memory: Duration,
     since: Option<Instant>,
     heard: Option<Instant>,
     /// When a request was last sent or found unanswered.
@@ -14,13 +12,21 @@ pub(super) struct Silence {
 }
 
 impl Silence {
+    pub fn new(horizon: Duration) -> Self {
+        Self { memory: horizon + Duration::from_secs(1), since: None, heard: None, waited: None }
+    }
+
     /// `None` if the servers have answered since we last asked.
     pub fn since(&self) -> Option<Instant> {
         self.since
     }
 
+    pub fn has_heard_after(&self, sent: Instant) -> bool {
+        self.heard.is_some_and(|heard| heard > sent)
+    }
+
     pub fn handle_send(&mut self, now: Instant) {
-        if self.since.is_none() || self.waited.is_some_and(|waited| now > waited + MEMORY) {
+        if self.since.is_none() || self.waited.is_some_and(|waited| now > waited + self.memory) {
             self.since = Some(now);
         }
         self.waited = Some(now);

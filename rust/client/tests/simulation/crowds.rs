@@ -112,3 +112,52 @@ fn occasional_loss_does_not_cap_the_rate() {
     assert_eq!(network.ended(None), 15_000);
     assert!(last_ending(&network) < 400);
 }
+
+#[test]
+fn a_round_trip_that_varies_or_grows_does_not_cap_the_rate() {
+    let jittery = |_, earlier: usize| vec![after(20 + (earlier as u64 * 7919) % 61)];
+    let grown = |_, earlier: usize| vec![after(if earlier < 10 { 0 } else { 50 })];
+    let policy = Policy::standard(200).unwrap();
+    for mut network in
+        [Network::new(policy, servers(&[1]), jittery), Network::new(policy, servers(&[1]), grown)]
+    {
+        for ms in 1..=1000 {
+            network.flood(20).run_until(ms);
+        }
+        network.run_until(10_000);
+        assert_eq!(network.ended(None), 20_000);
+        assert!(last_ending(&network) < 1200, "{}", last_ending(&network));
+    }
+}
+
+#[test]
+fn a_few_requests_wait_for_a_server_that_is_working_through_them() {
+    let mut network = Network::timed(Policy::default(), server(5000, 1000, 0));
+    network.flood(31).run_until(10_000);
+    assert_eq!(network.ended(None), 31);
+}
+
+#[test]
+fn a_request_that_the_server_passes_over_ends_at_its_horizon() {
+    let mut network = Network::timed(Policy::default(), |now| vec![after(1); (now == 5).into()]);
+    network.submit().run_until(5).submit().run_until(10_000);
+    assert_eq!(network.endings[1], (60, Err(Cause::Timeout)));
+}
+
+#[test]
+fn later_requests_do_not_restart_a_silence_under_a_long_horizon() {
+    let mut network = Network::timed(Policy::standard(600).unwrap(), |_| Vec::new());
+    network.flood(40).run_until(1500).submit().run_until(3000).submit().run_until(10_000);
+    assert_eq!((network.ended(Some(Cause::Timeout)), network.endings[39].0), (42, 2050));
+}
+
+#[test]
+fn servers_that_are_not_being_asked_are_not_silent() {
+    let mut network = Network::timed(Policy::default(), |_| Vec::new());
+    network.submit().run_until(50).submit();
+    for (ms, silent) in [(55, false), (100, true), (200, false)] {
+        network
+            .run_until(ms)
+            .with(|exchange, now, _| assert_eq!(exchange.is_silent(now.instant), silent));
+    }
+}
