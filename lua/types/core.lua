@@ -5,6 +5,7 @@
 ---@field version string
 ---@field causes table<string, { fault: boolean, lasting: boolean }>
 ---@field failures string[] the causes for which a request gets no decision
+---@field deciders string[] who may make a decision
 ---@field duration_bounds_us integer[]
 ---@field finished integer[] where `turn` lists tickets
 local core = {}
@@ -48,7 +49,7 @@ local core = {}
 ---@field denials { zone: string, enforced: boolean }[]
 ---@field failures string[]
 ---@field lines { cause: string, text: string }[] for the error log
----@field answered boolean whether a server did
+---@field answered boolean whether it is a real decision
 ---@field headers_changed boolean whether there is something in `quota`
 ---@field counters string[]? kept here by the metrics module
 
@@ -58,6 +59,7 @@ local core = {}
 ---@field breaker_open boolean
 ---@field server_count integer
 ---@field servers string as `Gate:start` takes them
+---@field decisions table<string, integer> by who made them
 ---@field durations integer[]
 ---@field [string] integer
 
@@ -103,6 +105,7 @@ function ConfigHandle:health() end
 ---@param usable boolean whether answers can come back
 ---@return integer? decision absent if the request must wait, and then call `finish`
 ---@return string ledger
+---@return boolean queued whether there is something to flush
 function ConfigHandle:begin(inquiry, ledger, scope, enforce, upstreams_before, usable) end
 
 ---@param inquiry ratelimitly.core.Inquiry
@@ -143,7 +146,7 @@ function ClientHandle:describe() end
 
 ---@param inquiry ratelimitly.core.Inquiry
 ---@param request table
----@return boolean? waits whether the caller must, before it calls `decision`
+---@return "conclude"|"flush"|"wait"|nil step what the caller must do before it calls `decision`
 ---@return ratelimitly.core.Problem?
 function ClientHandle:begin(inquiry, request) end
 
@@ -182,6 +185,9 @@ function core.claim() end
 ---Starts the thread and makes a doorbell.
 ---@return { port: integer, password: string }?, string?
 function core.doorbell() end
+
+---Queues what the accounts can still pay, and ends their purchases and credit.
+function core.wind_down() end
 
 ---Rings the doorbell.
 function core.ring() end

@@ -1,43 +1,85 @@
--- What the benchmark compares. Every limit is too high to be reached, and a request that gets no
--- decision is refused, so any status but 200 counts as undecided.
+-- What the benchmark compares. Unless a contender `refuses`, its limit is too high to be reached.
+-- A request that gets no decision is refused.
 
 local system = require("support.system")
 local world = require("support.world")
 
-local _M = {}
+local _M = { ROUND_TRIP_MS = 10 }
 
+local ALLOW_ALL = "limit_req zone=roomy burst=100000000 nodelay;"
+local BY_ADDRESS = "set_real_ip_from 127.0.0.1; real_ip_header X-Real-IP;"
+
+-- `far` ones are behind the relay. `local_peer` and `redis_peer` name those to compare with, and
+-- `paced` ones get a steady load from many addresses instead of all that they can take.
 _M.list = {
-    { name = "none", title = "no limiter", lua = 'key = "v1|ip=" .. ngx.var.remote_addr' },
-    { name = "limit_req", title = "limit_req", conf = "limit_req zone=local burst=100000000 nodelay;" },
-    { name = "redis", title = "Redis", lua = "redis.one_zone()" },
-    { name = "ours", title = "ratelimitly", lua = 'rl.access("one")' },
-    { name = "headers", title = "ratelimitly with headers", lua = 'rl.access("headers")' },
+    { name = "limit_req", title = "limit_req", conf = ALLOW_ALL, charted = true },
+    { name = "none", title = "Lua that only builds a key", lua = 'key = "v1|ip=" .. ngx.var.remote_addr' },
+    { name = "redis", title = "Redis", lua = "redis.one_zone()", charted = true },
+    { name = "ours", title = "ratelimitly", lua = 'rl.access("one")', redis_peer = "redis", charted = true },
+    { name = "headers", title = "ratelimitly, quota headers", lua = 'rl.access("headers")', redis_peer = "redis" },
     { name = "redis3", title = "Redis, three zones", lua = "redis.three_zones()" },
     {
         name = "ours3",
         title = "ratelimitly, three zones, guard, label, report",
         lua = 'rl.access("full")',
         conf = "log_by_lua_block { rl.log() }",
+        redis_peer = "redis3",
+    },
+    { name = "far_redis", title = "Redis", lua = "redis.one_zone()", far = true, charted = true },
+    {
+        name = "far",
+        title = "ratelimitly",
+        lua = 'rl.access("one")',
+        far = true,
+        redis_peer = "far_redis",
+        charted = true,
+    },
+    {
+        name = "lease",
+        title = "ratelimitly, lease",
+        lua = 'rl.access("leased")',
+        far = true,
+        redis_peer = "far_redis",
+        charted = true,
+    },
+    { name = "limit_req_flood", title = "limit_req, refused flood", conf = "limit_req zone=tight;", refuses = true },
+    {
+        name = "cache",
+        title = "ratelimitly, cache, refused flood",
+        lua = 'rl.access("cached")',
+        far = true,
+        refuses = true,
+        local_peer = "limit_req_flood",
+        charted = true,
+    },
+    { name = "limit_req_paced", title = "limit_req, many addresses", conf = BY_ADDRESS .. ALLOW_ALL, paced = true },
+    {
+        name = "credit",
+        title = "ratelimitly, credit, many addresses",
+        lua = 'rl.access("trusted")',
+        conf = BY_ADDRESS,
+        far = true,
+        paced = true,
+        local_peer = "limit_req_paced",
     },
 }
 
-_M.ratios = {
-    { "ours", "redis", "ratelimitly to Redis" },
-    { "ours", "none", "ratelimitly to no limiter" },
-    { "ours", "limit_req", "ratelimitly to limit_req" },
-    { "headers", "ours", "with headers to without" },
-    { "ours3", "redis3", "ratelimitly to Redis, three zones" },
-}
-
 local DIRECTIVES = [[
-ratelimitly_fail close;
+ratelimitly_fail    close;
+ratelimitly_status  unavailable=503;
 ratelimitly_zone    ip    "bucket=v1|ip=$remote_addr" rate=100000000r/s;
 ratelimitly_zone    host  "bucket=v1|host=$host"      rate=100000000r/s;
 ratelimitly_zone    all   "bucket=v1|all"             rate=100000000r/s;
 ratelimitly_group   three zone=ip zone=host zone=all;
 ratelimitly_tracker backend service=bench;
 ratelimitly_guard   fast  tracker=backend threshold=10s;
+ratelimitly_zone    leased  "bucket=v1|lease|ip=$remote_addr"  rate=100000000r/s lease=1s;
+ratelimitly_zone    cached  "bucket=v1|cache|ip=$remote_addr"  rate=100r/s       cache=1s;
+ratelimitly_zone    trusted "bucket=v1|credit|ip=$remote_addr" rate=100r/m       credit=5;
 
+scope leased  { ratelimitly zone=leased; }
+scope cached  { ratelimitly zone=cached; }
+scope trusted { ratelimitly zone=trusted; }
 scope one {
     ratelimitly zone=ip;
     scope headers { ratelimitly_headers ietf; }
@@ -59,7 +101,10 @@ http {
     access_log off;
     keepalive_requests 1000000000;
     {{temp_paths}}
-    limit_req_zone $binary_remote_addr zone=local:1m rate=100000000r/s;
+    limit_req_zone $binary_remote_addr zone=roomy:16m rate=100000000r/s;
+    limit_req_zone $binary_remote_addr zone=tight:1m rate=100r/s;
+    limit_req_status 429;
+    limit_req_log_level info;
     include ratelimitly-http.conf;
     init_by_lua_block {
         rl = require("resty.ratelimitly")
@@ -69,6 +114,7 @@ http {
     init_worker_by_lua_block { rl.init_worker() }
     server {
         listen 127.0.0.1:{{port}} backlog=4096;
+        location = /metrics { content_by_lua_block { rl.metrics() } }
         {{locations}}
     }
 }
@@ -80,25 +126,35 @@ local function location(contender)
     return text:format(contender.name, contender.conf or "", access)
 end
 
--- Starts Redis, the local server and nginx. Returns nginx.
-function _M.start()
-    local redis_port, locations = system.free_port(), ""
-    local redis = world.spawn(("redis-server --bind 127.0.0.1 --port %d --save '' --appendonly no"):format(redis_port))
-    system.await("Redis to start", function()
-        return redis:output():find("Ready to accept")
-    end)
+local function start_nginx(server, redis)
+    local locations = ""
     for _, contender in ipairs(_M.list) do
         locations = locations .. location(contender)
     end
-    local server = world.server({ key = world.keygen() })
     local nginx = world.nginx({
         conf = CONF,
         directives = world.reach(server, "standard") .. DIRECTIVES,
         files = { ["redis.lua"] = system.read("t/bench/redis.lua") },
-        values = { redis_port = redis_port, locations = locations },
+        values = { redis_port = redis.port, locations = locations },
     })
     -- Undecided requests are counted, and so need not fail the benchmark.
-    return nginx:allow_log("ratelimitly: timeout")
+    return nginx:allow_log("ratelimitly: timeout", "ratelimitly: limited")
+end
+
+-- Starts Redis, the local server, a relay for each and two nginx, and gives each contender its `nginx`.
+function _M.start()
+    local redis = { port = system.free_port() }
+    local process =
+        world.spawn(("redis-server --bind 127.0.0.1 --port %d --save '' --appendonly no"):format(redis.port))
+    system.await("Redis to start", function()
+        return process:output():find("Ready to accept")
+    end)
+    local server = world.server({ key = world.keygen() })
+    local near = start_nginx(server, redis)
+    local far = start_nginx(world.relay(server, _M.ROUND_TRIP_MS), world.relay(redis, _M.ROUND_TRIP_MS, "tcp"))
+    for _, contender in ipairs(_M.list) do
+        contender.nginx = contender.far and far or near
+    end
 end
 
 return _M

@@ -1,6 +1,7 @@
 -- Gets one scope's decision for the request at hand. It has no effect on the response.
 
 local ledgers = require("resty.ratelimitly.ledger")
+local pump = require("resty.ratelimitly.pump")
 local report = require("resty.ratelimitly.report")
 local supervisor = require("resty.ratelimitly.supervisor")
 local variables = require("resty.ratelimitly.variables")
@@ -44,8 +45,10 @@ function _M.decide(config, scope, enforce)
     variables.read(config, scope.slots)
 
     local waiter = waiters.acquire()
-    local index, ledger = config.handle:begin(waiter.inquiry, before, scope.index, enforce, upstreams, usable)
-    if not index then
+    local index, ledger, queued = config.handle:begin(waiter.inquiry, before, scope.index, enforce, upstreams, usable)
+    if index and queued then
+        pump.flush()
+    elseif not index then
         ledgers.write(ledger)
         supervisor.await(waiter, config.connection)
         -- Another light thread may have written the ledger meanwhile.

@@ -12,8 +12,8 @@ local ngx = ngx
 
 ---@class ratelimitly.Decision
 ---@field allowed boolean
----@field resources { deficit: integer, used: integer, remaining: integer }[] in request order
----@field guards { passed: boolean, latency_ms: integer }[] in request order
+---@field resources { deficit: integer, used: integer?, remaining: integer? }[] in request order
+---@field guards { passed: boolean, latency_ms: integer? }[] in request order
 
 ---@class ratelimitly.Client
 ---@field private handle ratelimitly.core.ClientHandle? absent once closed
@@ -40,6 +40,15 @@ local function text_of(problem)
         error("ratelimitly: " .. problem.text, 3)
     end
     return problem.text
+end
+
+local function flush()
+    if ngx.get_phase() == "exit_worker" then
+        -- The event loop has ended, so the pump will never flush again.
+        pump.turn()
+    else
+        pump.flush()
+    end
 end
 
 ---Validates the settings. Works in any phase and starts nothing.
@@ -69,16 +78,18 @@ function Client:check(request)
     end
 
     local waiter = waiters.acquire()
-    local waits, problem = self.handle:begin(waiter.inquiry, request)
+    local step, problem = self.handle:begin(waiter.inquiry, request)
     if problem then
         waiters.release(waiter)
         return nil, text_of(problem)
-    elseif waits then
+    elseif step == "wait" then
         supervisor.await(waiter, self.connection)
+    elseif step == "flush" then
+        pump.flush()
     end
     local decision, err = native.decision(waiter.inquiry)
     waiters.release(waiter)
-    if decision and waits then
+    if decision and step == "wait" then
         log.decided()
     end
     return decision, err
@@ -106,20 +117,16 @@ function Client:report(tracker, milliseconds)
     if problem then
         return nil, text_of(problem)
     end
-    if phase == "exit_worker" then
-        -- The event loop has ended, so the pump will never flush again.
-        pump.turn()
-    else
-        pump.flush()
-    end
+    flush()
     return true
 end
 
----Frees the client's socket and key once what it has begun is finished.
+---Pays what the client owes, and frees its socket and key once what it has begun is finished.
 function Client:close()
     if self.handle then
         self.handle:close()
         self.handle = nil
+        flush()
     end
 end
 

@@ -6,6 +6,7 @@ local store = require("resty.ratelimitly.store")
 
 local REQUESTS = "ratelimitly_requests_total"
 local DENIALS = "ratelimitly_denials_total"
+local DECISIONS = 'ratelimitly_decisions_total{by="%s"}'
 local DURATION = "ratelimitly_decision_duration_seconds"
 local BOUNDS = native.duration_bounds_us
 
@@ -75,6 +76,9 @@ function _M.add(health)
     for field, key in pairs(CORE) do
         store.add(key, health[field])
     end
+    for by, count in pairs(health.decisions) do
+        store.add(DECISIONS:format(by), count)
+    end
     for i, count in ipairs(health.durations) do
         store.add("duration:" .. (BOUNDS[i] or "more"), count)
     end
@@ -122,6 +126,10 @@ function _M.text(workers)
         if enforced then
             sample(('%s{zone="%s",enforced="%s"}'):format(DENIALS, escape(zone), enforced), get(key))
         end
+    end
+    family("ratelimitly_decisions_total", "counter", "Decisions, by who made them.")
+    for _, by in ipairs(native.deciders) do
+        sample(DECISIONS:format(by), get(DECISIONS:format(by)))
     end
     counter("ratelimitly_failures_total", "Requests that got no decision, by cause.", FAILURE_SERIES)
     counter(CORE.replays, "Requests sent again because a round passed without a reply.", { CORE.replays })

@@ -41,6 +41,8 @@ function _M.chores()
         log.notice(notice)
     end
     log.review()
+    -- The accounts may have found payments due.
+    _M.turn()
     if extra_chores then
         extra_chores()
     end

@@ -71,12 +71,18 @@ local function note_heartbeat()
     log.recovered("driver")
 end
 
+local function drain()
+    state = "draining"
+    native.wind_down()
+    pump.turn()
+end
+
 ---@param premature boolean
 local function run(premature)
     if state == "running" then
         return
     elseif premature or ngx.worker.exiting() then
-        state = "draining"
+        drain()
         return
     end
     local doorbell, err = pump.open_doorbell()
@@ -103,7 +109,7 @@ local function start()
     if not native.claim() then
         fail("another Lua VM of this process runs the client: lua_code_cache off is not supported")
     elseif ngx.worker.exiting() then
-        state = "draining"
+        drain()
     else
         state = "starting"
         attempted_at = native.clock()

@@ -34,7 +34,11 @@ pub(crate) fn warnings(
         let over_quota = window.zip(key.quotas.window_ms).map(|(window, quota)| {
             format!("the window of {window}ms exceeds the key's quota of {quota}ms; its requests will fail")
         });
-        warn(place, &[over_quota, never_fits("bucket", &zone.bucket, MAX_NAME)]);
+        let credit = zone.mode.credit;
+        let unused_credit = zone.cost.fixed().filter(|&cost| credit > 0 && credit < cost).map(|cost| {
+            format!("credit counts tokens, and {credit} is less than the cost of {cost}; every request will wait")
+        });
+        warn(place, &[over_quota, unused_credit, never_fits("bucket", &zone.bucket, MAX_NAME)]);
     }
 
     for (index, (tracker, place)) in defined.trackers.0.values().enumerate() {

@@ -5,6 +5,7 @@ use indexmap::{IndexMap, IndexSet};
 use ratelimitly_proto::{ApiKey, Protocol, Resource, TrackerSettings};
 
 use crate::grammar;
+use crate::mode::{ModeDraft, read_guard_mode};
 use crate::model::{GuardDef, Invalid, MAX_NAME, Source, TrackerDef, Zone};
 use crate::problem::{Problem, quoted, suggestion};
 use crate::template::{Dynamic, Template, Variable};
@@ -13,6 +14,8 @@ use crate::value::{Field, Value};
 #[derive(Default)]
 pub(crate) struct Definitions {
     pub zones: Registry<Zone>,
+    /// For each zone. The top level's `cache` may come after it.
+    pub zone_modes: Vec<ModeDraft>,
     pub trackers: Registry<TrackerDef>,
     pub guards: Registry<GuardDef>,
     pub groups: Registry<Vec<usize>>,
@@ -27,7 +30,9 @@ pub(crate) const TRACKER_SETTINGS: [&str; 5] =
 
 impl Definitions {
     pub fn zone(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
-        field.only(&["bucket", "rate", "cost", "local_rate", "invalid", "dry_run"])?;
+        let settings = ["bucket", "rate", "cost", "local_rate", "invalid", "dry_run"];
+        field.only(&[&settings[..], &ModeDraft::SETTINGS].concat())?;
+        let mode = ModeDraft::read(field)?;
         let known = &mut self.variables;
         let bucket = read_name(&field.require("bucket")?, known)?;
         let rate = Dynamic::read(&field.require("rate")?, grammar::rate, known)?;
@@ -43,11 +48,14 @@ impl Definitions {
                 .optional("local_rate", |rate| Dynamic::read(rate, grammar::rate, known))?,
             invalid: field.optional("invalid", |invalid| invalid.choice(&Invalid::NAMES))?,
             dry_run: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
+            mode: mode.finish(0),
             bucket,
             rate,
             cost,
         };
-        self.zones.define(name, zone, field).map(drop)
+        self.zones.define(name, zone, field)?;
+        self.zone_modes.push(mode);
+        Ok(())
     }
 
     pub fn tracker(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
@@ -68,13 +76,14 @@ impl Definitions {
     }
 
     pub fn guard(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
-        field.only(&["tracker", "threshold"])?;
+        field.only(&["tracker", "threshold", "cache"])?;
         let threshold = field.require("threshold")?;
         threshold.refuse_bare_number()?;
         let guard = GuardDef {
             name: name.into(),
             tracker: self.trackers.find("tracker", &field.require("tracker")?)?,
             threshold_ms: Dynamic::read(&threshold, grammar::duration, &mut self.variables)?,
+            mode: read_guard_mode(field)?,
         };
         self.guards.define(name, guard, field).map(drop)
     }

@@ -8,6 +8,7 @@ use ratelimitly_proto::Tracker;
 use crate::advice;
 use crate::connection::ConnectionDraft;
 use crate::definitions::{Definitions, Registry, settle_buffer};
+use crate::mode::read_cache;
 use crate::model::Config;
 use crate::problem::Problem;
 use crate::scopes::{self, MAX_SCOPES, ScopeDraft};
@@ -20,12 +21,13 @@ pub(crate) struct Draft {
     pub scopes: Registry<ScopeDraft>,
     top: ScopeDraft,
     fail: Fail,
+    cache_ms: u32,
 }
 
 impl Draft {
     /// The names that [`Self::set`] takes at the top level.
     pub fn settings() -> impl Iterator<Item = &'static str> {
-        ConnectionDraft::SETTINGS.into_iter().chain(["fail"]).chain(ScopeDraft::OPTIONS)
+        ConnectionDraft::SETTINGS.into_iter().chain(["fail", "cache"]).chain(ScopeDraft::OPTIONS)
     }
 
     /// Takes a setting of `scope`, or of the top level. A relative path starts at `folder`.
@@ -39,6 +41,7 @@ impl Draft {
         match scope {
             Some(scope) => self.scopes.0[scope].0.set(name, field, &mut self.defined),
             None if name == "fail" => field.choice(&Fail::NAMES).map(|fail| self.fail = fail),
+            None if name == "cache" => read_cache(field).map(|cache_ms| self.cache_ms = cache_ms),
             None if ScopeDraft::OPTIONS.contains(&name) => {
                 self.top.set(name, field, &mut self.defined)
             }
@@ -69,6 +72,10 @@ impl Draft {
             scopes.iter().position(|scope| scope.items() > 0 || scope.report.is_some())
         {
             self.connection.check_usable(&self.scopes.0[user].1)?;
+        }
+
+        for ((zone, _), mode) in self.defined.zones.0.values_mut().zip(&self.defined.zone_modes) {
+            zone.mode = mode.finish(self.cache_ms);
         }
 
         let (protocol, key) =

@@ -10,6 +10,7 @@ mod directives;
 mod draft;
 mod grammar;
 pub mod library;
+mod mode;
 mod model;
 mod problem;
 mod render;

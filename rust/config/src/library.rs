@@ -10,6 +10,7 @@ use ratelimitly_proto::{Guard, Resource, Tracker};
 use crate::connection::ConnectionDraft;
 use crate::definitions::{TRACKER_SETTINGS, read_tracker_settings, settle_buffer};
 use crate::grammar;
+use crate::mode::{ModeDraft, read_guard_mode};
 use crate::model::{MAX_LABEL, MAX_NAME};
 use crate::problem::Problem;
 use crate::value::{Field, Value};
@@ -37,12 +38,14 @@ pub fn read_plan(connection: &Connection, table: &Value, plan: &mut Plan) -> Res
     plan.clear();
     if let Some(resources) = table.get("resources") {
         for (index, resource) in resources.items()?.enumerate() {
-            plan.items.push(Item::open(Name::Zone(index), tokens(&resource)?));
+            let item = Item::open(Name::Zone(index), tokens(&resource)?);
+            plan.items.push(Item { mode: ModeDraft::read(&resource)?.finish(0), ..item });
         }
     }
     if let Some(guards) = table.get("guards") {
         for (index, guard) in guards.items()?.enumerate() {
-            plan.items.push(Item::open(Name::Guard(index), latency(connection, &guard)?));
+            let item = Item::open(Name::Guard(index), latency(connection, &guard)?);
+            plan.items.push(Item { mode: read_guard_mode(&guard)?, ..item });
         }
     }
     if let Some(label) = table.get("label") {
@@ -59,7 +62,7 @@ pub fn read_tracker(connection: &Connection, table: &Value) -> Result<Tracker, P
 }
 
 fn tokens(field: &Field) -> Result<Ask, Problem> {
-    field.only(&["bucket", "rate", "tokens"])?;
+    field.only(&[["bucket", "rate", "tokens"], ModeDraft::SETTINGS].concat())?;
     let resource = Resource::new(
         sized(&field.require("bucket")?, 1..=MAX_NAME)?,
         field.require("rate")?.parse(grammar::rate)?,
@@ -69,7 +72,7 @@ fn tokens(field: &Field) -> Result<Ask, Problem> {
 }
 
 fn latency(connection: &Connection, field: &Field) -> Result<Ask, Problem> {
-    field.only(&[&TRACKER_SETTINGS[..], &["threshold"]].concat())?;
+    field.only(&[&TRACKER_SETTINGS[..], &["threshold", "cache"]].concat())?;
     let threshold_ms = field.require("threshold")?.duration()?;
     Ok(Ask::Latency(Guard::new(tracker(connection, field)?, threshold_ms)))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bstr::{BStr, BString};
 use indexmap::IndexSet;
 use ratelimitly_common::Connection;
-use ratelimitly_decision::{Fail, Headers, Name, Refusal};
+use ratelimitly_decision::{Fail, Headers, Mode, Name, Refusal};
 use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
 
 use crate::problem::Problem;
@@ -71,6 +71,7 @@ pub struct Zone {
     pub local_rate: Option<Dynamic<Rate>>,
     pub invalid: Option<Invalid>,
     pub dry_run: bool,
+    pub mode: Mode,
     /// The block, worked out once, if nothing in it varies.
     pub fixed: Option<Resource>,
 }
@@ -90,6 +91,7 @@ pub struct GuardDef {
     pub name: BString,
     pub tracker: usize,
     pub threshold_ms: Dynamic<u32>,
+    pub mode: Mode,
 }
 
 /// A scope, with all that it inherits filled in.

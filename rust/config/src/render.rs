@@ -48,11 +48,12 @@ impl<'a, V: Variables> Renderer<'a, V> {
             let zone = &self.config.zones[index];
             let invalid = zone.invalid.unwrap_or(scope.invalid);
             let item = item(Name::Zone(index), self.tokens(zone, invalid), invalid);
-            plan.items.push(Item { trial: zone.dry_run, ..item });
+            plan.items.push(Item { trial: zone.dry_run, mode: zone.mode, ..item });
         }
         for &index in scope.guards.iter() {
-            let rendered = self.guard(&self.config.guards[index]).map(Ask::Latency);
-            plan.items.push(item(Name::Guard(index), rendered, scope.invalid));
+            let guard = &self.config.guards[index];
+            let item = item(Name::Guard(index), self.guard(guard).map(Ask::Latency), scope.invalid);
+            plan.items.push(Item { mode: guard.mode, ..item });
         }
         scope.label.render(&mut self.variables, &mut plan.label);
         if plan.label.len() > MAX_LABEL {

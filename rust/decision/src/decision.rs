@@ -4,7 +4,7 @@ use ratelimitly_common::Cause;
 use serde::{Deserialize, Serialize};
 
 use crate::fallback::Fail;
-use crate::item::{Ask, By, Item, Name, State};
+use crate::item::{Ask, Item, Name, State};
 use crate::ledger::{Ledger, Report};
 use crate::outcome::{Outcome, Refusal};
 use crate::plan::{Plan, worst};
@@ -45,7 +45,7 @@ pub struct Decision {
     pub trial_failure: Option<Cause>,
     /// What rendered unusable.
     pub unusable: Option<String>,
-    /// A server answered, which shows that earlier failures have passed.
+    /// It is a real decision, which shows that earlier failures have passed.
     pub answered: bool,
     /// [`Ledger::headers`] now gives something else.
     pub headers_changed: bool,
@@ -175,9 +175,7 @@ fn list_troubles(plan: &Plan, fail: Fail, decision: &mut Decision) {
     decision.trial_failure = fresh()
         .filter(|item| item.trial && decision.failure.is_none())
         .find_map(|item| item.state.failure());
-    decision.answered = fresh().any(|item| {
-        matches!(item.state, State::Granted(By::Server) | State::Denied { by: By::Server, .. })
-    });
+    decision.answered = plan.decided_by().is_some();
     let unusable = fresh().filter(|item| matches!(item.state, State::Unusable { .. }));
     if let Some(Item { ask: Ask::Nothing { why }, .. }) = worst(unusable, fail) {
         decision.unusable = Some(why.clone());

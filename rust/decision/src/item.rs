@@ -1,5 +1,7 @@
 //! One zone or guard of one request.
 
+use std::time::Duration;
+
 use ratelimitly_common::Cause;
 use ratelimitly_proto::{Guard, Rate, Resource, Usage};
 use serde::{Deserialize, Serialize};
@@ -11,8 +13,9 @@ use crate::outcome::Outcome;
 pub struct Item {
     pub name: Name,
     pub ask: Ask,
+    pub mode: Mode,
     pub state: State,
-    /// Present if a server spoke of it, whatever the state.
+    /// Present if a server or an account spoke of it, whatever the state.
     pub figures: Option<Figures>,
     /// A zone with `dry_run=on`. It is asked for alone, and has no part in the outcome.
     pub trial: bool,
@@ -44,6 +47,14 @@ pub enum Ask {
     },
 }
 
+/// What a worker may decide about an item by itself. Zero turns a setting off.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mode {
+    pub cache_ms: u32,
+    pub lease_ms: u32,
+    pub credit: u16,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum State {
     /// Not decided yet. No item is open in a decision.
@@ -67,6 +78,10 @@ pub enum State {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum By {
     Server,
+    /// A remembered denial, or a guard's remembered answer.
+    Cache,
+    Lease,
+    Credit,
     /// `fail local`, because of this failure.
     Local(Cause),
 }
@@ -82,6 +97,7 @@ impl Item {
         Self {
             name,
             ask,
+            mode: Mode::default(),
             state: State::Open,
             figures: None,
             trial: false,
@@ -114,7 +130,7 @@ impl Item {
         }
     }
 
-    /// The tokens that a zone's bucket has left, if a server has said.
+    /// The tokens that a zone's bucket has left, if that is known.
     pub fn remaining(&self) -> Option<u32> {
         match (&self.ask, self.figures?) {
             (Ask::Tokens { resource, .. }, Figures::Bucket(usage)) => {
@@ -125,7 +141,43 @@ impl Item {
     }
 }
 
+impl By {
+    /// All that make a real decision, the servers first.
+    pub const ALL: [Self; 4] = [Self::Server, Self::Credit, Self::Lease, Self::Cache];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Server => "server",
+            Self::Cache => "cache",
+            Self::Lease => "lease",
+            Self::Credit => "credit",
+            Self::Local(_) => "local",
+        }
+    }
+}
+
+impl Mode {
+    pub fn is_off(self) -> bool {
+        self == Self::default()
+    }
+
+    pub fn cache(self) -> Duration {
+        Duration::from_millis(self.cache_ms.into())
+    }
+
+    pub fn lease(self) -> Duration {
+        Duration::from_millis(self.lease_ms.into())
+    }
+}
+
 impl State {
+    pub fn decided_by(self) -> Option<By> {
+        match self {
+            Self::Granted(by) | Self::Denied { by, .. } => Some(by),
+            _ => None,
+        }
+    }
+
     /// No reply says when a bucket refills, but a whole window is always enough.
     pub fn denied_for_a_window(by: By, rate: Rate) -> Self {
         Self::Denied { by, wait_s: rate.window_ms.div_ceil(1000) }

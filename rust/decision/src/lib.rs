@@ -4,11 +4,12 @@
 //!
 //! 1. It renders a [`Plan`], with one [`Item`] for each zone and guard.
 //! 2. [`Ledger::recall`] fills in what the request has settled in earlier scopes.
-//! 3. Each of the plan's [`Part`]s goes on the wire, and [`Plan::answer`] takes what came back.
-//! 4. [`fall_back`] applies `fail local` to what got no answer.
-//! 5. [`Ledger::conclude`] records the plan and gives the [`Decision`].
+//! 3. The worker's accounts, in a crate of their own, answer what they can.
+//! 4. Each of the plan's [`Part`]s goes on the wire, and [`Plan::answer`] takes what came back.
+//! 5. [`fall_back`] applies `fail local` to what got no answer.
+//! 6. [`Ledger::conclude`] records the plan and gives the [`Decision`].
 //!
-//! The client library has no ledger and no fail policy, so it reads the plan after step 3.
+//! The client library has no ledger and no fail policy, so it reads the plan after step 4.
 
 mod decision;
 mod fallback;
@@ -20,7 +21,7 @@ mod quota;
 
 pub use decision::{Decision, Denial, Visit};
 pub use fallback::{Charge, Fail, fall_back};
-pub use item::{Ask, By, Figures, Item, Name, State};
+pub use item::{Ask, By, Figures, Item, Mode, Name, State};
 pub use ledger::{Ledger, Report, Ticket};
 pub use outcome::{Outcome, Refusal};
 pub use plan::{Part, Plan};

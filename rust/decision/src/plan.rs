@@ -30,6 +30,11 @@ impl Plan {
         self.label.clear();
     }
 
+    /// Whether a worker may decide any of it by itself.
+    pub fn has_modes(&self) -> bool {
+        self.items.iter().any(|item| !item.mode.is_off())
+    }
+
     /// The items that make the outcome.
     pub fn enforced(&self) -> impl Iterator<Item = &Item> {
         self.items.iter().filter(|item| !item.trial)
@@ -64,7 +69,7 @@ impl Plan {
             Verdict::Limited | Verdict::Shed => State::Skipped,
         };
         let (mut usages, mut guards) = (response.usages.iter(), response.guards.iter());
-        for item in self.open_mut(part) {
+        for (_, item) in self.open_mut(part) {
             item.state = not_at_fault;
             if let Ask::Tokens { resource, .. } = item.ask
                 && let Some(&usage) = usages.next()
@@ -85,7 +90,7 @@ impl Plan {
     }
 
     pub fn fail(&mut self, part: Part, cause: Cause) {
-        self.open_mut(part).for_each(|item| item.state = State::Unanswered(cause));
+        self.open_mut(part).for_each(|(_, item)| item.state = State::Unanswered(cause));
     }
 
     /// Ends the wait for whatever is still open.
@@ -96,6 +101,16 @@ impl Plan {
     /// Why the enforced items got no decision from a server in this scope.
     pub fn failure(&self) -> Option<Cause> {
         self.enforced().filter(|item| !item.recalled).find_map(|item| item.state.failure())
+    }
+
+    /// Who decided in this scope: the servers if they were needed, or else the account that took
+    /// the most liberty. `None` if nothing was decided, or only by the fail policy.
+    pub fn decided_by(&self) -> Option<By> {
+        let decided = |by| {
+            self.items.iter().any(|item| !item.recalled && item.state.decided_by() == Some(by))
+        };
+        let by = By::ALL.into_iter().find(|&by| decided(by));
+        by.filter(|_| self.failure().is_none())
     }
 
     /// Skips what is open if one item has settled the request already: it is unusable, or refuses.
@@ -125,9 +140,9 @@ impl Plan {
         items.filter(move |(index, item)| part.holds(*index, item)).map(|(_, item)| item)
     }
 
-    fn open_mut(&mut self, part: Part) -> impl Iterator<Item = &mut Item> {
-        let items = self.items.iter_mut().enumerate();
-        items.filter(move |(index, item)| part.holds(*index, item)).map(|(_, item)| item)
+    /// The same items, each with its index.
+    pub fn open_mut(&mut self, part: Part) -> impl Iterator<Item = (usize, &mut Item)> {
+        self.items.iter_mut().enumerate().filter(move |(index, item)| part.holds(*index, item))
     }
 }
 

@@ -6,13 +6,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use mlua::{Lua, Table, UserData, UserDataMethods, UserDataRef, Value};
-use ratelimitly_client::{Link, ServerList};
+use ratelimitly_client::ServerList;
 use ratelimitly_common::Connection;
 use ratelimitly_config::{Problem, library};
-use ratelimitly_decision::{Figures, Plan, State};
+use ratelimitly_decision::{Fail, Figures, Name, Plan, State, Visit};
 use ratelimitly_proto::Sample;
 
-use crate::desk::Inquiry;
+use crate::desk::{Channel, Next};
+use crate::inquiry::{Inquiry, InquiryState};
 use crate::worker::Worker;
 use crate::{convert, describe};
 
@@ -21,7 +22,7 @@ pub struct ClientHandle {
     warnings: Vec<Problem>,
     worker: Rc<Worker>,
     /// Made on first use, which is in a worker.
-    link: OnceCell<Link>,
+    channel: OnceCell<Rc<Channel>>,
 }
 
 impl ClientHandle {
@@ -29,24 +30,35 @@ impl ClientHandle {
         let mut warnings = Vec::new();
         let connection =
             library::read_connection(&convert::value(settings)?, prefix, &mut warnings)?.into();
-        Ok(Self { connection, warnings, worker, link: OnceCell::new() })
+        Ok(Self { connection, warnings, worker, channel: OnceCell::new() })
     }
 
-    fn link(&self) -> &Link {
-        self.link.get_or_init(|| Link::new(self.connection.clone(), ServerList::default()))
+    fn channel(&self) -> &Rc<Channel> {
+        self.channel.get_or_init(|| Channel::new(&self.connection, ServerList::default()))
     }
 
-    /// Returns whether the caller must wait.
-    fn begin(&self, inquiry: &Inquiry, request: Value) -> Result<bool, Problem> {
+    fn begin(&self, inquiry: &Inquiry, request: Value) -> Result<Next, Problem> {
         let request = convert::value(request)?;
-        library::read_plan(&self.connection, &request, &mut inquiry.0.borrow_mut().plan)?;
-        Ok(self.worker.desk.borrow_mut().ask(Some(self.link()), inquiry))
+        {
+            let InquiryState { plan, visit, .. } = &mut *inquiry.0.borrow_mut();
+            library::read_plan(&self.connection, &request, plan)?;
+            // With no decision nothing is granted, so leased tokens go back.
+            *visit = Visit { fail: Fail::Close, ..Visit::default() };
+        }
+        Ok(self.worker.desk.borrow_mut().ask(Some(self.channel()), inquiry))
+    }
+
+    fn close(&self) {
+        if let Some(channel) = self.channel.get() {
+            self.worker.desk.borrow_mut().close(channel);
+        }
     }
 
     fn report(&self, tracker: Value, milliseconds: f64) -> Result<bool, Problem> {
         let tracker = library::read_tracker(&self.connection, &convert::value(tracker)?)?;
         let sample = Sample { tracker, observed_ms: convert::observed_ms(milliseconds) };
-        self.worker.desk.borrow_mut().hub.report(self.link(), sample);
+        let link = &self.channel().link;
+        self.worker.desk.borrow_mut().hub.report(link, sample);
         Ok(true)
     }
 }
@@ -57,13 +69,21 @@ impl UserData for ClientHandle {
             describe::connection(lua, &this.connection, &this.warnings)
         });
         methods.add_method("begin", |lua, this, (inquiry, request): (UserDataRef<Inquiry>, _)| {
-            describe::result(lua, this.begin(&inquiry, request))
+            let next = this.begin(&inquiry, request).map(|next| match next {
+                Next::Conclude => "conclude",
+                Next::FlushAndConclude => "flush",
+                Next::Wait => "wait",
+            });
+            describe::result(lua, next)
         });
         methods.add_method("report", |lua, this, (tracker, ms)| {
             describe::result(lua, this.report(tracker, ms))
         });
         // Destroying the userdata drops the key now, rather than at some later collection.
-        methods.add_function("close", |_, this: mlua::AnyUserData| this.destroy());
+        methods.add_function("close", |_, this: mlua::AnyUserData| {
+            this.borrow::<Self>()?.close();
+            this.destroy()
+        });
     }
 }
 
@@ -83,7 +103,11 @@ pub fn decision(lua: &Lua, plan: &mut Plan) -> mlua::Result<Result<Table, &'stat
             })?)?,
             Some(Figures::Tracker(guard)) => guards
                 .raw_push(table!(lua, { passed: guard.passes(), latency_ms: guard.latency_ms })?)?,
-            None => {}
+            // Another item was refused from memory, so nothing was asked.
+            None if matches!(item.name, Name::Zone(_)) => {
+                resources.raw_push(table!(lua, { deficit: 0 })?)?
+            }
+            None => guards.raw_push(table!(lua, { passed: true })?)?,
         }
     }
     let allowed = plan.enforced().all(|item| matches!(item.state, State::Granted(_)));

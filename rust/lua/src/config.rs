@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use mlua::{Function, Lua, LuaString, Result, Table, UserData, UserDataMethods, UserDataRef};
-use ratelimitly_client::{Link, ServerList};
+use ratelimitly_client::ServerList;
 use ratelimitly_config::{Config, Renderer, Thresholds};
 use ratelimitly_decision::{Charge, Ledger, Report, Ticket, Visit, fall_back};
 use ratelimitly_proto::Sample;
@@ -11,14 +11,15 @@ use ratelimitly_proto::Sample;
 use crate::convert::{self, Values};
 use crate::decisions::Decisions;
 use crate::describe;
-use crate::desk::{Case, Inquiry};
+use crate::desk::{Channel, Next};
+use crate::inquiry::{Inquiry, InquiryState};
 use crate::worker::Worker;
 
 pub struct ConfigHandle {
     config: Config,
     worker: Rc<Worker>,
     /// Made in the worker, by `start`.
-    link: Option<Link>,
+    channel: Option<Rc<Channel>>,
     values: Table,
     /// Takes tokens from the host's own counts, under `fail local`.
     charge: Function,
@@ -32,8 +33,11 @@ pub struct ConfigHandle {
 /// A ledger as its variable holds it, or `None` while that is empty.
 type LedgerText = Option<LuaString>;
 
-/// A decision's index in the `decisions` table, or `None` if the request must wait; and its ledger.
-type Progress = (Option<usize>, LuaString);
+/// A decision's index in the `decisions` table, and the request's ledger.
+type Concluded = (usize, LuaString);
+
+/// The same, with no decision if the request must wait; and whether anything has been queued.
+type Begun = (Option<usize>, LuaString, bool);
 
 /// A request as it comes to a scope.
 struct Arrival {
@@ -51,7 +55,7 @@ impl ConfigHandle {
             thresholds: Thresholds::new(&config),
             config,
             worker,
-            link: None,
+            channel: None,
             values: lua.create_table()?,
             charge,
             ledger: Ledger::default(),
@@ -69,17 +73,18 @@ impl ConfigHandle {
 
     fn start(&mut self, known: &str) {
         if let Some(connection) = &self.config.connection {
-            let new_link = || Link::new(connection.clone(), ServerList::parse(known));
-            self.worker.desk.borrow_mut().hub.start(self.link.get_or_insert_with(new_link));
+            let open = || Channel::new(connection, ServerList::parse(known));
+            let channel = self.channel.get_or_insert_with(open);
+            self.worker.desk.borrow_mut().hub.start(&channel.link);
         }
     }
 
     /// Renders the scope's plan, and decides at once unless something must be asked.
-    fn begin(&mut self, lua: &Lua, inquiry: &Inquiry, arrival: Arrival) -> Result<Progress> {
+    fn begin(&mut self, lua: &Lua, inquiry: &Inquiry, arrival: Arrival) -> Result<Begun> {
         let scope = nth(&self.config.scopes, arrival.scope)?;
         let Arrival { enforce, upstreams_before, .. } = arrival;
         {
-            let Case { plan, visit, .. } = &mut *inquiry.0.borrow_mut();
+            let InquiryState { plan, visit, .. } = &mut *inquiry.0.borrow_mut();
             *visit = Visit {
                 scope: arrival.scope - 1,
                 enforce,
@@ -92,27 +97,28 @@ impl ConfigHandle {
             self.thresholds.note(&self.config, plan);
             self.ledger.recall(plan, visit);
         }
-        let link = self.link.as_ref().filter(|_| arrival.usable);
-        let waits = self.worker.desk.borrow_mut().ask(link, inquiry);
-        let case = &mut *inquiry.0.borrow_mut();
-        if waits {
-            self.ledger.note_asked(&case.plan, case.ticket);
-            return Ok((None, self.write_ledger(lua)?));
+        let channel = self.channel.as_ref().filter(|_| arrival.usable);
+        let next = self.worker.desk.borrow_mut().ask(channel, inquiry);
+        let state = &mut *inquiry.0.borrow_mut();
+        if next == Next::Wait {
+            self.ledger.note_asked(&state.plan, state.ticket);
+            return Ok((None, self.write_ledger(lua)?, true));
         }
-        self.conclude(lua, case)
+        let (decision, ledger) = self.conclude(lua, state)?;
+        Ok((Some(decision), ledger, next == Next::FlushAndConclude))
     }
 
     /// Decides for a request that has waited.
-    fn finish(&mut self, lua: &Lua, case: &mut Case) -> Result<Progress> {
-        self.ledger.note_answered(case.ticket);
-        case.plan.give_up();
-        self.conclude(lua, case)
+    fn finish(&mut self, lua: &Lua, state: &mut InquiryState) -> Result<Concluded> {
+        self.ledger.note_answered(state.ticket);
+        state.plan.give_up();
+        self.conclude(lua, state)
     }
 
-    fn conclude(&mut self, lua: &Lua, case: &mut Case) -> Result<Progress> {
-        fall_back(&mut case.plan, case.visit.fail, |charges| self.charge_locally(lua, charges))?;
-        let decision = self.decisions.make(lua, &self.config, &mut self.ledger, case)?;
-        Ok((Some(decision), self.write_ledger(lua)?))
+    fn conclude(&mut self, lua: &Lua, state: &mut InquiryState) -> Result<Concluded> {
+        fall_back(&mut state.plan, state.visit.fail, |charges| self.charge_locally(lua, charges))?;
+        let decision = self.decisions.make(lua, &self.config, &mut self.ledger, state)?;
+        Ok((decision, self.write_ledger(lua)?))
     }
 
     fn charge_locally(&self, lua: &Lua, charges: &mut [Charge]) -> Result<()> {
@@ -131,9 +137,9 @@ impl ConfigHandle {
             Ok(tracker) => tracker,
             Err(unusable) => return Ok(Some(unusable.to_string())),
         };
-        if let Some(link) = &self.link {
+        if let Some(channel) = &self.channel {
             let sample = Sample { tracker, observed_ms: convert::observed_ms(milliseconds) };
-            self.worker.desk.borrow_mut().hub.report(link, sample);
+            self.worker.desk.borrow_mut().hub.report(&channel.link, sample);
         }
         Ok(None)
     }
@@ -155,7 +161,7 @@ impl UserData for ConfigHandle {
     fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
         methods.add_method("describe", |lua, this, ()| this.describe(lua));
         methods.add_method("health", |lua, this, ()| {
-            this.link.as_ref().map(|link| describe::health(lua, &link.health())).transpose()
+            this.channel.as_ref().map(|channel| describe::health(lua, channel)).transpose()
         });
         methods.add_method_mut("start", |_, this, known: String| {
             this.start(&known);

@@ -8,7 +8,7 @@ use ratelimitly_config::{Config, Headers, quoted};
 use ratelimitly_decision::{Decision, Ledger, Name};
 
 use crate::describe::list;
-use crate::desk::Case;
+use crate::inquiry::InquiryState;
 
 /// With this many kept, all are forgotten. A client can make new ones with unusable values.
 const MAX_KEPT: usize = 4096;
@@ -35,15 +35,15 @@ impl Decisions {
         })
     }
 
-    /// Concludes a case that has no open item. Returns the index of its table.
+    /// Concludes a plan that has no open item. Returns the index of its table.
     pub fn make(
         &mut self,
         lua: &Lua,
         config: &Config,
         ledger: &mut Ledger,
-        case: &Case,
+        state: &InquiryState,
     ) -> Result<usize> {
-        ledger.conclude(&case.plan, &case.visit, &mut self.latest);
+        ledger.conclude(&state.plan, &state.visit, &mut self.latest);
         if self.latest.headers_changed {
             for header in ledger.headers(|zone| &self.zone_names[zone]) {
                 match header.value {

@@ -1,10 +1,12 @@
 //! What the Lua layer needs to know, as plain tables. Indexes count from 1.
 
 use mlua::{IntoLua, Lua, Result, Table};
-use ratelimitly_client::{Health, LinkNotice, Notice, longest_wait};
+use ratelimitly_client::{LinkNotice, Notice, longest_wait};
 use ratelimitly_common::{Cause, Connection, Level, Servers};
 use ratelimitly_config::{Config, ErrorPages, Problem, Scope, Source, Variable};
-use ratelimitly_decision::Charge;
+use ratelimitly_decision::{By, Charge};
+
+use crate::desk::Channel;
 
 pub fn list<T, V: IntoLua>(
     lua: &Lua,
@@ -70,13 +72,16 @@ pub fn connection(lua: &Lua, connection: &Connection, warnings: &[Problem]) -> R
     table!(lua, { patience: patience.as_secs_f64(), dns_name: dns_name, warnings: texts(warnings) })
 }
 
-pub fn health(lua: &Lua, health: &Health) -> Result<Table> {
+pub fn health(lua: &Lua, channel: &Channel) -> Result<Table> {
+    let health = channel.link.health();
+    let decisions = By::ALL.map(By::name).into_iter().zip(channel.decisions.take());
     let stats = &health.stats;
     table!(lua, {
         ready: health.ready,
         breaker_open: health.breaker_open,
         server_count: health.servers.len(),
         servers: health.servers.to_string(),
+        decisions: lua.create_table_from(decisions)?,
         replays: stats.replays,
         dropped_invalid: stats.dropped_invalid,
         dropped_unexpected: stats.dropped_unexpected,

@@ -1,93 +1,215 @@
-//! Takes a plan to the servers and brings back the answers, for scopes and the library alike.
+//! Takes a plan to the accounts and the servers and brings back the answers, for scopes and the
+//! library alike.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Instant;
 
-use ratelimitly_client::{Call, Hub, Link};
-use ratelimitly_common::Cause;
-use ratelimitly_decision::{Part, Plan, State, Ticket, Visit};
+use ratelimitly_accounts::{Accounts, Payment};
+use ratelimitly_client::{Call, Hub, Link, ServerList};
+use ratelimitly_common::{Cause, Connection};
+use ratelimitly_decision::{By, Part, State, Ticket};
 use slab::Slab;
+
+use crate::inquiry::{Inquiry, InquiryState};
 
 #[derive(Default)]
 pub struct Desk {
     pub hub: Hub,
     /// What each call in the hub is for.
-    errands: Slab<Errand>,
+    errands: Slab<(Rc<Channel>, Errand)>,
+    /// Those whose accounts are in use.
+    channels: Vec<Weak<Channel>>,
+    /// The worker is exiting.
+    closing: bool,
     parts: Vec<Part>,
+    /// The channels whose payments have come back in this turn, and may have led to more.
+    paid: Vec<Rc<Channel>>,
 }
 
-/// One request's plan while it is being decided. Lua keeps a pool of them.
-///
-/// The desk holds on to one that is on the wire, so nginx may kill its request at any time.
-#[derive(Clone)]
-pub struct Inquiry(pub Rc<RefCell<Case>>);
-
-pub struct Case {
-    pub ticket: Ticket,
-    pub plan: Plan,
-    pub visit: Visit,
-    /// Its calls that have not come back.
-    outstanding: usize,
+/// A link, and the accounts that it pays for.
+pub struct Channel {
+    pub link: Link,
+    accounts: RefCell<Accounts>,
+    /// The desk has it in its list.
+    listed: Cell<bool>,
+    /// How many decisions each of [`By::ALL`] has made since Lua last took the counts.
+    pub decisions: Cell<[u64; By::ALL.len()]>,
 }
 
-struct Errand {
-    inquiry: Inquiry,
-    part: Part,
+/// What a request is to do once it has asked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Next {
+    Conclude,
+    /// It has its answers, and a payment has been queued.
+    FlushAndConclude,
+    /// [`Desk::turn`] will give its ticket.
+    Wait,
 }
 
-impl Inquiry {
-    pub fn new(ticket: Ticket) -> Self {
-        let case = Case { ticket, plan: Plan::default(), visit: Visit::default(), outstanding: 0 };
-        Self(Rc::new(RefCell::new(case)))
-    }
+enum Errand {
+    Part(Inquiry, Part),
+    Payment(Payment),
 }
-
-impl mlua::UserData for Inquiry {}
 
 impl Desk {
-    /// Queues whatever is open in the inquiry's plan. Returns whether the request must wait, in
-    /// which case [`Self::turn`] will give its ticket. With no link, nothing can be asked.
-    pub fn ask(&mut self, link: Option<&Link>, inquiry: &Inquiry) -> bool {
-        let case = &mut *inquiry.0.borrow_mut();
-        let Some(link) = link else {
-            case.plan.close(State::Unanswered(Cause::NotRunning));
-            return false;
+    /// Has the accounts answer what they can of the inquiry's plan, and queues the rest. With no
+    /// channel, nothing can be answered.
+    pub fn ask(&mut self, channel: Option<&Rc<Channel>>, inquiry: &Inquiry) -> Next {
+        let state = &mut *inquiry.0.borrow_mut();
+        let Some(channel) = channel else {
+            state.plan.close(State::Unanswered(Cause::NotRunning));
+            return Next::Conclude;
         };
-        self.parts.extend(case.plan.parts());
-        for part in self.parts.drain(..) {
+        if !channel.listed.get() && state.plan.has_modes() {
+            self.list(channel);
+        }
+        channel.accounts.borrow_mut().review(&mut state.plan, &mut state.claims, Instant::now);
+        let pays = self.pay(channel, &state.plan.label);
+
+        let mut parts = std::mem::take(&mut self.parts);
+        parts.extend(state.plan.parts());
+        for part in parts.drain(..) {
             let mut call = self.hub.new_call();
-            case.plan.fill(part, &mut call.request);
+            state.plan.fill(part, &mut call.request);
             call.incidental = part != Part::Enforced;
-            call.errand = self.errands.vacant_key();
-            match self.hub.submit(link, call) {
+            match self.submit(channel, call) {
                 Ok(()) => {
-                    self.errands.insert(Errand { inquiry: inquiry.clone(), part });
-                    case.outstanding += 1;
+                    self.errands.insert((channel.clone(), Errand::Part(inquiry.clone(), part)));
+                    state.outstanding += 1;
                 }
-                Err(cause) => case.plan.fail(part, cause),
+                Err(cause) => state.plan.fail(part, cause),
             }
         }
-        case.outstanding > 0
+        self.parts = parts;
+
+        if state.outstanding > 0 {
+            return Next::Wait;
+        }
+        channel.settle(state);
+        if pays { Next::FlushAndConclude } else { Next::Conclude }
     }
 
     /// Sends what is queued, and gives `wake` the ticket of each inquiry that has all its answers.
     /// Returns whether there are chores.
     pub fn turn(&mut self, mut wake: impl FnMut(Ticket)) -> bool {
-        self.hub.flush();
-        self.hub.collect(|call| self.errands.remove(call.errand).finish(call, &mut wake))
+        loop {
+            self.hub.flush();
+            let chores = self.hub.collect(|call| match self.errands.remove(call.errand) {
+                (channel, Errand::Part(inquiry, part)) => {
+                    channel.take_answer(&mut inquiry.0.borrow_mut(), part, call, &mut wake);
+                }
+                (channel, Errand::Payment(payment)) => {
+                    let response = call.outcome.is_ok().then_some(&call.response);
+                    channel.accounts.borrow_mut().handle_payment(payment, response, Instant::now());
+                    self.paid.push(channel);
+                }
+            });
+            let mut pays = false;
+            while let Some(channel) = self.paid.pop() {
+                pays |= self.pay(&channel, &[]);
+            }
+            if !pays {
+                return chores;
+            }
+        }
+    }
+
+    /// Queues the payments that have come due, and forgets what need not be remembered.
+    pub fn sweep(&mut self) {
+        for channel in self.live_channels() {
+            channel.accounts.borrow_mut().sweep(Instant::now());
+            self.pay(&channel, &[]);
+        }
+    }
+
+    /// Queues what a channel can still pay, and ends its leases and credit.
+    pub fn close(&mut self, channel: &Rc<Channel>) {
+        channel.accounts.borrow_mut().close(Instant::now());
+        self.pay(channel, &[]);
+    }
+
+    pub fn close_all(&mut self) {
+        self.closing = true;
+        self.live_channels().iter().for_each(|channel| self.close(channel));
+    }
+
+    fn list(&mut self, channel: &Rc<Channel>) {
+        channel.listed.set(true);
+        self.channels.push(Rc::downgrade(channel));
+        if self.closing {
+            self.close(channel);
+        }
+    }
+
+    fn live_channels(&mut self) -> Vec<Rc<Channel>> {
+        self.channels.retain(|channel| channel.strong_count() > 0);
+        self.channels.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Queues the channel's payments. Returns whether it had any.
+    fn pay(&mut self, channel: &Rc<Channel>, label: &[u8]) -> bool {
+        let accounts = &mut *channel.accounts.borrow_mut();
+        let mut pays = false;
+        while let Some(payment) = accounts.poll_payment() {
+            let mut call = self.hub.new_call();
+            payment.fill(&mut call.request);
+            call.request.label.extend_from_slice(label);
+            call.incidental = true;
+            if self.submit(channel, call).is_ok() {
+                self.errands.insert((channel.clone(), Errand::Payment(payment)));
+                pays = true;
+            } else {
+                accounts.handle_payment(payment, None, Instant::now());
+            }
+        }
+        pays
+    }
+
+    /// If it succeeds, the caller must insert the call's errand next.
+    fn submit(&mut self, channel: &Channel, mut call: Box<Call>) -> Result<(), Cause> {
+        call.errand = self.errands.vacant_key();
+        self.hub.submit(&channel.link, call)
     }
 }
 
-impl Errand {
-    fn finish(self, call: &Call, wake: impl FnOnce(Ticket)) {
-        let case = &mut *self.inquiry.0.borrow_mut();
+impl Channel {
+    pub fn new(connection: &Arc<Connection>, known: ServerList) -> Rc<Self> {
+        Rc::new(Self {
+            link: Link::new(connection.clone(), known),
+            accounts: RefCell::new(Accounts::new(connection.key.quotas.window_ms)),
+            listed: Cell::new(false),
+            decisions: Cell::default(),
+        })
+    }
+
+    fn take_answer(
+        &self,
+        state: &mut InquiryState,
+        part: Part,
+        call: &Call,
+        wake: impl FnOnce(Ticket),
+    ) {
         match call.outcome {
-            Ok(_) => case.plan.answer(self.part, &call.response),
-            Err(cause) => case.plan.fail(self.part, cause),
+            Ok(_) => state.plan.answer(part, &call.response),
+            Err(cause) => state.plan.fail(part, cause),
         }
-        case.outstanding -= 1;
-        if case.outstanding == 0 {
-            wake(case.ticket);
+        state.outstanding -= 1;
+        if state.outstanding == 0 {
+            self.settle(state);
+            wake(state.ticket);
+        }
+    }
+
+    fn settle(&self, state: &mut InquiryState) {
+        let InquiryState { plan, claims, visit, .. } = state;
+        self.accounts.borrow_mut().settle(plan, claims, visit.fail, Instant::now);
+        let decided_by = plan.decided_by();
+        if let Some(index) = By::ALL.iter().position(|&by| Some(by) == decided_by) {
+            let mut decisions = self.decisions.get();
+            decisions[index] += 1;
+            self.decisions.set(decisions);
         }
     }
 }

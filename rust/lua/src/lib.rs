@@ -20,16 +20,18 @@ mod convert;
 mod decisions;
 mod describe;
 mod desk;
+mod inquiry;
 mod worker;
 
 use std::rc::Rc;
 
 use mlua::{BString, Function, Lua, Result, Table, UserDataRef, Value};
 use ratelimitly_common::Cause;
+use ratelimitly_decision::By;
 
 use crate::client::ClientHandle;
 use crate::config::ConfigHandle;
-use crate::desk::Inquiry;
+use crate::inquiry::Inquiry;
 use crate::worker::Worker;
 
 #[mlua::lua_module(name = "resty_ratelimitly_core", skip_memory_check)]
@@ -40,6 +42,7 @@ fn core(lua: &Lua) -> Result<Table> {
     core.set("version", env!("CARGO_PKG_VERSION"))?;
     core.set("causes", describe::causes(lua)?)?;
     core.set("failures", Cause::FAILURES.map(Cause::name))?;
+    core.set("deciders", By::ALL.map(By::name))?;
     core.set("duration_bounds_us", ratelimitly_client::DURATION_BOUNDS_US)?;
     worker.export(lua, &core)?;
 

@@ -8,7 +8,8 @@ use std::time::Instant;
 use mlua::{FromLuaMulti, IntoLuaMulti, Lua, Result, Table};
 
 use crate::describe;
-use crate::desk::{Desk, Inquiry};
+use crate::desk::Desk;
+use crate::inquiry::Inquiry;
 
 /// Whether a Lua VM of this process runs a client. Only workers set it, so no fork inherits it.
 static CLAIMED: AtomicBool = AtomicBool::new(false);
@@ -39,6 +40,10 @@ impl Worker {
         self.define(lua, core, "doorbell", |worker, lua, ()| worker.doorbell(lua))?;
         self.define(lua, core, "ring", |worker, _, ()| {
             worker.desk.borrow().hub.ring();
+            Ok(())
+        })?;
+        self.define(lua, core, "wind_down", |worker, _, ()| {
+            worker.desk.borrow_mut().close_all();
             Ok(())
         })?;
         self.define(lua, core, "turn", |worker, _, ()| worker.turn())?;
@@ -87,7 +92,9 @@ impl Worker {
 
     /// Returns the notices for the log, and whether the client's thread is alive.
     fn chores(&self, lua: &Lua) -> Result<(Table, bool)> {
-        let hub = &mut self.desk.borrow_mut().hub;
+        let desk = &mut *self.desk.borrow_mut();
+        desk.sweep();
+        let hub = &mut desk.hub;
         let alive = hub.is_running();
         if alive {
             hub.revive();

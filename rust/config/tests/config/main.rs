@@ -5,6 +5,7 @@ mod definitions;
 mod files;
 mod limits;
 mod manual;
+mod modes;
 mod nginx_conf;
 mod properties;
 mod rendering;

@@ -1,0 +1,75 @@
+//! What a worker can decide without waiting. No sockets and no clock: the caller passes `now`.
+//!
+//! A worker keeps an account for a bucket while it has something to remember: a recent denial,
+//! tokens bought ahead, or tokens owed. Two things hold whatever the servers and the network do:
+//!
+//! - A token is added to a lease only by a reply that grants it.
+//! - A debt never exceeds the zone's `credit`. While credit is given, only a grant reduces it.
+//!
+//! Everything else, such as how much to buy, rests on estimates and decides only how often a
+//! request waits or is refused.
+//!
+//! The calling contract of [`Accounts`]:
+//!
+//! 1. Give each plan to [`Accounts::review`]. Ask the servers for what it leaves open, and then
+//!    give the plan to [`Accounts::settle`].
+//! 2. Call [`Accounts::sweep`] a few times a second.
+//! 3. After any call, send what [`Accounts::poll_payment`] gives, and bring each payment back to
+//!    [`Accounts::handle_payment`] exactly once.
+
+mod account;
+mod conditions;
+mod guards;
+mod lease;
+mod payments;
+mod review;
+
+use std::collections::VecDeque;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+use ratelimitly_proto::{Id, Resource};
+
+use crate::account::Account;
+use crate::conditions::Conditions;
+use crate::guards::Guards;
+pub use crate::payments::Payment;
+pub use crate::review::Claims;
+
+/// With this many accounts, further buckets ask and wait.
+pub const MAX_ACCOUNTS: usize = 65_536;
+
+/// The accounts of one worker under one key.
+#[derive(Default)]
+pub struct Accounts {
+    buckets: IndexMap<Id, Account, RandomState>,
+    guards: Guards,
+    conditions: Conditions,
+    /// The key's quota. A bucket with a longer window could never be paid for.
+    longest_window_ms: Option<u64>,
+    /// Payments that the caller has not taken yet.
+    due: VecDeque<Payment>,
+    /// Payments that have been made and have not come back.
+    paying: usize,
+    /// Where the next sweep starts.
+    cursor: usize,
+}
+
+impl Accounts {
+    pub fn new(longest_window_ms: Option<u64>) -> Self {
+        Self { longest_window_ms, ..Self::default() }
+    }
+
+    /// How many buckets have an account.
+    pub fn count(&self) -> usize {
+        self.buckets.len()
+    }
+
+    /// Finds or opens an account, and returns its index. `None` if the table is full.
+    fn open(&mut self, resource: Resource) -> Option<usize> {
+        self.buckets.get_index_of(&resource.id).or_else(|| {
+            let has_room = self.buckets.len() < MAX_ACCOUNTS;
+            has_room.then(|| self.buckets.insert_full(resource.id, Account::new(resource.rate)).0)
+        })
+    }
+}
