@@ -48,7 +48,10 @@ test:
 # `make specs SPECS=t/http/limits_spec.lua` runs one file; SPECS takes any arguments of busted.
 specs: stage
 	@scripts/need test rock
-	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/http t/command)
+ifndef SPECS
+	$(STAGED) scripts/specs t/http/*_spec.lua
+endif
+	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/command)
 
 soak: stage
 	@scripts/need test
