@@ -172,6 +172,7 @@ impl Account {
         if self.denial_age(now).is_some() {
             self.paused_until = Some(now + LEAST_PAUSE);
         }
+        self.lease.ran_dry &= buy == 0;
         self.paying = Some(Order { repay, buy });
         self.paying
     }
@@ -233,13 +234,17 @@ impl Account {
         if !in_time || self.level.is_none() || self.in_default || !conditions.allow_dealings() {
             return 0;
         }
-        let wanted = self.lease.demand(self.cover(conditions), now).min(self.refill(term));
+        // Requests that wait come more slowly, so a lease that ran dry has seen too little demand.
+        let exhausted = self.denial_age(now).is_some();
+        let growth = if self.lease.ran_dry && !exhausted { 3.0 } else { 1.0 };
+        let demand = self.lease.demand(self.cover(conditions), now);
+        let wanted = (growth * demand).min(self.refill(term));
         // Other workers need their part of the bucket. Once it is exhausted, what is bought is
         // sure to be spent, and a small part would leave the refill lying there.
-        let parts = if self.denial_age(now).is_some() { 2.0 } else { 8.0 };
+        let parts = if exhausted { 2.0 } else { 8.0 };
         let target = wanted.min(self.available(now) / parts);
         let held = f64::from(self.held(now));
-        if wanted < 2.0 * cost || target - held < cost || held > wanted / 2.0 {
+        if demand.min(wanted) < 2.0 * cost || target - held < cost || held > wanted / 2.0 {
             return 0;
         }
         (target - held) as u16

@@ -8,6 +8,8 @@ pub(crate) struct Lease {
     lots: [Option<Lot>; 2],
     /// The tokens wanted lately, each fading with its age, and when the last of them was.
     demand: Option<(f64, Instant)>,
+    /// Requests have taken all that it held, since the latest purchase was started.
+    pub ran_dry: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +38,7 @@ impl Lease {
             lot.tokens -= taken;
             wanted -= taken;
         }
+        self.ran_dry |= self.held(term, now) < tokens;
         Some(Lot { tokens, bought })
     }
 
