@@ -52,6 +52,32 @@ describe("at volume,", function()
         assert.equal(sent - 2 ^ 20, nginx:metric('ratelimitly_requests_total{scope="each",outcome="limited"}'))
     end)
 
+    it("ten million distinct buckets with accounts leave the worker flat", function()
+        -- Once the server is full it denies every payment, so debts fill the worker's table.
+        local server = world.server({ key = world.keygen() })
+        local scope = "ratelimitly_zone each bucket=$request_id rate=1r/h lease=1s credit=1;"
+            .. "scope each { ratelimitly zone=each; }"
+        local nginx = faults.nginx(world.reach(server) .. scope)
+        local worker, sent = inspect.worker(nginx), 0
+        local function after(total)
+            system.run(faults.h2load(nginx, "/each", total - sent, 100))
+            sent = total
+            local kb = inspect.resident_kb(worker)
+            print(("        %8d buckets: worker %d kB"):format(sent, kb))
+            return kb
+        end
+        after(1000)
+        local full = after(2000000)
+        after(5000000)
+        assert.is_true(after(10000000) - full < 1024)
+        assert.is_true(nginx:metric('ratelimitly_decisions_total{by="credit"}') > 65536)
+        assert.equal(
+            sent,
+            nginx:metric('ratelimitly_requests_total{scope="each",outcome="allowed"}')
+                + nginx:metric('ratelimitly_requests_total{scope="each",outcome="limited"}')
+        )
+    end)
+
     it("a request costs no more with 10,000 waiting than with 1,000", function()
         local server = world.server()
         inspect.freeze(server.process.pid)
