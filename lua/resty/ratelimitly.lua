@@ -1,6 +1,7 @@
 -- Fleet-wide rate limits and load shedding for nginx. docs/lua-api.md describes each call.
 
 local Config = require("resty.ratelimitly.config")
+local admission = require("resty.ratelimitly.admission")
 local health = require("resty.ratelimitly.health")
 local host = require("resty.ratelimitly.host")
 local metrics = require("resty.ratelimitly.metrics")
@@ -74,6 +75,7 @@ end
 function _M.enforce(name)
     local config, scope = scope_named(name)
     phases.require("enforce")
+    admission.expect_light_threads()
     local outcome, status = host.apply(config, scope, true)
     if status then
         ngx.exit(status)
@@ -88,6 +90,7 @@ end
 function _M.check(name)
     local config, scope = scope_named(name)
     phases.require("check")
+    admission.expect_light_threads()
     local outcome, status = host.apply(config, scope, false)
     return not status, outcome
 end

@@ -81,62 +81,64 @@ local core = {}
 ---@field text string
 ---@field misuse boolean
 
----Holds one request's plan while it is decided.
----@class ratelimitly.core.Inquiry
-
 ---@class ratelimitly.core.ConfigHandle
 local ConfigHandle = {}
 
 ---@return ratelimitly.core.Config
-function ConfigHandle:describe() end
+function ConfigHandle.describe() end
 
 ---@param known_servers string
-function ConfigHandle:start(known_servers) end
+function ConfigHandle.start(known_servers) end
 
 ---@return ratelimitly.core.Health? health absent before `start`
-function ConfigHandle:health() end
+function ConfigHandle.health() end
 
 ---Renders a scope, and decides unless something must be asked.
----@param inquiry ratelimitly.core.Inquiry
+---@param ticket integer
 ---@param ledger string?
 ---@param scope integer
 ---@param enforce boolean
 ---@param upstreams_before integer
 ---@param usable boolean whether answers can come back
 ---@return integer? decision absent if the request must wait, and then call `finish`
----@return string ledger
+---@return string? ledger absent with it
 ---@return boolean queued whether there is something to flush
-function ConfigHandle:begin(inquiry, ledger, scope, enforce, upstreams_before, usable) end
+function ConfigHandle.begin(ticket, ledger, scope, enforce, upstreams_before, usable) end
 
----@param inquiry ratelimitly.core.Inquiry
+---@param ticket integer
 ---@param ledger string?
 ---@return integer decision
 ---@return string ledger
-function ConfigHandle:finish(inquiry, ledger) end
+function ConfigHandle.finish(ticket, ledger) end
+
+---@param ticket integer
+---@param ledger string?
+---@return string ledger with a note of what the inquiry has on the wire
+function ConfigHandle.lead(ticket, ledger) end
 
 ---@param ledger string
 ---@param scope integer
 ---@return integer? ticket of a light thread that is asking for one of the scope's items
-function ConfigHandle:leader(ledger, scope) end
+function ConfigHandle.leader(ledger, scope) end
 
 ---@param ledger string?
 ---@param ticket integer of a leader that was killed
 ---@return string ledger
-function ConfigHandle:forget(ledger, ticket) end
+function ConfigHandle.forget(ledger, ticket) end
 
 ---@param ledger string
 ---@return integer? tracker
 ---@return integer upstreams_before
-function ConfigHandle:due_report(ledger) end
+function ConfigHandle.due_report(ledger) end
 
 ---@param tracker integer
 ---@return number? seconds the greatest threshold that its guards have had in this worker
-function ConfigHandle:threshold(tracker) end
+function ConfigHandle.threshold(tracker) end
 
 ---@param tracker integer
 ---@param milliseconds number
 ---@return string? problem
-function ConfigHandle:report(tracker, milliseconds) end
+function ConfigHandle.report(tracker, milliseconds) end
 
 ---@class ratelimitly.core.ClientHandle
 local ClientHandle = {}
@@ -144,11 +146,11 @@ local ClientHandle = {}
 ---@return ratelimitly.core.Connection
 function ClientHandle:describe() end
 
----@param inquiry ratelimitly.core.Inquiry
+---@param ticket integer
 ---@param request table
 ---@return "conclude"|"flush"|"wait"|nil step what the caller must do before it calls `decision`
 ---@return ratelimitly.core.Problem?
-function ClientHandle:begin(inquiry, request) end
+function ClientHandle:begin(ticket, request) end
 
 ---@param tracker table
 ---@param milliseconds number
@@ -168,13 +170,14 @@ function core.configure(source, prefix, charge) end
 ---@return ratelimitly.core.ClientHandle?, string
 function core.connect(settings, prefix) end
 
----@param ticket integer what `turn` lists when the inquiry has its answers
----@return ratelimitly.core.Inquiry
+---Opens an inquiry, which holds one request's plan while it is decided.
+---@param ticket integer its name in the other calls
+---@return userdata owner the inquiry lasts until this is collected
 function core.inquiry(ticket) end
 
----@param inquiry ratelimitly.core.Inquiry that a client began
+---@param ticket integer of an inquiry that a client began
 ---@return ratelimitly.Decision?, string?
-function core.decision(inquiry) end
+function core.decision(ticket) end
 
 ---@return number seconds on a monotonic clock
 function core.clock() end

@@ -34,8 +34,11 @@ fuzz_target!(|input: &[u8]| {
         Ok(config) => {
             messages.extend(config.warnings.iter().map(ToString::to_string));
             let value = input.lines().next_back().unwrap_or_default().trim_start_with(|c| c == '#');
-            let mut renderer =
-                Renderer { config: &config, variables: Same(value), scratch: &mut Vec::new() };
+            let mut renderer = Renderer {
+                config: &config,
+                variables: Same(value),
+                scratch: &mut Default::default(),
+            };
             for scope in &config.scopes {
                 let mut plan = Plan::default();
                 renderer.plan(scope, &mut plan);

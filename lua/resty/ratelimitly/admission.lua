@@ -9,16 +9,19 @@ local waiters = require("resty.ratelimitly.waiters")
 
 local ngx = ngx
 
+-- Whether several light threads may share a request's ledger.
+local shared = false
+
 local _M = {}
 
 ---Waits while another light thread of this request is asking for one of the scope's items.
 ---@param config ratelimitly.Config
 ---@param scope ratelimitly.Scope
+---@param ledger string?
 ---@return string? ledger as it then stands
-local function await_leaders(config, scope)
-    local ledger = ledgers.read()
+local function await_leaders(config, scope, ledger)
     while ledger do
-        local leader = config.handle:leader(ledger, scope.index)
+        local leader = config.handle.leader(ledger, scope.index)
         if not leader then
             break
         end
@@ -26,11 +29,33 @@ local function await_leaders(config, scope)
         ngx.sleep(0.001)
         if answered then
             -- It has had a turn to record its answer. If it has not, it was killed.
-            ledgers.write(config.handle:forget(ledgers.read(), leader))
+            ledgers.write(config.handle.forget(ledgers.read(), leader))
         end
         ledger = ledgers.read()
     end
     return ledger
+end
+
+---Waits for the servers, and returns what `finish` does.
+---@param config ratelimitly.Config
+---@param waiter ratelimitly.Waiter
+---@param ledger string? as it stood before the wait
+---@return integer, string
+local function await_answers(config, waiter, ledger)
+    if shared then
+        ledgers.write(config.handle.lead(waiter.ticket, ledger))
+    end
+    supervisor.await(waiter, config.connection)
+    if shared then
+        ledger = ledgers.read()
+    end
+    return config.handle.finish(waiter.ticket, ledger)
+end
+
+---From now on, expects that light threads of one request may decide at the same time. `access`
+---alone never leads to that, since it ends the handler, and is spared the cost.
+function _M.expect_light_threads()
+    shared = true
 end
 
 ---May yield.
@@ -39,24 +64,20 @@ end
 ---@param enforce boolean whether the caller will send the refusal
 ---@return ratelimitly.core.Decision
 function _M.decide(config, scope, enforce)
-    local before = await_leaders(config, scope)
+    local before = ledgers.read()
+    if before and shared then
+        before = await_leaders(config, scope, before)
+    end
     local usable = scope.asks and config:start()
     local upstreams = report.upstreams_before(config, scope)
     variables.read(config, scope.slots)
 
     local waiter = waiters.acquire()
-    local index, ledger, queued = config.handle:begin(waiter.inquiry, before, scope.index, enforce, upstreams, usable)
-    if index and queued then
+    local index, ledger, queued = config.handle.begin(waiter.ticket, before, scope.index, enforce, upstreams, usable)
+    if not index then
+        index, ledger = await_answers(config, waiter, before)
+    elseif queued then
         pump.flush()
-    elseif not index then
-        ledgers.write(ledger)
-        supervisor.await(waiter, config.connection)
-        -- Another light thread may have written the ledger meanwhile.
-        local current = ledgers.read()
-        if current == ledger then
-            current = before
-        end
-        index, ledger = config.handle:finish(waiter.inquiry, current)
     end
     waiters.release(waiter)
     ledgers.write(ledger)

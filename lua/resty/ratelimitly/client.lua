@@ -78,7 +78,7 @@ function Client:check(request)
     end
 
     local waiter = waiters.acquire()
-    local step, problem = self.handle:begin(waiter.inquiry, request)
+    local step, problem = self.handle:begin(waiter.ticket, request)
     if problem then
         waiters.release(waiter)
         return nil, text_of(problem)
@@ -87,7 +87,7 @@ function Client:check(request)
     elseif step == "flush" then
         pump.flush()
     end
-    local decision, err = native.decision(waiter.inquiry)
+    local decision, err = native.decision(waiter.ticket)
     waiters.release(waiter)
     if decision and step == "wait" then
         log.decided()

@@ -31,7 +31,7 @@ function Config.load(source)
         return nil, err
     end
 
-    local config = setmetatable(handle:describe(), Config) --[[@as ratelimitly.Config]]
+    local config = setmetatable(handle.describe(), Config) --[[@as ratelimitly.Config]]
     config.handle = handle
     config.started = false
     config.reports = false
@@ -60,7 +60,7 @@ function Config:start()
     if not self.started then
         self.started = true
         local known = self.servers_key and store.get(self.servers_key)
-        self.handle:start(tostring(known or ""))
+        self.handle.start(tostring(known or ""))
     end
     return true
 end

@@ -20,7 +20,7 @@ local _M = {}
 
 ---@param config ratelimitly.Config
 function _M.publish(config)
-    local health = config.handle:health()
+    local health = config.handle.health()
     if not health then
         return
     end

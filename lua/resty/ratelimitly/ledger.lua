@@ -18,6 +18,15 @@ function _M.read()
     return ledger
 end
 
+---Like `read`, but a missing variable is an empty ledger.
+---@return string?
+function _M.peek()
+    local ledger = var.ratelimitly_ledger
+    if ledger ~= EMPTY then
+        return ledger
+    end
+end
+
 ---@param ledger string?
 function _M.write(ledger)
     var.ratelimitly_ledger = ledger or EMPTY

@@ -8,6 +8,9 @@ local variables = require("resty.ratelimitly.variables")
 local ngx = ngx
 local var = ngx.var
 
+---@type string?, integer?, integer
+local latest_ledger, latest_tracker, latest_upstreams = nil, nil, 0
+
 local _M = {}
 
 ---nginx's upstream variables have a group for each upstream that a request used, separated by
@@ -62,7 +65,7 @@ local function upstream_time(config, tracker, skipped, client_left)
     if connected and not client_left then
         return waited
     end
-    local threshold = config.handle:threshold(tracker)
+    local threshold = config.handle.threshold(tracker)
     if waited and threshold then
         return waited >= threshold and waited or nil
     elseif client_left then
@@ -79,17 +82,27 @@ function _M.upstreams_before(config, scope)
     return used and 1 + select(2, used:gsub(":", "")) or 0
 end
 
+---Requests that met the same scopes mostly have the same ledger, so the latest answer is kept.
+---@param config ratelimitly.Config
+---@param ledger string
+---@return integer? tracker
+---@return integer upstreams_before
+local function due_report(config, ledger)
+    if ledger ~= latest_ledger then
+        latest_ledger = ledger
+        latest_tracker, latest_upstreams = config.handle.due_report(ledger)
+    end
+    return latest_tracker, latest_upstreams
+end
+
 ---@param config ratelimitly.Config
 function _M.send(config)
+    local ledger = ledgers.peek()
     -- Subrequests share the main request's variables.
-    if ngx.is_subrequest or not var.ratelimitly_ledger then
+    if not ledger or ngx.is_subrequest then
         return
     end
-    local ledger = ledgers.read()
-    if not ledger then
-        return
-    end
-    local index, skipped = config.handle:due_report(ledger)
+    local index, skipped = due_report(config, ledger)
     if not index then
         return
     end
@@ -106,7 +119,7 @@ function _M.send(config)
     end
     if seconds and config:start() then
         variables.read(config, tracker.slots)
-        local problem = config.handle:report(index, seconds * 1000)
+        local problem = config.handle.report(index, seconds * 1000)
         if problem then
             log.problem("report", problem)
         else

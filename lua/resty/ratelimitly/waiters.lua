@@ -11,7 +11,7 @@ local MAX_IDLE = 1024
 
 ---@class ratelimitly.Waiter
 ---@field ticket integer
----@field inquiry ratelimitly.core.Inquiry
+---@field inquiry userdata keeps the core's inquiry for the ticket alive
 ---@field semaphore ngx.semaphore a post means only that `pending` is worth another look
 ---@field pending boolean the core has not returned its ticket yet
 

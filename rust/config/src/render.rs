@@ -8,13 +8,21 @@ use ratelimitly_proto::{Guard, Resource, Tracker};
 use crate::grammar::{self, Grammar};
 use crate::model::{Config, GuardDef, Invalid, MAX_LABEL, MAX_NAME, Scope, TrackerDef, Zone};
 use crate::problem::quoted;
+use crate::recent::RecentBuckets;
 use crate::template::{Dynamic, Template, Variables};
 
-/// Renders for one request. `scratch` outlives it, so that rendering allocates nothing.
+/// Renders for one request.
 pub struct Renderer<'a, V> {
     pub config: &'a Config,
     pub variables: V,
-    pub scratch: &'a mut Vec<u8>,
+    pub scratch: &'a mut Scratch,
+}
+
+/// Kept from request to request, so that rendering allocates nothing.
+#[derive(Default)]
+pub struct Scratch {
+    text: Vec<u8>,
+    recent: RecentBuckets,
 }
 
 /// A value that rendered to something which must not reach the wire.
@@ -70,7 +78,7 @@ impl<'a, V: Variables> Renderer<'a, V> {
         }
         self.name(&tracker.service, false)
             .map_err(|fault| fault.of("the service of tracker", &tracker.name))?;
-        Ok(Tracker::new(self.scratch, tracker.settings))
+        Ok(Tracker::new(&self.scratch.text, tracker.settings))
     }
 
     fn tokens(&mut self, zone: &'a Zone, invalid: Invalid) -> Result<Ask, Unusable<'a>> {
@@ -89,7 +97,7 @@ impl<'a, V: Variables> Renderer<'a, V> {
         let rate = self.value(&zone.rate, grammar::rate).map_err(of("the rate of zone"))?;
         let cost = self.value(&zone.cost, grammar::cost).map_err(of("the cost of zone"))?;
         self.name(&zone.bucket, invalid != Invalid::Fail).map_err(of("the bucket of zone"))?;
-        Ok(Resource::new(self.scratch, rate, cost))
+        Ok(self.scratch.recent.resource(&self.scratch.text, rate, cost))
     }
 
     fn guard(&mut self, guard: &'a GuardDef) -> Result<Guard, Unusable<'a>> {
@@ -101,8 +109,8 @@ impl<'a, V: Variables> Renderer<'a, V> {
 
     /// Renders a bucket or a service into `scratch`.
     fn name(&mut self, template: &Template, need_every_variable: bool) -> Result<(), Fault> {
-        let whole = template.render(&mut self.variables, self.scratch);
-        match self.scratch.len() {
+        let whole = template.render(&mut self.variables, &mut self.scratch.text);
+        match self.scratch.text.len() {
             _ if need_every_variable && !whole => Err(Fault::EmptyVariable),
             1..=MAX_NAME => Ok(()),
             size => Err(Fault::Size { size, limit: MAX_NAME }),
@@ -113,9 +121,11 @@ impl<'a, V: Variables> Renderer<'a, V> {
         match value {
             Dynamic::Fixed(value) => Ok(*value),
             Dynamic::Rendered(template) => {
-                template.render(&mut self.variables, self.scratch);
-                grammar(self.scratch)
-                    .map_err(|expected| Fault::Grammar { text: self.scratch.clone(), expected })
+                template.render(&mut self.variables, &mut self.scratch.text);
+                grammar(&self.scratch.text).map_err(|expected| Fault::Grammar {
+                    text: self.scratch.text.clone(),
+                    expected,
+                })
             }
         }
     }

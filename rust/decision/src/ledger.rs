@@ -65,6 +65,11 @@ impl Ledger {
         *out = postcard::to_extend(self, std::mem::take(out)).expect("a Vec takes any bytes");
     }
 
+    /// Whether the request has met no scope.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
     /// Keeps the memory.
     pub fn clear(&mut self) {
         self.entries.clear();

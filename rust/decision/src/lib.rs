@@ -25,4 +25,4 @@ pub use item::{Ask, By, Figures, Item, Mode, Name, State};
 pub use ledger::{Ledger, Report, Ticket};
 pub use outcome::{Outcome, Refusal};
 pub use plan::{Part, Plan};
-pub use quota::{Header, Headers};
+pub use quota::Headers;

@@ -1,7 +1,6 @@
 //! The response headers that tell a client its quota.
 
 use std::cmp::Reverse;
-use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
@@ -16,13 +15,6 @@ pub enum Headers {
     Off,
     Ietf,
     Legacy,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Header {
-    pub name: &'static str,
-    /// `None` takes back what an earlier scope set.
-    pub value: Option<String>,
 }
 
 /// The latest figures of each zone whose scope sends headers or is a dry run.
@@ -44,22 +36,58 @@ struct Quota {
     dry_run: bool,
 }
 
+type WriteParameters = fn(&Quota, &mut String);
+type Figure = fn(&Quota) -> u32;
+
+/// Each is a list with a member for every zone.
+const IETF: [(&str, WriteParameters); 2] = [
+    ("RateLimit-Policy", |quota, list| {
+        add_parameter(";q=", quota.limit, list);
+        add_parameter(";w=", quota.window_s, list);
+    }),
+    ("RateLimit", |quota, list| add_parameter(";r=", quota.remaining, list)),
+];
+
+/// Each is of the tightest zone.
+const LEGACY: [(&str, Figure); 3] = [
+    ("X-RateLimit-Limit", |quota| quota.limit),
+    ("X-RateLimit-Remaining", |quota| quota.remaining),
+    ("X-RateLimit-Reset", |quota| quota.window_s),
+];
+
 impl Headers {
     pub const NAMES: [(&str, Self); 3] =
         [("off", Self::Off), ("ietf", Self::Ietf), ("legacy", Self::Legacy)];
 }
 
 impl Ledger {
-    /// The quota headers for all the scopes so far. `zone_name` gives a name in printable ASCII.
-    pub fn headers<'a>(&self, zone_name: impl Fn(usize) -> &'a str) -> Vec<Header> {
-        let mut headers = Vec::new();
-        if self.quotas.list.iter().any(|quota| quota.style == Headers::Ietf) {
-            headers.extend(ietf(self.quotas.shown(Headers::Ietf), zone_name));
+    /// Gives `set` each quota header for all the scopes so far. One with no value takes back what
+    /// an earlier scope set. `zone_names` are in printable ASCII.
+    pub fn headers<E>(
+        &self,
+        zone_names: &[String],
+        scratch: &mut String,
+        mut set: impl FnMut(&'static str, Option<&str>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let uses = |style| self.quotas.list.iter().any(|quota| quota.style == style);
+        for (name, member) in IETF.into_iter().filter(|_| uses(Headers::Ietf)) {
+            scratch.clear();
+            for quota in self.quotas.shown(Headers::Ietf) {
+                start_member(&zone_names[quota.zone], scratch);
+                member(quota, scratch);
+            }
+            set(name, Some(&scratch[..]).filter(|list| !list.is_empty()))?;
         }
-        if self.quotas.list.iter().any(|quota| quota.style == Headers::Legacy) {
-            headers.extend(legacy(self.quotas.shown(Headers::Legacy)));
+        for (name, figure) in LEGACY.into_iter().filter(|_| uses(Headers::Legacy)) {
+            let mut digits = itoa::Buffer::new();
+            set(name, self.quotas.tightest().map(|quota| digits.format(figure(quota))))?;
         }
-        headers
+        Ok(())
+    }
+
+    /// Whether it holds a bucket's figures, which differ from request to request.
+    pub fn has_figures(&self) -> bool {
+        !self.quotas.list.is_empty()
     }
 }
 
@@ -103,6 +131,12 @@ impl Quotas {
         }
     }
 
+    /// A zone that denied, then the one with least left, then the longest window.
+    fn tightest(&self) -> Option<&Quota> {
+        let quotas = self.shown(Headers::Legacy);
+        quotas.min_by_key(|quota| (!quota.denied, quota.remaining, Reverse(quota.window_s)))
+    }
+
     /// Beside rules in force, a dry run's figures would make a client hold back for nothing.
     fn shown(&self, style: Headers) -> impl Iterator<Item = &Quota> {
         self.list
@@ -130,34 +164,19 @@ impl Quota {
     }
 }
 
-/// One member for each zone.
-fn ietf<'q, 'n>(
-    quotas: impl Iterator<Item = &'q Quota>,
-    zone_name: impl Fn(usize) -> &'n str,
-) -> [Header; 2] {
-    let (mut policies, mut states) = (String::new(), String::new());
-    for quota in quotas {
-        let separator = if policies.is_empty() { "" } else { ", " };
-        let name = zone_name(quota.zone).replace('\\', "\\\\").replace('"', "\\\"");
-        // Writing to a String cannot fail.
-        let _ = write!(policies, "{separator}\"{name}\";q={};w={}", quota.limit, quota.window_s);
-        let _ = write!(states, "{separator}\"{name}\";r={}", quota.remaining);
+/// Adds a zone's name to a list, as a string of a structured field.
+fn start_member(name: &str, list: &mut String) {
+    list.push_str(if list.is_empty() { "\"" } else { ", \"" });
+    for character in name.chars() {
+        if matches!(character, '"' | '\\') {
+            list.push('\\');
+        }
+        list.push(character);
     }
-    [("RateLimit-Policy", policies), ("RateLimit", states)]
-        .map(|(name, list)| Header { name, value: Some(list).filter(|list| !list.is_empty()) })
+    list.push('"');
 }
 
-/// The tightest zone: one that denied, then the one with least left, then the longest window.
-fn legacy<'q>(quotas: impl Iterator<Item = &'q Quota>) -> [Header; 3] {
-    let tightest =
-        quotas.min_by_key(|quota| (!quota.denied, quota.remaining, Reverse(quota.window_s)));
-    let header = |name, figure: fn(&Quota) -> u32| Header {
-        name,
-        value: tightest.map(|quota| figure(quota).to_string()),
-    };
-    [
-        header("X-RateLimit-Limit", |quota| quota.limit),
-        header("X-RateLimit-Remaining", |quota| quota.remaining),
-        header("X-RateLimit-Reset", |quota| quota.window_s),
-    ]
+fn add_parameter(key: &str, value: u32, list: &mut String) {
+    list.push_str(key);
+    list.push_str(itoa::Buffer::new().format(value));
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mlua::{Lua, Table, UserData, UserDataMethods, UserDataRef, Value};
+use mlua::{Lua, Table, UserData, UserDataMethods, Value};
 use ratelimitly_client::ServerList;
 use ratelimitly_common::Connection;
 use ratelimitly_config::{Problem, library};
@@ -13,7 +13,7 @@ use ratelimitly_decision::{Fail, Figures, Name, Plan, State, Visit};
 use ratelimitly_proto::Sample;
 
 use crate::desk::{Channel, Next};
-use crate::inquiry::{Inquiry, InquiryState};
+use crate::inquiry::{Inquiry, SharedInquiry};
 use crate::worker::Worker;
 use crate::{convert, describe};
 
@@ -37,10 +37,10 @@ impl ClientHandle {
         self.channel.get_or_init(|| Channel::new(&self.connection, ServerList::default()))
     }
 
-    fn begin(&self, inquiry: &Inquiry, request: Value) -> Result<Next, Problem> {
+    fn begin(&self, inquiry: &SharedInquiry, request: Value) -> Result<Next, Problem> {
         let request = convert::value(request)?;
         {
-            let InquiryState { plan, visit, .. } = &mut *inquiry.0.borrow_mut();
+            let Inquiry { plan, visit, .. } = &mut *inquiry.borrow_mut();
             library::read_plan(&self.connection, &request, plan)?;
             // With no decision nothing is granted, so leased tokens go back.
             *visit = Visit { fail: Fail::Close, ..Visit::default() };
@@ -68,8 +68,8 @@ impl UserData for ClientHandle {
         methods.add_method("describe", |lua, this, ()| {
             describe::connection(lua, &this.connection, &this.warnings)
         });
-        methods.add_method("begin", |lua, this, (inquiry, request): (UserDataRef<Inquiry>, _)| {
-            let next = this.begin(&inquiry, request).map(|next| match next {
+        methods.add_method("begin", |lua, this, (ticket, request)| {
+            let next = this.begin(&this.worker.inquiry(ticket)?, request).map(|next| match next {
                 Next::Conclude => "conclude",
                 Next::FlushAndConclude => "flush",
                 Next::Wait => "wait",

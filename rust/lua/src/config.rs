@@ -1,10 +1,11 @@
 //! A loaded configuration: what `access`, `check` and `log` call into.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
-use mlua::{Function, Lua, LuaString, Result, Table, UserData, UserDataMethods, UserDataRef};
+use mlua::{Function, Lua, LuaString, Result, Table};
 use ratelimitly_client::ServerList;
-use ratelimitly_config::{Config, Renderer, Thresholds};
+use ratelimitly_config::{Config, Renderer, Scratch, Thresholds};
 use ratelimitly_decision::{Charge, Ledger, Report, Ticket, Visit, fall_back};
 use ratelimitly_proto::Sample;
 
@@ -12,7 +13,8 @@ use crate::convert::{self, Values};
 use crate::decisions::Decisions;
 use crate::describe;
 use crate::desk::{Channel, Next};
-use crate::inquiry::{Inquiry, InquiryState};
+use crate::export::Exporter;
+use crate::inquiry::Inquiry;
 use crate::worker::Worker;
 
 pub struct ConfigHandle {
@@ -25,9 +27,10 @@ pub struct ConfigHandle {
     charge: Function,
     decisions: Decisions,
     thresholds: Thresholds,
-    /// That of the request at hand. Like `scratch`, it is kept for its memory.
+    /// That of the request at hand. These three are kept for their memory.
     ledger: Ledger,
-    scratch: Vec<u8>,
+    ledger_bytes: Vec<u8>,
+    scratch: Scratch,
 }
 
 /// A ledger as its variable holds it, or `None` while that is empty.
@@ -36,8 +39,8 @@ type LedgerText = Option<LuaString>;
 /// A decision's index in the `decisions` table, and the request's ledger.
 type Concluded = (usize, LuaString);
 
-/// The same, with no decision if the request must wait; and whether anything has been queued.
-type Begun = (Option<usize>, LuaString, bool);
+/// The same unless the request must wait, and whether anything has been queued.
+type Begun = (Option<usize>, Option<LuaString>, bool);
 
 /// A request as it comes to a scope.
 struct Arrival {
@@ -59,8 +62,57 @@ impl ConfigHandle {
             values: lua.create_table()?,
             charge,
             ledger: Ledger::default(),
-            scratch: Vec::new(),
+            ledger_bytes: Vec::new(),
+            scratch: Scratch::default(),
         })
+    }
+
+    /// Returns the table that Lua knows as the handle.
+    pub fn export(self, lua: &Lua) -> Result<Table> {
+        let table = lua.create_table()?;
+        let handle = Exporter { lua, table: &table, value: Rc::new(RefCell::new(self)) };
+        handle.define("describe", |this, lua, ()| this.borrow().describe(lua))?;
+        handle.define("health", |this, lua, ()| {
+            this.borrow().channel.as_ref().map(|channel| describe::health(lua, channel)).transpose()
+        })?;
+        handle.define("start", |this, _, known: String| {
+            this.borrow_mut().start(&known);
+            Ok(())
+        })?;
+
+        handle.define(
+            "begin",
+            |this, lua, (ticket, ledger, scope, enforce, upstreams_before, usable)| {
+                let arrival = Arrival { scope, enforce, upstreams_before, usable };
+                this.borrow_mut().with_ledger(ledger).begin(lua, ticket, arrival)
+            },
+        )?;
+        handle.define("finish", |this, lua, (ticket, ledger)| {
+            this.borrow_mut().with_ledger(ledger).finish(lua, ticket)
+        })?;
+
+        handle.define("lead", |this, lua, (ticket, ledger)| {
+            this.borrow_mut().with_ledger(ledger).lead(lua, ticket)
+        })?;
+        handle.define("leader", |this, _, (ledger, scope)| {
+            this.borrow_mut().with_ledger(ledger).leader(scope)
+        })?;
+        handle.define("forget", |this, lua, (ledger, leader)| {
+            let this = &mut *this.borrow_mut();
+            this.with_ledger(ledger).ledger.note_answered(leader);
+            this.write_ledger(lua)
+        })?;
+
+        handle.define("due_report", |this, _, ledger| {
+            let report = this.borrow_mut().with_ledger(ledger).ledger.report();
+            Ok(report.map(|report| (report.tracker + 1, report.upstreams_before)).unzip())
+        })?;
+        handle.define("threshold", |this, _, tracker| {
+            Ok(nth(&this.borrow().thresholds.greatest_ms, tracker)?
+                .map(|ms| f64::from(ms) / 1000.0))
+        })?;
+        handle.define("report", |this, _, (tracker, ms)| this.borrow_mut().report(tracker, ms))?;
+        Ok(table)
     }
 
     fn describe(&self, lua: &Lua) -> Result<Table> {
@@ -80,45 +132,59 @@ impl ConfigHandle {
     }
 
     /// Renders the scope's plan, and decides at once unless something must be asked.
-    fn begin(&mut self, lua: &Lua, inquiry: &Inquiry, arrival: Arrival) -> Result<Begun> {
-        let scope = nth(&self.config.scopes, arrival.scope)?;
-        let Arrival { enforce, upstreams_before, .. } = arrival;
-        {
-            let InquiryState { plan, visit, .. } = &mut *inquiry.0.borrow_mut();
-            *visit = Visit {
-                scope: arrival.scope - 1,
-                enforce,
-                dry_run: scope.dry_run,
-                fail: self.config.fail,
-                headers: scope.headers,
-                report: scope.report.map(|tracker| Report { tracker, upstreams_before }),
-            };
-            renderer(&self.config, &self.values, &mut self.scratch).plan(scope, plan);
-            self.thresholds.note(&self.config, plan);
-            self.ledger.recall(plan, visit);
-        }
+    fn begin(&mut self, lua: &Lua, ticket: Ticket, arrival: Arrival) -> Result<Begun> {
+        let inquiry = self.worker.inquiry(ticket)?;
+        self.plan(&mut inquiry.borrow_mut(), &arrival)?;
         let channel = self.channel.as_ref().filter(|_| arrival.usable);
-        let next = self.worker.desk.borrow_mut().ask(channel, inquiry);
-        let state = &mut *inquiry.0.borrow_mut();
+        let next = self.worker.desk.borrow_mut().ask(channel, &inquiry);
         if next == Next::Wait {
-            self.ledger.note_asked(&state.plan, state.ticket);
-            return Ok((None, self.write_ledger(lua)?, true));
+            return Ok((None, None, true));
         }
-        let (decision, ledger) = self.conclude(lua, state)?;
-        Ok((Some(decision), ledger, next == Next::FlushAndConclude))
+        let (decision, ledger) = self.conclude(lua, &mut inquiry.borrow_mut())?;
+        Ok((Some(decision), Some(ledger), next == Next::FlushAndConclude))
+    }
+
+    fn plan(&mut self, Inquiry { plan, visit, .. }: &mut Inquiry, arrival: &Arrival) -> Result<()> {
+        let scope = nth(&self.config.scopes, arrival.scope)?;
+        let upstreams_before = arrival.upstreams_before;
+        *visit = Visit {
+            scope: arrival.scope - 1,
+            enforce: arrival.enforce,
+            dry_run: scope.dry_run,
+            fail: self.config.fail,
+            headers: scope.headers,
+            report: scope.report.map(|tracker| Report { tracker, upstreams_before }),
+        };
+        renderer(&self.config, &self.values, &mut self.scratch).plan(scope, plan);
+        self.thresholds.note(&self.config, plan);
+        self.ledger.recall(plan, visit);
+        Ok(())
     }
 
     /// Decides for a request that has waited.
-    fn finish(&mut self, lua: &Lua, state: &mut InquiryState) -> Result<Concluded> {
-        self.ledger.note_answered(state.ticket);
-        state.plan.give_up();
-        self.conclude(lua, state)
+    fn finish(&mut self, lua: &Lua, ticket: Ticket) -> Result<Concluded> {
+        let shared = self.worker.inquiry(ticket)?;
+        let inquiry = &mut *shared.borrow_mut();
+        self.ledger.note_answered(ticket);
+        inquiry.plan.give_up();
+        self.conclude(lua, inquiry)
     }
 
-    fn conclude(&mut self, lua: &Lua, state: &mut InquiryState) -> Result<Concluded> {
-        fall_back(&mut state.plan, state.visit.fail, |charges| self.charge_locally(lua, charges))?;
-        let decision = self.decisions.make(lua, &self.config, &mut self.ledger, state)?;
-        Ok((decision, self.write_ledger(lua)?))
+    fn conclude(&mut self, lua: &Lua, inquiry: &mut Inquiry) -> Result<Concluded> {
+        fall_back(&mut inquiry.plan, inquiry.visit.fail, |charges| {
+            self.charge_locally(lua, charges)
+        })?;
+        self.decisions.make(lua, &self.config, &mut self.ledger, inquiry)
+    }
+
+    /// Notes in the ledger what the inquiry has on the wire.
+    fn lead(&mut self, lua: &Lua, ticket: Ticket) -> Result<LuaString> {
+        self.ledger.note_asked(&self.worker.inquiry(ticket)?.borrow().plan, ticket);
+        self.write_ledger(lua)
+    }
+
+    fn leader(&self, scope: usize) -> Result<Option<Ticket>> {
+        Ok(self.ledger.leader(nth(&self.config.scopes, scope)?.names()))
     }
 
     fn charge_locally(&self, lua: &Lua, charges: &mut [Charge]) -> Result<()> {
@@ -144,69 +210,24 @@ impl ConfigHandle {
         Ok(None)
     }
 
-    fn read_ledger(&mut self, text: LedgerText) {
+    fn with_ledger(&mut self, text: LedgerText) -> &mut Self {
         match text {
             Some(text) => self.ledger.read(&text.as_bytes()),
             None => self.ledger.clear(),
         }
+        self
     }
 
     fn write_ledger(&mut self, lua: &Lua) -> Result<LuaString> {
-        self.ledger.write(&mut self.scratch);
-        lua.create_string(&self.scratch)
-    }
-}
-
-impl UserData for ConfigHandle {
-    fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
-        methods.add_method("describe", |lua, this, ()| this.describe(lua));
-        methods.add_method("health", |lua, this, ()| {
-            this.channel.as_ref().map(|channel| describe::health(lua, channel)).transpose()
-        });
-        methods.add_method_mut("start", |_, this, known: String| {
-            this.start(&known);
-            Ok(())
-        });
-
-        type Begin = (UserDataRef<Inquiry>, LedgerText, usize, bool, u32, bool);
-        methods.add_method_mut("begin", |lua, this, arguments: Begin| {
-            let (inquiry, ledger, scope, enforce, upstreams_before, usable) = arguments;
-            this.read_ledger(ledger);
-            this.begin(lua, &inquiry, Arrival { scope, enforce, upstreams_before, usable })
-        });
-        methods.add_method_mut(
-            "finish",
-            |lua, this, (inquiry, ledger): (UserDataRef<Inquiry>, _)| {
-                this.read_ledger(ledger);
-                this.finish(lua, &mut inquiry.0.borrow_mut())
-            },
-        );
-        methods.add_method_mut("leader", |_, this, (ledger, scope)| {
-            this.read_ledger(ledger);
-            Ok(this.ledger.leader(nth(&this.config.scopes, scope)?.names()))
-        });
-        methods.add_method_mut("forget", |lua, this, (ledger, leader): (_, Ticket)| {
-            this.read_ledger(ledger);
-            this.ledger.note_answered(leader);
-            this.write_ledger(lua)
-        });
-
-        methods.add_method_mut("due_report", |_, this, ledger| {
-            this.read_ledger(ledger);
-            let report = this.ledger.report();
-            Ok(report.map(|report| (report.tracker + 1, report.upstreams_before)).unzip())
-        });
-        methods.add_method("threshold", |_, this, tracker| {
-            Ok(nth(&this.thresholds.greatest_ms, tracker)?.map(|ms| f64::from(ms) / 1000.0))
-        });
-        methods.add_method_mut("report", |_, this, (tracker, ms)| this.report(tracker, ms));
+        self.ledger.write(&mut self.ledger_bytes);
+        lua.create_string(&self.ledger_bytes)
     }
 }
 
 fn renderer<'a>(
     config: &'a Config,
     values: &'a Table,
-    scratch: &'a mut Vec<u8>,
+    scratch: &'a mut Scratch,
 ) -> Renderer<'a, Values<'a>> {
     Renderer { config, variables: Values(values), scratch }
 }

@@ -1,14 +1,14 @@
 //! Decisions as Lua tables. Each distinct one is made once, so that a request leaves no garbage.
 
 use indexmap::IndexSet;
-use mlua::{Lua, Result, Table};
+use mlua::{Lua, LuaString, Result, Table};
 use percent_encoding::{CONTROLS, percent_encode};
 use ratelimitly_common::Cause;
 use ratelimitly_config::{Config, Headers, quoted};
-use ratelimitly_decision::{Decision, Ledger, Name};
+use ratelimitly_decision::{Decision, Ledger, Name, Plan, State, Visit};
 
 use crate::describe::list;
-use crate::inquiry::InquiryState;
+use crate::inquiry::Inquiry;
 
 /// With this many kept, all are forgotten. A client can make new ones with unusable values.
 const MAX_KEPT: usize = 4096;
@@ -19,9 +19,30 @@ pub struct Decisions {
     /// Where the quota headers are left, by name. `false` takes one back.
     pub quota: Table,
     kept: IndexSet<Decision, foldhash::fast::RandomState>,
+    /// For each scope.
+    precedents: Vec<Option<Precedent>>,
+    /// These three are kept for their memory.
     latest: Decision,
+    bytes: Vec<u8>,
+    text: String,
     /// In printable ASCII, which is all that a header's string may hold.
     zone_names: Vec<String>,
+}
+
+/// What came of the latest request whose first scope this was. Unless figures or an unusable value
+/// play a part, the same states always come to the same.
+#[derive(Clone, Default)]
+struct Precedent {
+    visit: Visit,
+    states: Vec<State>,
+    index: usize,
+    ledger: Vec<u8>,
+}
+
+impl Precedent {
+    fn covers(&self, plan: &Plan, visit: &Visit) -> bool {
+        self.visit == *visit && plan.items.iter().map(|item| &item.state).eq(&self.states)
+    }
 }
 
 impl Decisions {
@@ -30,34 +51,57 @@ impl Decisions {
             tables: lua.create_table()?,
             quota: lua.create_table()?,
             kept: IndexSet::default(),
+            precedents: vec![None; config.scopes.len()],
             latest: Decision::default(),
+            bytes: Vec::new(),
+            text: String::new(),
             zone_names: config.zones.iter().map(|zone| printable(&zone.name)).collect(),
         })
     }
 
-    /// Concludes a plan that has no open item. Returns the index of its table.
+    /// Concludes a plan that has no open item. Returns the index of its table, and the ledger.
     pub fn make(
         &mut self,
         lua: &Lua,
         config: &Config,
         ledger: &mut Ledger,
-        state: &InquiryState,
-    ) -> Result<usize> {
-        ledger.conclude(&state.plan, &state.visit, &mut self.latest);
-        if self.latest.headers_changed {
-            for header in ledger.headers(|zone| &self.zone_names[zone]) {
-                match header.value {
-                    Some(value) => self.quota.raw_set(header.name, value)?,
-                    None => self.quota.raw_set(header.name, false)?,
-                }
-            }
+        Inquiry { plan, visit, .. }: &Inquiry,
+    ) -> Result<(usize, LuaString)> {
+        let is_first = ledger.is_empty();
+        if is_first
+            && let Some(precedent) = &self.precedents[visit.scope]
+            && precedent.covers(plan, visit)
+        {
+            return Ok((precedent.index, lua.create_string(&precedent.ledger)?));
         }
 
+        ledger.conclude(plan, visit, &mut self.latest);
+        if self.latest.headers_changed {
+            ledger.headers(&self.zone_names, &mut self.text, |name, value| match value {
+                Some(value) => self.quota.raw_set(name, value),
+                None => self.quota.raw_set(name, false),
+            })?;
+        }
+        let index = self.keep_latest(lua, config)?;
+        ledger.write(&mut self.bytes);
+        if is_first && !ledger.has_figures() && self.latest.unusable.is_none() {
+            let precedent = self.precedents[visit.scope].get_or_insert_default();
+            precedent.visit = *visit;
+            precedent.states.clear();
+            precedent.states.extend(plan.items.iter().map(|item| item.state));
+            precedent.index = index;
+            precedent.ledger.clone_from(&self.bytes);
+        }
+        Ok((index, lua.create_string(&self.bytes)?))
+    }
+
+    fn keep_latest(&mut self, lua: &Lua, config: &Config) -> Result<usize> {
         if let Some(index) = self.kept.get_index_of(&self.latest) {
             return Ok(index + 1);
         }
         if self.kept.len() == MAX_KEPT {
             self.kept.clear();
+            self.precedents.fill(None);
         }
         self.tables.raw_seti(self.kept.len() + 1, describe(lua, config, &self.latest)?)?;
         self.kept.insert(self.latest.clone());

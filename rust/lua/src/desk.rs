@@ -12,7 +12,7 @@ use ratelimitly_common::{Cause, Connection};
 use ratelimitly_decision::{By, Part, State, Ticket};
 use slab::Slab;
 
-use crate::inquiry::{Inquiry, InquiryState};
+use crate::inquiry::{Inquiry, SharedInquiry};
 
 #[derive(Default)]
 pub struct Desk {
@@ -49,45 +49,45 @@ pub enum Next {
 }
 
 enum Errand {
-    Part(Inquiry, Part),
+    Part(SharedInquiry, Part),
     Payment(Payment),
 }
 
 impl Desk {
     /// Has the accounts answer what they can of the inquiry's plan, and queues the rest. With no
     /// channel, nothing can be answered.
-    pub fn ask(&mut self, channel: Option<&Rc<Channel>>, inquiry: &Inquiry) -> Next {
-        let state = &mut *inquiry.0.borrow_mut();
+    pub fn ask(&mut self, channel: Option<&Rc<Channel>>, shared: &SharedInquiry) -> Next {
+        let inquiry = &mut *shared.borrow_mut();
         let Some(channel) = channel else {
-            state.plan.close(State::Unanswered(Cause::NotRunning));
+            inquiry.plan.close(State::Unanswered(Cause::NotRunning));
             return Next::Conclude;
         };
-        if !channel.listed.get() && state.plan.has_modes() {
+        if !channel.listed.get() && inquiry.plan.has_modes() {
             self.list(channel);
         }
-        channel.accounts.borrow_mut().review(&mut state.plan, &mut state.claims, Instant::now);
-        let pays = self.pay(channel, &state.plan.label);
+        channel.accounts.borrow_mut().review(&mut inquiry.plan, &mut inquiry.claims, Instant::now);
+        let pays = self.pay(channel, &inquiry.plan.label);
 
         let mut parts = std::mem::take(&mut self.parts);
-        parts.extend(state.plan.parts());
+        parts.extend(inquiry.plan.parts());
         for part in parts.drain(..) {
             let mut call = self.hub.new_call();
-            state.plan.fill(part, &mut call.request);
+            inquiry.plan.fill(part, &mut call.request);
             call.incidental = part != Part::Enforced;
             match self.submit(channel, call) {
                 Ok(()) => {
-                    self.errands.insert((channel.clone(), Errand::Part(inquiry.clone(), part)));
-                    state.outstanding += 1;
+                    self.errands.insert((channel.clone(), Errand::Part(shared.clone(), part)));
+                    inquiry.outstanding += 1;
                 }
-                Err(cause) => state.plan.fail(part, cause),
+                Err(cause) => inquiry.plan.fail(part, cause),
             }
         }
         self.parts = parts;
 
-        if state.outstanding > 0 {
+        if inquiry.outstanding > 0 {
             return Next::Wait;
         }
-        channel.settle(state);
+        channel.settle(inquiry);
         if pays { Next::FlushAndConclude } else { Next::Conclude }
     }
 
@@ -98,7 +98,7 @@ impl Desk {
             self.hub.flush();
             let chores = self.hub.collect(|call| match self.errands.remove(call.errand) {
                 (channel, Errand::Part(inquiry, part)) => {
-                    channel.take_answer(&mut inquiry.0.borrow_mut(), part, call, &mut wake);
+                    channel.take_answer(&mut inquiry.borrow_mut(), part, call, &mut wake);
                 }
                 (channel, Errand::Payment(payment)) => {
                     let response = call.outcome.is_ok().then_some(&call.response);
@@ -186,24 +186,24 @@ impl Channel {
 
     fn take_answer(
         &self,
-        state: &mut InquiryState,
+        inquiry: &mut Inquiry,
         part: Part,
         call: &Call,
         wake: impl FnOnce(Ticket),
     ) {
         match call.outcome {
-            Ok(_) => state.plan.answer(part, &call.response),
-            Err(cause) => state.plan.fail(part, cause),
+            Ok(_) => inquiry.plan.answer(part, &call.response),
+            Err(cause) => inquiry.plan.fail(part, cause),
         }
-        state.outstanding -= 1;
-        if state.outstanding == 0 {
-            self.settle(state);
-            wake(state.ticket);
+        inquiry.outstanding -= 1;
+        if inquiry.outstanding == 0 {
+            self.settle(inquiry);
+            wake(inquiry.ticket);
         }
     }
 
-    fn settle(&self, state: &mut InquiryState) {
-        let InquiryState { plan, claims, visit, .. } = state;
+    fn settle(&self, inquiry: &mut Inquiry) {
+        let Inquiry { plan, claims, visit, .. } = inquiry;
         self.accounts.borrow_mut().settle(plan, claims, visit.fail, Instant::now);
         let decided_by = plan.decided_by();
         if let Some(index) = By::ALL.iter().position(|&by| Some(by) == decided_by) {

@@ -1,18 +1,14 @@
 //! One request's plan while it is being decided.
 
 use std::cell::RefCell;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
+use foldhash::HashMap;
 use ratelimitly_accounts::Claims;
 use ratelimitly_decision::{Plan, Ticket, Visit};
 
-/// Lua keeps a pool of them. The desk holds on to one that is on the wire, so nginx may kill its
-/// request at any time.
-#[derive(Clone)]
-pub struct Inquiry(pub Rc<RefCell<InquiryState>>);
-
 #[derive(Default)]
-pub struct InquiryState {
+pub struct Inquiry {
     pub ticket: Ticket,
     pub plan: Plan,
     pub visit: Visit,
@@ -21,10 +17,30 @@ pub struct InquiryState {
     pub outstanding: usize,
 }
 
-impl Inquiry {
-    pub fn new(ticket: Ticket) -> Self {
-        Self(Rc::new(RefCell::new(InquiryState { ticket, ..InquiryState::default() })))
+/// The desk holds on to one that is on the wire, so nginx may kill its request at any time.
+pub type SharedInquiry = Rc<RefCell<Inquiry>>;
+
+/// What a Lua waiter holds, so that its inquiry lives until the waiter is collected.
+pub struct InquiryOwner(#[expect(dead_code, reason = "it is only kept")] SharedInquiry);
+
+impl mlua::UserData for InquiryOwner {}
+
+#[derive(Default)]
+pub struct Inquiries(HashMap<Ticket, Weak<RefCell<Inquiry>>>);
+
+impl Inquiries {
+    pub fn open(&mut self, ticket: Ticket) -> InquiryOwner {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, inquiry| inquiry.strong_count() > 0);
+            self.0.reserve(self.0.len());
+        }
+        let inquiry = Rc::new(RefCell::new(Inquiry { ticket, ..Inquiry::default() }));
+        self.0.insert(ticket, Rc::downgrade(&inquiry));
+        InquiryOwner(inquiry)
+    }
+
+    pub fn get(&self, ticket: Ticket) -> mlua::Result<SharedInquiry> {
+        let inquiry = self.0.get(&ticket).and_then(Weak::upgrade);
+        inquiry.ok_or_else(|| mlua::Error::runtime("no such ticket"))
     }
 }
-
-impl mlua::UserData for Inquiry {}

@@ -20,18 +20,19 @@ mod convert;
 mod decisions;
 mod describe;
 mod desk;
+mod export;
 mod inquiry;
 mod worker;
 
 use std::rc::Rc;
 
-use mlua::{BString, Function, Lua, Result, Table, UserDataRef, Value};
+use mlua::{BString, Function, Lua, Result, Table, Value};
 use ratelimitly_common::Cause;
 use ratelimitly_decision::By;
 
 use crate::client::ClientHandle;
 use crate::config::ConfigHandle;
-use crate::inquiry::Inquiry;
+use crate::export::Exporter;
 use crate::worker::Worker;
 
 #[mlua::lua_module(name = "resty_ratelimitly_core", skip_memory_check)]
@@ -46,19 +47,19 @@ fn core(lua: &Lua) -> Result<Table> {
     core.set("duration_bounds_us", ratelimitly_client::DURATION_BOUNDS_US)?;
     worker.export(lua, &core)?;
 
+    let exporter = Exporter { lua, table: &core, value: worker.clone() };
+    exporter.define("decision", |worker, lua, ticket| {
+        client::decision(lua, &mut worker.inquiry(ticket)?.borrow_mut().plan)
+    })?;
+
     let shared = worker.clone();
     let configure = move |lua: &Lua, (source, prefix, charge): (Value, BString, Function)| {
         Ok(match convert::config(source, convert::path(&prefix)) {
-            Ok(config) => Ok(ConfigHandle::new(lua, config, charge, shared.clone())?),
+            Ok(config) => Ok(ConfigHandle::new(lua, config, charge, shared.clone())?.export(lua)?),
             Err(problem) => Err(problem.to_string()),
         })
     };
     core.set("configure", lua.create_function(configure)?)?;
-
-    let decision = |lua: &Lua, inquiry: UserDataRef<Inquiry>| {
-        client::decision(lua, &mut inquiry.0.borrow_mut().plan)
-    };
-    core.set("decision", lua.create_function(decision)?)?;
 
     let connect = move |_: &Lua, (settings, prefix): (Value, BString)| {
         Ok(ClientHandle::new(settings, convert::path(&prefix), worker.clone())

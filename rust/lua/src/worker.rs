@@ -5,17 +5,20 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use mlua::{FromLuaMulti, IntoLuaMulti, Lua, Result, Table};
+use mlua::{Lua, Result, Table};
+use ratelimitly_decision::Ticket;
 
 use crate::describe;
 use crate::desk::Desk;
-use crate::inquiry::Inquiry;
+use crate::export::Exporter;
+use crate::inquiry::{Inquiries, SharedInquiry};
 
 /// Whether a Lua VM of this process runs a client. Only workers set it, so no fork inherits it.
 static CLAIMED: AtomicBool = AtomicBool::new(false);
 
 pub struct Worker {
     pub desk: RefCell<Desk>,
+    inquiries: RefCell<Inquiries>,
     /// Where `turn` lists tickets.
     finished: Table,
     born: Instant,
@@ -26,6 +29,7 @@ impl Worker {
     pub fn new(lua: &Lua) -> Result<Self> {
         Ok(Self {
             desk: RefCell::default(),
+            inquiries: RefCell::default(),
             finished: lua.create_table()?,
             born: Instant::now(),
             owns_process: Cell::new(false),
@@ -34,34 +38,25 @@ impl Worker {
 
     pub fn export(self: &Rc<Self>, lua: &Lua, core: &Table) -> Result<()> {
         core.set("finished", &self.finished)?;
-        self.define(lua, core, "clock", |worker, _, ()| Ok(worker.born.elapsed().as_secs_f64()))?;
-        self.define(lua, core, "claim", |worker, _, ()| Ok(worker.claim()))?;
-        self.define(lua, core, "inquiry", |_, _, ticket| Ok(Inquiry::new(ticket)))?;
-        self.define(lua, core, "doorbell", |worker, lua, ()| worker.doorbell(lua))?;
-        self.define(lua, core, "ring", |worker, _, ()| {
+        let core = Exporter { lua, table: core, value: self.clone() };
+        core.define("clock", |worker, _, ()| Ok(worker.born.elapsed().as_secs_f64()))?;
+        core.define("claim", |worker, _, ()| Ok(worker.claim()))?;
+        core.define("inquiry", |worker, _, ticket| Ok(worker.inquiries.borrow_mut().open(ticket)))?;
+        core.define("doorbell", |worker, lua, ()| worker.doorbell(lua))?;
+        core.define("ring", |worker, _, ()| {
             worker.desk.borrow().hub.ring();
             Ok(())
         })?;
-        self.define(lua, core, "wind_down", |worker, _, ()| {
+        core.define("wind_down", |worker, _, ()| {
             worker.desk.borrow_mut().close_all();
             Ok(())
         })?;
-        self.define(lua, core, "turn", |worker, _, ()| worker.turn())?;
-        self.define(lua, core, "chores", |worker, lua, ()| worker.chores(lua))
+        core.define("turn", |worker, _, ()| worker.turn())?;
+        core.define("chores", |worker, lua, ()| worker.chores(lua))
     }
 
-    fn define<A: FromLuaMulti, R: IntoLuaMulti>(
-        self: &Rc<Self>,
-        lua: &Lua,
-        core: &Table,
-        name: &str,
-        function: impl Fn(&Self, &Lua, A) -> Result<R> + 'static,
-    ) -> Result<()> {
-        let worker = self.clone();
-        core.set(
-            name,
-            lua.create_function(move |lua, arguments| function(&worker, lua, arguments))?,
-        )
+    pub fn inquiry(&self, ticket: Ticket) -> Result<SharedInquiry> {
+        self.inquiries.borrow().get(ticket)
     }
 
     /// With `lua_code_cache off` every request has a VM of its own, and each would start a thread.

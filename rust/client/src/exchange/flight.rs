@@ -91,6 +91,7 @@ impl<P: Clone> Exchange<P> {
         let Some((reception, flight)) = reception else {
             return self.stats.dropped_unexpected += 1;
         };
+        self.answered = Some(arrived);
         self.breaker.handle_reply();
         self.replays.handle_reply(flight.number);
         // Ignore steering in replies to an older port: we have moved since.
@@ -186,7 +187,7 @@ impl<P: Clone> Exchange<P> {
     /// through what was sent before it.
     fn is_patient(&self, id: RequestId, at: Instant) -> bool {
         let is_behind = |flight: &Flight<P>| {
-            self.silence.has_heard_after(flight.sent)
+            self.answered.is_some_and(|answered| answered > flight.sent)
                 && !self.replays.is_overtaken(flight.number + 1)
         };
         self.is_crowded(at) || self.flights.get(&id).is_some_and(is_behind)

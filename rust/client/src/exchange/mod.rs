@@ -59,6 +59,8 @@ pub struct Exchange<P> {
     pacer: Pacer,
     replays: Replays,
     crowded_until: Option<Instant>,
+    /// When a flight last had a reply.
+    answered: Option<Instant>,
     silence: Silence,
     /// Under the wrong protocol, servers ignore requests with guards and answer the rest.
     guarded_silence: Silence,
@@ -110,6 +112,7 @@ impl<P: Clone> Exchange<P> {
             pacer: Pacer::default(),
             replays: Replays::default(),
             crowded_until: None,
+            answered: None,
             breaker: Breaker::default(),
             suspicion: Suspicion::default(),
             reply: Response::default(),

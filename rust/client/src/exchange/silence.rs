@@ -21,10 +21,6 @@ impl Silence {
         self.since
     }
 
-    pub fn has_heard_after(&self, sent: Instant) -> bool {
-        self.heard.is_some_and(|heard| heard > sent)
-    }
-
     pub fn handle_send(&mut self, now: Instant) {
         if self.since.is_none() || self.waited.is_some_and(|waited| now > waited + self.memory) {
             self.since = Some(now);

@@ -23,7 +23,9 @@ impl Variables for Named<'_> {
 fn plan(config: &Config, values: Values) -> Plan {
     let mut plan = Plan::default();
     let mut renderer =
-        Renderer { config, variables: Named(config, values), scratch: &mut b"stale".to_vec() };
+        Renderer { config, variables: Named(config, values), scratch: &mut Default::default() };
+    // The second time, the scratch space and the plan are stale.
+    renderer.plan(&config.scopes[0], &mut plan);
     renderer.plan(&config.scopes[0], &mut plan);
     plan
 }

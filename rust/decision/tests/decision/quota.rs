@@ -1,10 +1,16 @@
+use std::convert::Infallible;
+
 use ratelimitly_decision::*;
 
 use crate::support::{Request, *};
 
 fn headers(request: &Request) -> Vec<String> {
-    let headers = request.ledger.headers(|zone| ["a", "b\"", "c"][zone]);
-    headers.into_iter().filter_map(|header| header.value).collect()
+    let (names, mut values) = (["a", "b\"", "c"].map(String::from), Vec::new());
+    let Ok(()) = request.ledger.headers::<Infallible>(&names, &mut String::new(), |_, value| {
+        values.extend(value.map(String::from));
+        Ok(())
+    });
+    values
 }
 
 #[test]
