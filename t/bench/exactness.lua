@@ -21,7 +21,6 @@ local function trial(nginx, setting, limit)
         "Two workers under `%s`, offered %.2f times a limit of %d a second: %.3f of an exact limiter's, %d refused."
     local offered = run.requests / run.seconds
     print(line:format(setting, offered / limit, limit, (run.requests - run.refused) / exact, run.refused))
-    return offered
 end
 
 return function()
@@ -29,7 +28,9 @@ return function()
     local nginx = world.nginx({ workers = 2, directives = world.reach(relay, "standard") .. DIRECTIVES })
     nginx:allow_log("ratelimitly: limited")
     for _, setting in ipairs({ "lease", "cache" }) do
-        local offered = trial(nginx, setting, 1000)
-        trial(nginx, setting, offered / 0.8)
+        trial(nginx, setting, 1000)
+        -- wrk waits for each answer, so what it offers depends on how many requests wait.
+        local unlimited = wrk(nginx, ("/%s?limit=100000000"):format(setting), LOAD)
+        trial(nginx, setting, unlimited.requests / unlimited.seconds / 0.8)
     end
 end

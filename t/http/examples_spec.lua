@@ -56,6 +56,9 @@ describe("the example", function()
         local port = system.free_port()
         local output = system.run(("PORT=%d BACKEND_PORT=%d scripts/demo demo"):format(port, system.free_port()))
         assert.matches("200 +allowed.*429 +limited.*503 +shed.*200 +allowed", output)
+        for _, by in ipairs({ "cache", "lease", "credit" }) do
+            assert.matches(" [1-9]%d* decided by " .. by, output)
+        end
     end)
 
     it("behind-proxy limits each forwarded address, and believes only the balancer", function()
@@ -86,18 +89,20 @@ describe("the example", function()
 
     it("production tells quotas, falls back in an outage, and shows both", function()
         local nginx, server = start("production")
-        assert.equal('"per_client";r=59', nginx:get("/").headers["ratelimit"])
+        assert.equal('"per_client";r=59, "everyone";r=8999', nginx:get("/").headers["ratelimit"])
         local function monitor(path)
             return system.run(("curl --noproxy '*' -sSf http://127.0.0.1:%d%s"):format(nginx.h2_port, path))
         end
         assert.matches('^{"ready":true', monitor("/status"))
 
         server:stop()
+        -- The guard's cached answer ends, so that no request is admitted on credit.
+        system.sleep(0.1)
         nginx:allow_log("ratelimitly: timeout", "ratelimitly: breaker")
         assert.same({ ["200 nil"] = 20, ["429 nil"] = 20 }, (nginx:tally("/", 40, 20)))
         assert.matches('{scope="site",outcome="local_limited"} 20\n', monitor("/metrics"), 1, true)
         assert.matches(
-            "200 [%d.]+ outcome=allowed.*429 [%d.]+ outcome=local_limited",
+            "200 [%d.]+ outcome=allowed.*429 [%d.]+ outcome=local_limited zone=per_client",
             system.read(nginx.dir .. "/access.log")
         )
     end)

@@ -6,7 +6,11 @@ use crate::support::*;
 
 #[test]
 fn every_directive_file_loads_and_sets_protocol_2() {
-    let blocks = include_str!("../../../../docs/configuration.md").split("```");
+    let pages = [
+        include_str!("../../../../docs/configuration.md"),
+        include_str!("../../../../docs/accounts.md"),
+    ];
+    let blocks = pages.iter().flat_map(|page| page.split("```"));
     let examples = blocks.filter_map(|block| block.strip_prefix("nginx\n"));
     let files: Vec<_> = examples.filter(|text| !text.starts_with("# nginx.conf")).collect();
     assert!(!files.is_empty());
