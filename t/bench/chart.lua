@@ -1,6 +1,6 @@
 -- Draws bars as SVG. The picture has a background of its own, so that it reads in a dark theme too.
 
-local WIDTH, LABELS, LONGEST_BAR, ROW = 760, 250, 440, 28
+local WIDTH, LABELS, LONGEST_BAR, ROW = 780, 270, 440, 28
 local OURS, OTHERS = "#0969da", "#8c959f"
 
 local FRAME = [[

@@ -1,5 +1,5 @@
 -- `make bench`: this project beside limit_req and Redis, on loopback and behind a relay.
--- BENCH="rounds=5 seconds=2 connections=1 only=redis,ours,exactness" changes what is run. Only a
+-- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness" changes what is run. Only a
 -- run with no settings draws the chart.
 
 package.path = "t/?.lua;" .. package.path
@@ -15,7 +15,7 @@ local HEAD = [[
 | | Round trip | req/s | To limit_req | To Redis | p50 ms | p99 ms | p99 to Redis | nginx CPU µs | Requests a datagram |
 |---|---|---|---|---|---|---|---|---|---|]]
 
-local settings = { rounds = 15, seconds = 1, connections = 64, only = "" }
+local settings = { rounds = 15, seconds = 2, connections = 64, only = "" }
 for _, argument in ipairs(arg) do
     local name, value = argument:match("^(%w+)=(.*)")
     assert(settings[name or ""], "unknown setting: " .. argument)
