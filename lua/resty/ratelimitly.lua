@@ -2,10 +2,12 @@
 
 local Config = require("resty.ratelimitly.config")
 local admission = require("resty.ratelimitly.admission")
+local bills = require("resty.ratelimitly.bills")
 local health = require("resty.ratelimitly.health")
 local host = require("resty.ratelimitly.host")
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
+local peek = require("resty.ratelimitly.peek")
 local phases = require("resty.ratelimitly.phases")
 local pump = require("resty.ratelimitly.pump")
 local report = require("resty.ratelimitly.report")
@@ -95,8 +97,20 @@ function _M.check(name)
     return not status, outcome
 end
 
----Sends the request's latency report, if one is due.
+---Tells what the request's buckets in a scope have left, and charges nothing.
+---@param name string a scope
+---@return ratelimitly.Quota[]?, string?
+function _M.peek(name)
+    local config, scope = scope_named(name)
+    phases.require("peek")
+    return peek(config, scope)
+end
+
+---Charges the request's final costs, and sends its latency report if one is due.
 function _M.log()
+    if current and current.bills then
+        bills.settle(current)
+    end
     if current and current.reports then
         report.send(current)
     end

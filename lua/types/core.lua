@@ -21,6 +21,7 @@ local core = {}
 ---@field asks boolean whether it has a zone or a guard
 ---@field limits_error_pages boolean
 ---@field slots integer[] the variables that it reads
+---@field bucket_slots integer[] those of them that name its buckets
 ---@field report integer? a tracker
 
 ---@class ratelimitly.core.Tracker
@@ -29,6 +30,7 @@ local core = {}
 
 ---@class ratelimitly.core.Config
 ---@field connection ratelimitly.core.Connection absent only if no scope has a rule or a report
+---@field bills boolean whether any zone has a final cost
 ---@field warnings string[]
 ---@field variables (string|integer)[] names and capture numbers, by slot
 ---@field trackers ratelimitly.core.Tracker[]
@@ -68,7 +70,13 @@ local core = {}
 ---@field tokens integer
 ---@field limit integer
 ---@field window_ms integer
----@field exhausted boolean? set by Lua
+---@field exhausted_s integer? set by Lua if the count has too few: the seconds until it ends
+
+---What is left for Lua to do about a request's bills.
+---@class ratelimitly.core.Settlement
+---@field ledger string
+---@field charges ratelimitly.core.Charge[] for the counts of `fail local`; negative tokens go back
+---@field unusable { zone: string, text: string }[]
 
 ---@class ratelimitly.core.Notice
 ---@field kind "problem"|"recovered"|"debug"|"closed"
@@ -79,7 +87,10 @@ local core = {}
 
 ---@class ratelimitly.core.Problem
 ---@field text string
----@field misuse boolean
+---@field misuse boolean?
+
+---@class ratelimitly.core.InquiryOwner
+---@field free fun(self: ratelimitly.core.InquiryOwner)
 
 ---@class ratelimitly.core.ConfigHandle
 local ConfigHandle = {}
@@ -126,6 +137,27 @@ function ConfigHandle.leader(ledger, scope) end
 ---@return string ledger
 function ConfigHandle.forget(ledger, ticket) end
 
+---Begins to read a scope's buckets. Unless one is unusable, call `peeked` afterwards.
+---@param ticket integer
+---@param scope integer
+---@return boolean? waits
+---@return string? unusable
+function ConfigHandle.peek(ticket, scope) end
+
+---@param ticket integer
+---@return ratelimitly.Quota[]?, string?
+function ConfigHandle.peeked(ticket) end
+
+---@param ledger string
+---@param status integer
+---@return integer[]? slots the variables that `settle` reads; absent if there is no bill
+function ConfigHandle.billed_slots(ledger, status) end
+
+---@param ledger string
+---@param status integer
+---@return ratelimitly.core.Settlement
+function ConfigHandle.settle(ledger, status) end
+
 ---@param ledger string
 ---@return integer? tracker
 ---@return integer upstreams_before
@@ -150,7 +182,18 @@ function ClientHandle:describe() end
 ---@param request table
 ---@return "conclude"|"flush"|"wait"|nil step what the caller must do before it calls `decision`
 ---@return ratelimitly.core.Problem?
-function ClientHandle:begin(ticket, request) end
+function ClientHandle:check(ticket, request) end
+
+---@param ticket integer
+---@param request table
+---@return "conclude"|"wait"|nil step what the caller must do before it calls `figures`
+---@return ratelimitly.core.Problem?
+function ClientHandle:peek(ticket, request) end
+
+---@param request table
+---@return string? cause why nothing was charged
+---@return ratelimitly.core.Problem?
+function ClientHandle:charge(request) end
 
 ---@param tracker table
 ---@param milliseconds number
@@ -172,12 +215,16 @@ function core.connect(settings, prefix) end
 
 ---Opens an inquiry, which holds one request's plan while it is decided.
 ---@param ticket integer its name in the other calls
----@return userdata owner the inquiry lasts until this is collected
+---@return ratelimitly.core.InquiryOwner owner the inquiry lasts until this is freed or collected
 function core.inquiry(ticket) end
 
 ---@param ticket integer of an inquiry that a client began
 ---@return ratelimitly.Decision?, string?
 function core.decision(ticket) end
+
+---@param ticket integer of an inquiry that a client's `peek` began
+---@return table?, string?
+function core.figures(ticket) end
 
 ---@return number seconds on a monotonic clock
 function core.clock() end

@@ -4,7 +4,8 @@ local WIDTH, LABELS, LONGEST_BAR, ROW = 780, 270, 440, 28
 local OURS, OTHERS = "#0969da", "#8c959f"
 
 local FRAME = [[
-<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" width="%d" font-family="sans-serif" font-size="14" fill="#1f2328">
+<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" width="%d"
+     font-family="sans-serif" font-size="14" fill="#1f2328">
 <title>%s</title>
 <rect width="100%%" height="100%%" rx="6" fill="#ffffff"/>
 %s

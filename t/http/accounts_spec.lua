@@ -132,7 +132,8 @@ describe("credit", function()
         responder:script("reply()")
         system.await("the whole debt to be offered", function()
             local requests = responder:received("request")
-            return #requests > 3 and requests[#requests].resources[1].tokens == 2
+            local latest = requests[#requests].resources[1]
+            return latest.id == requests[1].resources[1].id and latest.tokens == 2
         end)
     end)
 

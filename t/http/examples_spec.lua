@@ -1,14 +1,41 @@
 local system = require("support.system")
 local world = require("support.world")
 
--- Starts an example as it is, but for its addresses and a patient policy. Returns nginx and the server.
+local BACKEND = [[
+    location / { content_by_lua_block { ngx.sleep(tonumber(ngx.var.arg_delay) or 0.001) } }
+
+    # Streams ?events= words, and after ?delay= seconds the usage, split in the middle of its number.
+    location /v1/ {
+        content_by_lua_block {
+            ngx.print(('data: {"delta":"\\"total_tokens\\":1,"}\n\n'):rep(tonumber(ngx.var.arg_events) or 1))
+            ngx.flush(true)
+            ngx.sleep(tonumber(ngx.var.arg_delay) or 0.001)
+            ngx.print('data: {"usage":{"total_tokens":12')
+            ngx.flush(true)
+            ngx.sleep(0.01)
+            ngx.print('0000}}\n\ndata: [DONE]\n\n')
+        }
+    }
+
+    location = /verify {
+        content_by_lua_block {
+            ngx.shared.attempts:incr("all", 1, 0)
+            ngx.sleep(0.005)
+            ngx.exit(ngx.decode_base64(ngx.var.http_authorization:sub(7)):find(":right$") and 200 or 403)
+        }
+    }
+    location = /attempts { content_by_lua_block { ngx.print(ngx.shared.attempts:get("all")) } }
+]]
+
+-- Starts an example as it is, but for its addresses and a patient policy. Returns nginx, the server and the backend.
 local function start(name)
     local server = world.server()
     local dns = world.dns({ servers = { server } })
     local backend = world.nginx({
         directives = "",
         headers = "",
-        server = "location / { content_by_lua_block { ngx.sleep(tonumber(ngx.var.arg_delay) or 0.001) } }",
+        http = "lua_shared_dict attempts 1m;",
+        server = BACKEND,
     })
     local changes = {
         ["127.0.0.1:8080"] = "127.0.0.1:{{port}}",
@@ -35,7 +62,7 @@ local function start(name)
     if files["ratelimitly.conf"] then
         system.run("ratelimitly check --strict " .. nginx.dir .. "/ratelimitly.conf")
     end
-    return nginx, server
+    return nginx, server, backend
 end
 
 -- How many requests are served before the first 429.
@@ -74,7 +101,7 @@ describe("the example", function()
         local nginx, free = start("api-plans"), { ["X-API-Key"] = "example-key-free" }
         assert.equal(401, nginx:get("/", { ["X-API-Key"] = "invented" }).status)
         assert.equal(3, served(nginx, free))
-        assert.equal('"minute";r=0, "day";r=97', nginx:get("/", free).headers["ratelimit"])
+        assert.equal('"minute";r=0;t=60, "day";r=97;t=2592', nginx:get("/", free).headers["ratelimit"])
         assert.equal(20, served(nginx, { ["X-API-Key"] = "example-key-pro" }))
     end)
 
@@ -89,7 +116,7 @@ describe("the example", function()
 
     it("production tells quotas, falls back in an outage, and shows both", function()
         local nginx, server = start("production")
-        assert.equal('"per_client";r=59, "everyone";r=8999', nginx:get("/").headers["ratelimit"])
+        assert.equal('"per_client";r=59;t=1, "everyone";r=8999;t=1', nginx:get("/").headers["ratelimit"])
         local function monitor(path)
             return system.run(("curl --noproxy '*' -sSf http://127.0.0.1:%d%s"):format(nginx.h2_port, path))
         end
@@ -105,6 +132,72 @@ describe("the example", function()
             "200 [%d.]+ outcome=allowed.*429 [%d.]+ outcome=local_limited zone=per_client",
             system.read(nginx.dir .. "/access.log")
         )
+    end)
+
+    it("llm-gateway charges the streamed usage, explains a refusal, and changes plans without a reload", function()
+        local nginx, acme = start("llm-gateway"), { Authorization = "Bearer example-key-acme" }
+        assert.equal(401, nginx:get("/v1/chat").status)
+        local connection = nginx:connect()
+        assert.matches("DONE", connection:get("/v1/chat", acme).body)
+        local quota = connection:get("/quota", acme).body
+        assert.matches('^{"requests":{"limit":20,"remaining":%d+,"window":60},"tokens":{"limit":200000,', quota)
+        assert.near(5000000 - 120000, tonumber(quota:match('"remaining":(%d+),"window":2592000}}')), 100)
+
+        assert.equal(200, connection:get("/v1/chat", acme).status)
+        local refusal = connection:get("/v1/chat", acme)
+        assert.same({ 429, "application/json" }, { refusal.status, refusal.headers["content-type"] })
+        local wait = refusal.body:match('^{"error":{"type":"rate_limited","limit":"tokens","retry_after":(%d+)}}')
+        assert.equal(refusal.headers["retry-after"], wait)
+        assert.is_true(tonumber(wait) <= 13)
+
+        local change = "curl --noproxy '*' -sSf -X POST 'http://127.0.0.1:%d/plans?account=acme&plan=pro'"
+        system.run(change:format(nginx.h2_port))
+        assert.equal(200, connection:get("/v1/chat", acme).status)
+    end)
+
+    it("llm-gateway charges an estimate to a client that leaves before the usage", function()
+        local nginx, globex = start("llm-gateway"), { Authorization = "Bearer example-key-globex" }
+        local connection = nginx:connect():send("/v1/chat?events=2000&delay=60", globex)
+        for _ = 1, 2 * 2000 do
+            assert(connection.tcp:receive())
+        end
+        connection:close()
+        system.await("the estimate to be charged", function()
+            return tonumber(nginx:get("/quota", globex).body:match('(%d+),"window":2592000')) < 5000000 - 1500
+        end)
+    end)
+
+    it("login lets at most five of 100 parallel guesses through each worker, and any number of right ones", function()
+        local nginx, _, backend = start("login")
+        local function as(credentials)
+            return { Authorization = "Basic " .. require("mime").b64(credentials) }
+        end
+        assert.equal(401, nginx:get("/login").status)
+        for _ = 1, 50 do
+            assert.equal(200, nginx:get("/login", as("alice:right")).status)
+        end
+
+        local connections, failed = {}, 0
+        for i = 1, 100 do
+            connections[i] = nginx:connect():send("/login", as(i % 2 == 0 and "alice:wrong" or "ALICE:wrong"))
+        end
+        for _, connection in ipairs(connections) do
+            failed = failed + (connection:receive().status == 401 and 1 or 0)
+        end
+        assert.equal(50 + failed, tonumber(backend:get("/attempts").body))
+        assert.is_true(failed >= 5 and failed <= 10, failed)
+        assert.truthy(system.await("the user to be locked", function()
+            return nginx:get("/login", as("alice:right"), "127.0.0.2").headers["retry-after"]
+        end))
+
+        -- One address that tries many names is stopped too.
+        assert.equal(200, nginx:get("/login", as("bob:right"), "127.0.0.3").status)
+        local connection, guesses = nginx:connect("127.0.0.3"), 0
+        while connection:get("/login", as(guesses .. ":wrong")).status == 401 do
+            guesses = guesses + 1
+            assert.is_true(guesses <= 20)
+        end
+        assert.equal(20, guesses)
     end)
 
     it("plugin limits each consumer at its own rate", function()

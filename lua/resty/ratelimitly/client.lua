@@ -65,34 +65,87 @@ function _M.new(settings)
     return setmetatable({ handle = handle, connection = connection }, Client), nil
 end
 
+---@private
+---@param call "check"|"peek" the handle's method that begins it
+---@param request table
+---@param read fun(ticket: integer): table?, string? the core's function that gives the answer
+---@return table? answer
+---@return ratelimitly.core.Problem? problem
+function Client:ask(call, request, read)
+    if not self.handle then
+        return nil, { text = "closed" }
+    elseif not supervisor.ensure() then
+        return nil, { text = "not_running" }
+    end
+
+    local waiter = waiters.acquire()
+    local step, problem = self.handle[call](self.handle, waiter.ticket, request)
+    if problem then
+        waiters.release(waiter)
+        return nil, problem
+    elseif step == "wait" then
+        supervisor.await(waiter, self.connection)
+    elseif step == "flush" then
+        pump.flush()
+    end
+    local answer, err = read(waiter.ticket)
+    waiters.release(waiter)
+    if answer and step == "wait" then
+        log.decided()
+    end
+    return answer, err and { text = err } or nil
+end
+
 ---Asks for a decision, and yields until there is one. A denial is a decision, not an error.
 ---@param request { resources: table[]?, guards: table[]?, label: string? }
 ---@return ratelimitly.Decision?, string?
 function Client:check(request)
     expect(request, "table", "request")
     phases.require("check")
-    if not self.handle then
-        return nil, "closed"
-    elseif not supervisor.ensure() then
-        return nil, "not_running"
+    local decision, problem = self:ask("check", request, native.decision)
+    return decision, problem and text_of(problem)
+end
+
+---Reads buckets without charging them. Yields.
+---@param request { resources: table[] }
+---@return { resources: { used: integer, remaining: integer }[] }?, string?
+function Client:peek(request)
+    expect(request, "table", "request")
+    phases.require("peek")
+    local figures, problem = self:ask("peek", request, native.figures)
+    return figures, problem and text_of(problem)
+end
+
+---@private
+---@param call string
+---@return string? err why nothing can be sent
+function Client:prepare_to_send(call)
+    local phase = ngx.get_phase()
+    if phase == "init" then
+        error(("ratelimitly: %s() works only in a worker, not in init_by_lua"):format(call), 3)
+    elseif not self.handle then
+        return "closed"
+    elseif phase ~= "exit_worker" and not supervisor.ensure() then
+        return "not_running"
+    end
+end
+
+---Owes tokens, whether or not the buckets have them, without waiting. Works in any phase of a worker.
+---@param request { resources: table[] }
+---@return true?, string?
+function Client:charge(request)
+    expect(request, "table", "request")
+    local err = self:prepare_to_send("charge")
+    if err then
+        return nil, err
     end
 
-    local waiter = waiters.acquire()
-    local step, problem = self.handle:begin(waiter.ticket, request)
-    if problem then
-        waiters.release(waiter)
-        return nil, text_of(problem)
-    elseif step == "wait" then
-        supervisor.await(waiter, self.connection)
-    elseif step == "flush" then
-        pump.flush()
+    local cause, problem = self.handle:charge(request)
+    if cause or problem then
+        return nil, cause or problem and text_of(problem)
     end
-    local decision, err = native.decision(waiter.ticket)
-    waiters.release(waiter)
-    if decision and step == "wait" then
-        log.decided()
-    end
-    return decision, err
+    flush()
+    return true
 end
 
 ---Sends one latency sample, without waiting. Works in any phase of a worker.
@@ -102,15 +155,11 @@ end
 function Client:report(tracker, milliseconds)
     expect(tracker, "table", "tracker")
     expect(milliseconds, "number", "milliseconds")
-    local phase = ngx.get_phase()
-    if phase == "init" then
-        error("ratelimitly: report() works only in a worker, not in init_by_lua", 2)
-    elseif milliseconds ~= milliseconds or milliseconds < 0 then
+    local err = self:prepare_to_send("report")
+    if milliseconds ~= milliseconds or milliseconds < 0 then
         return nil, "milliseconds: must not be negative or NaN"
-    elseif not self.handle then
-        return nil, "closed"
-    elseif phase ~= "exit_worker" and not supervisor.ensure() then
-        return nil, "not_running"
+    elseif err then
+        return nil, err
     end
 
     local _, problem = self.handle:report(tracker, milliseconds)

@@ -3,6 +3,9 @@
 -- A bucket is one counter, which expires a window after its first grant. Each step is one atomic
 -- call, so no worker ever holds a lock that it could die with.
 
+-- A count is kept open for a debt of at most this many buckets.
+local MAX_DEBT = 10
+
 local _M = {}
 
 ---@param charge ratelimitly.core.Charge
@@ -26,7 +29,7 @@ local function all_fit(charges, total_of)
     local fits = true
     for _, charge in ipairs(charges) do
         if total_of(charge) > charge.limit then
-            charge.exhausted = true
+            charge.exhausted_s = math.ceil(ngx.shared.ratelimitly_local:ttl(charge.key) or 0)
             fits = false
         end
     end
@@ -42,6 +45,23 @@ function _M.charge(charges)
         for _, charge in ipairs(charges) do
             ngx.shared.ratelimitly_local:incr(charge.key, -charge.tokens)
         end
+    end
+end
+
+---Takes a final cost, whether or not it fits, or gives tokens back.
+---@param charge ratelimitly.core.Charge
+function _M.settle(charge)
+    local counts = ngx.shared.ratelimitly_local
+    if charge.tokens <= 0 then
+        counts:incr(charge.key, charge.tokens)
+        return
+    end
+    -- What is over the limit is a debt, and the count lasts for as much longer as that takes to refill.
+    local debt = math.min(charge.tokens, take(charge) - charge.limit)
+    local left = debt > 0 and counts:ttl(charge.key)
+    if left then
+        local window = charge.window_ms / 1000
+        counts:expire(charge.key, math.min(left + window * debt / charge.limit, window * (1 + MAX_DEBT)))
     end
 end
 

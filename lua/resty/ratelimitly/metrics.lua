@@ -6,6 +6,7 @@ local store = require("resty.ratelimitly.store")
 
 local REQUESTS = "ratelimitly_requests_total"
 local DENIALS = "ratelimitly_denials_total"
+local UNUSABLE = "ratelimitly_unusable_final_costs_total"
 local DECISIONS = 'ratelimitly_decisions_total{by="%s"}'
 local DURATION = "ratelimitly_decision_duration_seconds"
 local BOUNDS = native.duration_bounds_us
@@ -71,6 +72,11 @@ function _M.count(scope, decision)
     end
 end
 
+---@param zone string in UTF-8
+function _M.count_unusable_final_cost(zone)
+    store.add("unusable:" .. zone, 1)
+end
+
 ---@param health ratelimitly.core.Health with what the core has counted since it was last asked
 function _M.add(health)
     for field, key in pairs(CORE) do
@@ -125,6 +131,13 @@ function _M.text(workers)
         local enforced, zone = key:match("^denied:(%l+):(.*)")
         if enforced then
             sample(('%s{zone="%s",enforced="%s"}'):format(DENIALS, escape(zone), enforced), get(key))
+        end
+    end
+    family(UNUSABLE, "counter", "Final costs that rendered unusable and were not charged, by zone.")
+    for _, key in ipairs(stored) do
+        local zone = key:match("^unusable:(.*)")
+        if zone then
+            sample(('%s{zone="%s"}'):format(UNUSABLE, escape(zone)), get(key))
         end
     end
     family("ratelimitly_decisions_total", "counter", "Decisions, by who made them.")

@@ -12,6 +12,9 @@ local function set_of(names)
     return set
 end
 
+local YIELDING =
+    set_of("server_rewrite rewrite access precontent content timer ssl_client_hello ssl_cert ssl_session_fetch")
+
 local RULES = {
     -- In the content phase, declining would hand the request to nginx's static file handler.
     access = {
@@ -23,17 +26,19 @@ local RULES = {
         complaint = "enforce() belongs in the access, precontent or content phase, not in %s",
     },
     check = {
-        phases = set_of(
-            "server_rewrite rewrite access precontent content timer ssl_client_hello ssl_cert ssl_session_fetch"
-        ),
+        phases = YIELDING,
         complaint = "check() must yield, which the %s phase does not allow",
+    },
+    peek = {
+        phases = YIELDING,
+        complaint = "peek() must yield, which the %s phase does not allow",
     },
 }
 
 local _M = {}
 
 ---Raises, for the caller's caller, in a phase that does not allow the call.
----@param call "access"|"enforce"|"check"
+---@param call "access"|"enforce"|"check"|"peek"
 function _M.require(call)
     local phase = get_phase()
     if not RULES[call].phases[phase] then

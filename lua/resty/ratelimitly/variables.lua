@@ -7,6 +7,7 @@ local OPTIONAL = {
     "^http_",
     "^sent_http_",
     "^upstream_http_",
+    "^upstream_trailer_",
     "^content_type$",
     "^content_length$",
     "^cookie_",

@@ -11,7 +11,7 @@ local MAX_IDLE = 1024
 
 ---@class ratelimitly.Waiter
 ---@field ticket integer
----@field inquiry userdata keeps the core's inquiry for the ticket alive
+---@field inquiry ratelimitly.core.InquiryOwner keeps the core's inquiry for the ticket alive
 ---@field semaphore ngx.semaphore a post means only that `pending` is worth another look
 ---@field pending boolean the core has not returned its ticket yet
 
@@ -47,6 +47,8 @@ function _M.release(waiter)
     if idle_count < MAX_IDLE and not waiter.pending then
         idle_count = idle_count + 1
         idle[idle_count] = waiter
+    else
+        waiter.inquiry:free()
     end
 end
 

@@ -4,7 +4,7 @@
 //! tokens bought ahead, or tokens owed. Two things hold whatever the servers and the network do:
 //!
 //! - A token is added to a lease only by a reply that grants it.
-//! - A debt never exceeds the zone's `credit`. While credit is given, only a grant reduces it.
+//! - Credit never takes a debt past the zone's `credit`, and only a grant reduces that much of it.
 //!
 //! Everything else, such as how much to buy, rests on estimates and decides only how often a
 //! request waits or is refused.
@@ -12,13 +12,17 @@
 //! The calling contract of [`Accounts`]:
 //!
 //! 1. Give each plan to [`Accounts::review`]. Ask the servers for what it leaves open, and then
-//!    give the plan to [`Accounts::settle`].
-//! 2. Call [`Accounts::sweep`] a few times a second.
-//! 3. After any call, send what [`Accounts::poll_payment`] gives, and bring each payment back to
+//!    give the plan to [`Accounts::settle`]. Repeat the last two while it has parts.
+//! 2. When the request has its decision, call [`Accounts::keep_holds`]. When it is over, call
+//!    [`Accounts::owe`] and [`Accounts::release`] for its bills.
+//! 3. Call [`Accounts::sweep`] a few times a second.
+//! 4. After any call, send what [`Accounts::poll_payment`] gives, and bring each payment back to
 //!    [`Accounts::handle_payment`] exactly once.
 
 mod account;
+mod bills;
 mod conditions;
+mod debt;
 mod guards;
 mod lease;
 mod payments;
@@ -28,9 +32,10 @@ use std::collections::VecDeque;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
-use ratelimitly_proto::{Id, Resource};
+use ratelimitly_proto::{Id, Rate, Resource};
 
 use crate::account::Account;
+use crate::bills::Holds;
 use crate::conditions::Conditions;
 use crate::guards::Guards;
 pub use crate::payments::Payment;
@@ -38,12 +43,17 @@ pub use crate::review::Claims;
 
 /// With this many accounts, further buckets ask and wait.
 pub const MAX_ACCOUNTS: usize = 65_536;
+/// There is room for this many more, for debts and holds alone.
+pub const RESERVED_ACCOUNTS: usize = 16_384;
 
 /// The accounts of one worker under one key.
 #[derive(Default)]
 pub struct Accounts {
     buckets: IndexMap<Id, Account, RandomState>,
     guards: Guards,
+    holds: Holds,
+    /// There has been a final cost, so any bucket may be in debt, whatever its zone's mode.
+    has_billed: bool,
     conditions: Conditions,
     /// The key's quota. A bucket with a longer window could never be paid for.
     longest_window_ms: Option<u64>,
@@ -67,9 +77,17 @@ impl Accounts {
 
     /// Finds or opens an account, and returns its index. `None` if the table is full.
     fn open(&mut self, resource: Resource) -> Option<usize> {
+        self.open_within(resource, MAX_ACCOUNTS)
+    }
+
+    fn open_within(&mut self, resource: Resource, most: usize) -> Option<usize> {
         self.buckets.get_index_of(&resource.id).or_else(|| {
-            let has_room = self.buckets.len() < MAX_ACCOUNTS;
+            let has_room = self.buckets.len() < most;
             has_room.then(|| self.buckets.insert_full(resource.id, Account::new(resource.rate)).0)
         })
+    }
+
+    fn can_pay(&self, rate: Rate) -> bool {
+        self.longest_window_ms.is_none_or(|longest| longest >= rate.window_ms.into())
     }
 }

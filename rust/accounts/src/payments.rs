@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use ratelimitly_proto::{Guard, Request, Resource, Response};
 
+use crate::account::Prompt;
 use crate::{Accounts, MAX_ACCOUNTS};
 
 /// A full table is swept in four calls, none of which takes long.
@@ -11,7 +12,7 @@ const SWEPT_AT_ONCE: usize = MAX_ACCOUNTS / 4;
 /// With this many payments on the wire, a sweep starts no more.
 const BUSY: usize = 1024;
 
-/// An ordinary request that no client waits for: a purchase, a repayment, or a guard's refresh.
+/// An ordinary request that no client waits for: a purchase, a repayment, a guard's refresh or a probe.
 #[derive(Debug)]
 pub struct Payment {
     subject: Subject,
@@ -21,9 +22,11 @@ pub struct Payment {
 #[derive(Clone, Copy, Debug)]
 enum Subject {
     Tokens(Resource),
-    /// Of an exiting worker, whose account has forgotten them.
+    /// No account remembers them, so they are sent once.
     LastTokens(Resource),
     Guard(Guard),
+    /// It charges nothing, and only shows that silent servers are back.
+    Probe,
 }
 
 impl Payment {
@@ -35,6 +38,7 @@ impl Payment {
                 request.blocks.resources.push(resource)
             }
             Subject::Guard(guard) => request.blocks.guards.push(guard),
+            Subject::Probe => request.blocks.resources.push(Resource::never_granted()),
         }
     }
 }
@@ -57,11 +61,11 @@ impl Accounts {
                 let usage = response.and_then(|response| response.usages.first().copied());
                 self.buckets[index].handle_payment(usage, payment.asked, now);
                 if usage.is_some() {
-                    self.pay(index, None, now);
+                    self.pay(index, Prompt::Reply, now);
                 }
                 self.drop_if_needless(index, now);
             }
-            Subject::LastTokens(_) => {}
+            Subject::LastTokens(_) | Subject::Probe => {}
             Subject::Guard(guard) => {
                 self.guards.end_refresh(guard);
                 if let Some(&answer) = response.and_then(|response| response.guards.first()) {
@@ -74,13 +78,16 @@ impl Accounts {
     /// Pays the debts that have come due, and forgets what need not be remembered.
     pub fn sweep(&mut self, now: Instant) {
         self.guards.sweep(now);
+        self.sweep_holds(now);
         for _ in 0..self.buckets.len().min(SWEPT_AT_ONCE) {
             if self.cursor >= self.buckets.len() {
                 self.cursor = 0;
             }
-            // One payment is enough to learn that silent servers are back.
-            if self.paying < if self.conditions.silent { 1 } else { BUSY } {
-                self.pay(self.cursor, None, now);
+            self.buckets[self.cursor].lapse(self.conditions, now);
+            if !self.conditions.silent && self.paying < BUSY {
+                self.pay(self.cursor, Prompt::Time, now);
+            } else if self.paying == 0 && self.buckets[self.cursor].owed() > 0 {
+                self.start(Subject::Probe, now);
             }
             if !self.drop_if_needless(self.cursor, now) {
                 self.cursor += 1;
@@ -91,21 +98,26 @@ impl Accounts {
     /// Pays what can be paid, and from now on buys nothing and gives no credit.
     pub fn close(&mut self, now: Instant) {
         self.conditions.closing = true;
-        for index in 0..self.buckets.len() {
-            self.pay(index, None, now);
-            if let Some((&id, account)) = self.buckets.get_index_mut(index)
-                && let tokens @ 1.. = account.write_off()
-            {
-                let resource = Resource { id, rate: account.rate, tokens };
-                self.start(Subject::LastTokens(resource), now);
-            }
+        (0..self.buckets.len()).for_each(|index| self.pay_off(index, now));
+    }
+
+    /// Sends what an account owes, for a worker that will not see the replies.
+    pub(crate) fn pay_off(&mut self, index: usize, now: Instant) {
+        let Some((&id, account)) = self.buckets.get_index_mut(index) else { return };
+        let rate = account.rate;
+        for tokens in account.write_off() {
+            self.pay_once(Resource { id, rate, tokens }, now);
         }
     }
 
-    /// Starts the account's payment if one is due. `cost` is that of a request that has used it.
-    pub(crate) fn pay(&mut self, index: usize, cost: Option<u16>, now: Instant) {
+    pub(crate) fn pay_once(&mut self, resource: Resource, now: Instant) {
+        self.start(Subject::LastTokens(resource), now);
+    }
+
+    /// Starts the account's payment if one is due.
+    pub(crate) fn pay(&mut self, index: usize, prompt: Prompt, now: Instant) {
         if let Some((&id, account)) = self.buckets.get_index_mut(index)
-            && let Some(order) = account.order(cost, self.conditions, now)
+            && let Some(order) = account.order(prompt, self.conditions, now)
         {
             let resource = Resource { id, rate: account.rate, tokens: order.tokens() };
             self.start(Subject::Tokens(resource), now);

@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use ratelimitly_decision::{Ask, By, Fail, Figures, Item, Part, Plan, State};
-use ratelimitly_proto::{Guard, Resource};
+use ratelimitly_common::Cause;
+use ratelimitly_decision::{Ask, By, Fail, Figures, Item, Part, Plan, RetryAfter, State};
+use ratelimitly_proto::{Guard, Resource, Usage};
 
 use crate::Accounts;
-use crate::account::Account;
+use crate::account::{Account, Prompt, need};
 use crate::lease::Lot;
 
 /// With this many payments on the wire there is no credit, so that requests cannot outrun them.
@@ -25,18 +26,17 @@ pub struct Claims {
 enum Claim {
     /// These tokens go back if the request is refused.
     Leased(Lot),
-    Credit,
+    /// It was granted on credit, or costs nothing and was granted on the strength of a lease.
+    Trusted,
     /// The item is on the wire. If it has an account, that expects it to take these tokens.
-    Asked {
-        expected: Option<u16>,
-    },
+    Asked { expected: Option<u32> },
 }
 
 impl Accounts {
     /// Decides what it can of the plan, and replaces the contents of `claims`.
     pub fn review(&mut self, plan: &mut Plan, claims: &mut Claims, now: impl FnOnce() -> Instant) {
         claims.list.clear();
-        claims.reviewed = plan.has_modes().then(now);
+        claims.reviewed = (self.has_billed || plan.has_modes()).then(now);
         let Some(now) = claims.reviewed else { return };
         if self.review_part(plan, Part::Enforced, claims, now) {
             return plan.close(State::Skipped);
@@ -49,7 +49,7 @@ impl Accounts {
     }
 
     /// Learns from a reviewed plan that has been on the wire, and takes back what was set aside
-    /// for it unless it goes on.
+    /// for it unless it goes on. If it has only looked at buckets so far, the rest stays open.
     pub fn settle(
         &mut self,
         plan: &mut Plan,
@@ -66,9 +66,22 @@ impl Accounts {
             }
             None => {}
         }
+        claims.list.retain(|&(index, claim)| match claim {
+            Claim::Asked { expected } if plan.items[index].state != State::Open => {
+                self.learn(&mut plan.items[index], expected, asked, now);
+                false
+            }
+            _ => true,
+        });
         let goes_on = plan.enforced().all(|item| item.outcome(fail).refusal().is_none());
         // Under `fail local`, the host then counts the zone as it does the others.
         let uncharged = plan.failure().map_or(State::Skipped, State::Unanswered);
+        if !goes_on {
+            plan.close(uncharged);
+        } else if plan.parts().next().is_some() {
+            claims.reviewed = Some(now);
+            return;
+        }
 
         for &(index, claim) in &claims.list {
             let item = &mut plan.items[index];
@@ -78,8 +91,15 @@ impl Accounts {
                     item.state = uncharged;
                     self.take_back(item, lot, now);
                 }
-                Claim::Leased(_) => self.note_demand(item, now),
-                Claim::Credit => {}
+                Claim::Leased(_) | Claim::Trusted => self.spend(item, claim, now),
+            }
+        }
+        for item in &mut plan.items {
+            if let Some(hold) = item.hold.take_if(|_| !goes_on && !item.trial) {
+                item.state = uncharged;
+                self.release(hold);
+            } else if let Some(hold) = item.hold {
+                self.holds.await_claim(hold, now);
             }
         }
     }
@@ -103,7 +123,7 @@ impl Accounts {
 
         let first = claims.list.len();
         for (index, item) in plan.open_mut(part) {
-            claims.list.extend(self.grant(item, now).map(|lot| (index, Claim::Leased(lot))));
+            claims.list.extend(self.grant(item, now).map(|claim| (index, claim)));
         }
         let waits = !self.give_credit(plan, part, claims, now);
         for (index, item) in plan.open_mut(part).filter(|(_, item)| !item.mode.is_off()) {
@@ -113,7 +133,7 @@ impl Accounts {
         for &(index, claim) in &claims.list[first..] {
             let item = &mut plan.items[index];
             if !waits {
-                self.note_demand(item, now);
+                self.spend(item, claim, now);
             }
             if !matches!(claim, Claim::Asked { .. }) {
                 self.show(item, now);
@@ -135,18 +155,20 @@ impl Accounts {
             return !answer.passes();
         }
         let conditions = self.conditions;
-        let Some((resource, account)) = self.account_of(item) else { return false };
-        if !account.refuses(resource.tokens, conditions, now) {
-            return false;
+        let Some(Resource { id, tokens, .. }) = item.resource() else { return false };
+        let Some(account) = self.buckets.get_mut(&id) else { return false };
+        let refused = if item.mode.is_off() {
+            account.debt_refuses(tokens, conditions, now)
+        } else {
+            account.set_mode(item.mode);
+            account.refuses(tokens, conditions, now)
+        };
+        if refused {
+            deny(item, By::Cache, account.balance(now), account.repayment_lag());
+            account.note_demand(tokens, false, conditions, now);
+            self.pay_for(item, now);
         }
-        let Resource { rate, tokens, .. } = resource;
-        let remaining = account.remaining(now).min(u32::from(tokens) - 1);
-        let usage = resource.answer(rate.limit - remaining, tokens - remaining as u16);
-        item.figures = Some(Figures::Bucket(usage));
-        item.state = State::denied_for_a_window(By::Cache, rate);
-        account.note_demand(tokens, conditions, now);
-        self.pay_for(item, now);
-        true
+        refused
     }
 
     /// Gives a guard its remembered answer as its figures, and keeps that fresh.
@@ -158,16 +180,20 @@ impl Accounts {
         Some(answer)
     }
 
-    /// Grants a guard that has been recalled, or a zone from its lease, whose tokens it returns.
-    fn grant(&mut self, item: &mut Item, now: Instant) -> Option<Lot> {
+    /// Grants a guard that has been recalled, or a zone from its lease.
+    fn grant(&mut self, item: &mut Item, now: Instant) -> Option<Claim> {
         if let Some(Figures::Tracker(_)) = item.figures {
             item.state = State::Granted(By::Cache);
             return None;
         }
         let (resource, account) = self.account_of(item)?;
-        let lot = account.take_leased(resource.tokens, now)?;
+        let claim = if item.is_look() {
+            (account.is_leased(0, now) && self.hold(item, resource.id)).then_some(Claim::Trusted)?
+        } else {
+            Claim::Leased(account.take_leased(resource.tokens, now)?)
+        };
         item.state = State::Granted(By::Lease);
-        Some(lot)
+        Some(claim)
     }
 
     /// Grants all that is open in the part on credit, or nothing: a request that waits anyway has
@@ -185,7 +211,7 @@ impl Accounts {
         }
         let all = plan.open_mut(part).all(|(index, item)| {
             let taken = self.take_credit(item, now);
-            claims.list.extend(taken.then_some((index, Claim::Credit)));
+            claims.list.extend(taken.then_some((index, Claim::Trusted)));
             taken
         });
         if all {
@@ -193,31 +219,32 @@ impl Accounts {
             return true;
         }
         for (index, _) in claims.list.drain(first..) {
-            if let Some((resource, account)) = self.account_of(&plan.items[index]) {
+            if let Some(hold) = plan.items[index].hold.take() {
+                self.release(hold);
+            } else if let Some((resource, account)) = self.account_of(&plan.items[index]) {
                 account.return_credit(resource.tokens);
             }
         }
         false
     }
 
-    fn take_credit(&mut self, item: &Item, now: Instant) -> bool {
-        let Ask::Tokens { resource, .. } = item.ask else { return false };
+    fn take_credit(&mut self, item: &mut Item, now: Instant) -> bool {
+        let Some(resource) = item.resource() else { return false };
         let payable = self.conditions.allow_dealings()
             && self.paying < MAX_PAYING
-            && self
-                .longest_window_ms
-                .is_none_or(|longest| longest >= resource.rate.window_ms.into());
+            && self.can_pay(resource.rate);
         payable
             && self.open_for(item).is_some_and(|account| account.take_credit(resource.tokens, now))
+            && (!item.is_look() || self.hold(item, resource.id))
     }
 
-    fn note_asked(&mut self, item: &Item, now: Instant) -> Option<u16> {
+    fn note_asked(&mut self, item: &Item, now: Instant) -> Option<u32> {
         let conditions = self.conditions;
         let (resource, account) = self.account_of(item)?;
         Some(account.note_asked(resource.tokens, conditions, now))
     }
 
-    fn learn(&mut self, item: &Item, expected: Option<u16>, asked: Instant, now: Instant) {
+    fn learn(&mut self, item: &mut Item, expected: Option<u32>, asked: Instant, now: Instant) {
         if let Some(expected) = expected
             && let Some((_, account)) = self.account_of(item)
         {
@@ -228,41 +255,82 @@ impl Accounts {
                 self.guards.learn(guard, answer, item.mode.cache(), asked);
             }
             (&Ask::Tokens { resource, .. }, Some(Figures::Bucket(usage))) => {
-                let Some(index) = self.open(resource) else { return };
-                let account = &mut self.buckets[index];
-                account.mode = item.mode;
-                account.learn(resource.tokens, usage, asked);
-                if usage.deficit > 0 {
-                    account.note_denied(asked);
-                }
-                // What another item refused is no demand, or a client could have tokens bought to lapse.
-                if item.state != State::Skipped {
-                    account.note_demand(resource.tokens, self.conditions, now);
-                }
-                self.drop_if_needless(index, now);
+                self.learn_bucket(item, resource, usage, asked, now);
             }
             _ => {}
         }
     }
 
+    fn learn_bucket(
+        &mut self,
+        item: &mut Item,
+        resource: Resource,
+        usage: Usage,
+        asked: Instant,
+        now: Instant,
+    ) {
+        // The servers know nothing of this worker's requests in progress, or of its debts.
+        let must_hold = item.is_look() && item.state == State::Granted(By::Server);
+        let index = if must_hold { self.open_reserved(resource) } else { self.open(resource) };
+        let Some(index) = index else {
+            if must_hold {
+                item.state = State::Unanswered(Cause::Overload);
+            }
+            return;
+        };
+        let account = &mut self.buckets[index];
+        account.set_mode(item.mode);
+        account.learn(resource.tokens.max(1), usage, asked);
+        if usage.deficit > 0 {
+            account.note_denied(resource.tokens.max(1).saturating_sub(usage.deficit), asked);
+        } else if item.state == State::Skipped {
+            account.note_unspent(asked);
+        }
+        // What another item refused is no demand, or a client could have tokens bought to lapse.
+        if item.state != State::Skipped {
+            account.note_demand(resource.tokens, usage.deficit == 0, self.conditions, now);
+        }
+
+        let (balance, owed) = (account.balance(now), account.owed());
+        if must_hold && balance < 1.0 {
+            deny(item, By::Server, balance, account.repayment_lag());
+        } else if usage.deficit > 0 && owed > 0 {
+            let in_bucket = need(resource.tokens) - f64::from(usage.deficit);
+            deny(item, By::Server, in_bucket - f64::from(owed), account.repayment_lag());
+        } else {
+            let used = usage.used.saturating_add(owed);
+            item.figures = Some(Figures::Bucket(Usage { used, ..usage }));
+            if must_hold && !self.hold(item, resource.id) {
+                item.state = State::Unanswered(Cause::Overload);
+            }
+        }
+        self.drop_if_needless(index, now);
+    }
+
     fn take_back(&mut self, item: &mut Item, lot: Lot, now: Instant) {
-        if let Some(account) = self.open_for(item) {
-            account.add_leased(lot, now);
+        if let Some((_, account)) = self.account_of(item) {
+            account.return_leased(lot, now);
         }
         self.show(item, now);
     }
 
-    fn note_demand(&mut self, item: &Item, now: Instant) {
+    /// Notes that an item which an account has granted goes on.
+    fn spend(&mut self, item: &Item, claim: Claim, now: Instant) {
         let conditions = self.conditions;
         if let Some((resource, account)) = self.account_of(item) {
-            account.note_demand(resource.tokens, conditions, now);
+            if let Claim::Leased(lot) = claim {
+                account.spend_leased(lot, now);
+            }
+            account.note_demand(resource.tokens, true, conditions, now);
         }
     }
 
     /// Gives a zone the figures of its account.
     fn show(&mut self, item: &mut Item, now: Instant) {
         if let Some((resource, account)) = self.account_of(item) {
-            let used = resource.rate.limit - account.remaining(now);
+            // A request's own hold takes nothing from what its client has left.
+            let balance = account.balance(now) + f64::from(item.hold.is_some());
+            let used = (f64::from(resource.rate.limit) - balance.floor()) as u32;
             item.figures = Some(Figures::Bucket(resource.answer(used, 0)));
         }
     }
@@ -271,7 +339,7 @@ impl Accounts {
         if let Ask::Tokens { resource, .. } = item.ask
             && let Some(index) = self.buckets.get_index_of(&resource.id)
         {
-            self.pay(index, Some(resource.tokens), now);
+            self.pay(index, Prompt::Request { cost: resource.tokens }, now);
         }
     }
 
@@ -282,7 +350,7 @@ impl Accounts {
             return None;
         }
         let account = self.buckets.get_mut(&resource.id)?;
-        account.mode = item.mode;
+        account.set_mode(item.mode);
         Some((resource, account))
     }
 
@@ -291,4 +359,15 @@ impl Accounts {
         self.open(resource)?;
         self.account_of(item).map(|(_, account)| account)
     }
+}
+
+/// Denies a zone, with the figures of an account that has this balance. Its client must wait for
+/// `lag` more tokens to refill than it lacks.
+fn deny(item: &mut Item, by: By, balance: f64, lag: f64) {
+    let Some(resource) = item.resource() else { return };
+    let need = need(resource.tokens);
+    let remaining = balance.floor().min(need - 1.0);
+    let used = f64::from(resource.rate.limit) - remaining;
+    item.figures = Some(Figures::Bucket(resource.answer(used as u32, (need - remaining) as u32)));
+    item.deny(by, need - balance + if item.retry_after == RetryAfter::Refill { lag } else { 0.0 });
 }

@@ -2,8 +2,10 @@
 //! wrong, and 2 on wrong usage.
 
 mod check;
+mod dns;
 mod doctor;
 mod keys;
+mod peek;
 mod serve;
 mod translate;
 
@@ -35,6 +37,8 @@ enum Command {
     Check(check::Check),
     /// Try the key, DNS and each server with real exchanges, and say what is wrong
     Doctor(doctor::Doctor),
+    /// Show a bucket's used and remaining tokens, and charge nothing
+    Peek(peek::Peek),
     /// Turn an rl-nginx nginx.conf into one that runs on this project
     Translate(translate::Translate),
 }
@@ -60,6 +64,7 @@ fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
         Command::Doctor(doctor) => doctor.run(),
+        Command::Peek(peek) => peek.run(),
         Command::Translate(translate) => translate.run(),
     };
     match result {

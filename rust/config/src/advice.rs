@@ -34,7 +34,7 @@ pub(crate) fn warnings(
         let over_quota = window.zip(key.quotas.window_ms).map(|(window, quota)| {
             format!("the window of {window}ms exceeds the key's quota of {quota}ms; its requests will fail")
         });
-        let credit = zone.mode.credit;
+        let credit = u32::from(zone.mode.credit);
         let unused_credit = zone.cost.fixed().filter(|&cost| credit > 0 && credit < cost).map(|cost| {
             format!("credit counts tokens, and {credit} is less than the cost of {cost}; every request will wait")
         });

@@ -30,15 +30,18 @@ pub(crate) const TRACKER_SETTINGS: [&str; 5] =
 
 impl Definitions {
     pub fn zone(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
-        let settings = ["bucket", "rate", "cost", "local_rate", "invalid", "dry_run"];
+        let settings = ["bucket", "rate", "cost", "final_cost", "local_rate", "invalid", "dry_run"];
         field.only(&[&settings[..], &ModeDraft::SETTINGS].concat())?;
         let mode = ModeDraft::read(field)?;
         let known = &mut self.variables;
         let bucket = read_name(&field.require("bucket")?, known)?;
         let rate = Dynamic::read(&field.require("rate")?, grammar::rate, known)?;
-        let cost = field.optional("cost", |cost| match cost.value {
-            Value::Text(_) => Dynamic::read(cost, grammar::cost, known),
-            _ => cost.number(1..=u16::MAX).map(Dynamic::Fixed),
+        let final_cost = field.optional("final_cost", |cost| read_cost(cost, known))?;
+        let cost = field.optional("cost", |cost| match read_cost(cost, known)? {
+            Dynamic::Fixed(0) if final_cost.is_none() => {
+                Err(cost.problem("must be at least 1, unless the zone has a final_cost"))
+            }
+            read => Ok(read),
         })?;
         let cost = cost.unwrap_or(Dynamic::Fixed(1));
         let zone = Zone {
@@ -52,6 +55,7 @@ impl Definitions {
             bucket,
             rate,
             cost,
+            final_cost,
         };
         self.zones.define(name, zone, field)?;
         self.zone_modes.push(mode);
@@ -155,6 +159,15 @@ pub(crate) fn settle_buffer(
         _ => {}
     }
     Ok(())
+}
+
+fn read_cost(field: &Field, known: &mut IndexSet<Variable>) -> Result<Dynamic<u32>, Problem> {
+    match field.value {
+        Value::Text(text) if text.contains(&b'$') => {
+            Template::read(field, known).map(Dynamic::Rendered)
+        }
+        _ => field.number(0..=u32::MAX).map(Dynamic::Fixed),
+    }
 }
 
 /// A bucket or a service.

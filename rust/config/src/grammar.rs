@@ -14,7 +14,7 @@ pub(crate) fn decimal<T: FromStr>(text: &[u8]) -> Option<T> {
     text.iter().all(u8::is_ascii_digit).then(|| parse(text))?
 }
 
-pub(crate) fn rate(text: &[u8]) -> Result<Rate, &'static str> {
+pub fn rate(text: &[u8]) -> Result<Rate, &'static str> {
     let read = || {
         let (limit, period) = text.split_once_str("r/")?;
         let (unit, count) = period.split_last()?;
@@ -40,8 +40,18 @@ pub(crate) fn duration(text: &[u8]) -> Result<u32, &'static str> {
         .ok_or("a duration such as 250ms, 30s or 1m30s (from 1ms to 4294967295ms)")
 }
 
-pub(crate) fn cost(text: &[u8]) -> Result<u16, &'static str> {
-    decimal(text).filter(|&cost| cost > 0).ok_or("a whole number from 1 to 65535")
+/// A number too large for any bucket is the largest cost, so that it is refused like one.
+pub(crate) fn tokens(text: &[u8]) -> Result<u32, &'static str> {
+    let is_number = !text.is_empty() && text.iter().all(u8::is_ascii_digit);
+    is_number.then(|| decimal(text).unwrap_or(u32::MAX)).ok_or("a whole number")
+}
+
+pub(crate) fn cost(text: &[u8]) -> Result<u32, &'static str> {
+    tokens(text).ok().filter(|&cost| cost > 0).ok_or("a whole number above 0")
+}
+
+pub(crate) fn final_cost(text: &[u8]) -> Result<u32, &'static str> {
+    if text.is_empty() { Ok(0) } else { tokens(text) }
 }
 
 pub(crate) fn schedule(text: &[u8]) -> Result<Schedule, &'static str> {

@@ -36,12 +36,7 @@ pub fn read_plan(connection: &Connection, table: &Value, plan: &mut Plan) -> Res
     let table = Field::table(table);
     table.only(&["resources", "guards", "label"])?;
     plan.clear();
-    if let Some(resources) = table.get("resources") {
-        for (index, resource) in resources.items()?.enumerate() {
-            let item = Item::open(Name::Zone(index), tokens(&resource)?);
-            plan.items.push(Item { mode: ModeDraft::read(&resource)?.finish(0), ..item });
-        }
-    }
+    add_resources(&table, 1, plan)?;
     if let Some(guards) = table.get("guards") {
         for (index, guard) in guards.items()?.enumerate() {
             let item = Item::open(Name::Guard(index), latency(connection, &guard)?);
@@ -54,6 +49,26 @@ pub fn read_plan(connection: &Connection, table: &Value, plan: &mut Plan) -> Res
     Ok(())
 }
 
+/// Replaces the contents of `plan` with `{ resources }`, whose tokens may be 0.
+pub fn read_resources(table: &Value, plan: &mut Plan) -> Result<(), Problem> {
+    let table = Field::table(table);
+    table.only(&["resources"])?;
+    table.require("resources")?;
+    plan.clear();
+    add_resources(&table, 0, plan)
+}
+
+/// Like [`read_resources`], with a look at each bucket.
+pub fn read_looks(table: &Value, plan: &mut Plan) -> Result<(), Problem> {
+    read_resources(table, plan)?;
+    for item in &mut plan.items {
+        if let Ask::Tokens { resource, .. } = &mut item.ask {
+            resource.tokens = 0;
+        }
+    }
+    Ok(())
+}
+
 /// Reads `{ service }`, with any tracker settings.
 pub fn read_tracker(connection: &Connection, table: &Value) -> Result<Tracker, Problem> {
     let table = Field::table(table);
@@ -61,14 +76,19 @@ pub fn read_tracker(connection: &Connection, table: &Value) -> Result<Tracker, P
     tracker(connection, &table)
 }
 
-fn tokens(field: &Field) -> Result<Ask, Problem> {
-    field.only(&[["bucket", "rate", "tokens"], ModeDraft::SETTINGS].concat())?;
-    let resource = Resource::new(
-        sized(&field.require("bucket")?, 1..=MAX_NAME)?,
-        field.require("rate")?.parse(grammar::rate)?,
-        field.optional("tokens", |tokens| tokens.number(1..=u16::MAX))?.unwrap_or(1),
-    );
-    Ok(Ask::Tokens { resource, local_rate: resource.rate })
+fn add_resources(table: &Field, least_tokens: u32, plan: &mut Plan) -> Result<(), Problem> {
+    let Some(resources) = table.get("resources") else { return Ok(()) };
+    for (index, field) in resources.items()?.enumerate() {
+        field.only(&[["bucket", "rate", "tokens"], ModeDraft::SETTINGS].concat())?;
+        let resource = Resource::new(
+            sized(&field.require("bucket")?, 1..=MAX_NAME)?,
+            field.require("rate")?.parse(grammar::rate)?,
+            field.optional("tokens", |tokens| tokens.number(least_tokens..=u32::MAX))?.unwrap_or(1),
+        );
+        let mode = ModeDraft::read(&field)?.finish(0);
+        plan.items.push(Item { mode, ..Item::zone(index, resource) });
+    }
+    Ok(())
 }
 
 fn latency(connection: &Connection, field: &Field) -> Result<Ask, Problem> {

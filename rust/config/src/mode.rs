@@ -14,6 +14,7 @@ pub(crate) struct ModeDraft {
     cache_ms: Option<u32>,
     lease_ms: u32,
     credit: u16,
+    billed: bool,
 }
 
 impl ModeDraft {
@@ -24,15 +25,16 @@ impl ModeDraft {
             cache_ms: zone.optional("cache", read_cache)?,
             lease_ms: zone.optional("lease", |lease| lease.duration())?.unwrap_or(0),
             credit: zone.optional("credit", |credit| credit.number(1..=u16::MAX))?.unwrap_or(0),
+            billed: zone.get("final_cost").is_some(),
         })
     }
 
     /// `top_cache_ms` is the top level's `cache`.
     pub fn finish(self, top_cache_ms: u32) -> Mode {
-        let Self { cache_ms, lease_ms, credit } = self;
+        let Self { cache_ms, lease_ms, credit, billed } = self;
         let implied = top_cache_ms == 0 && (lease_ms > 0 || credit > 0);
         let inherited = if implied { IMPLIED_CACHE_MS } else { top_cache_ms };
-        Mode { cache_ms: cache_ms.unwrap_or(inherited), lease_ms, credit }
+        Mode { cache_ms: cache_ms.unwrap_or(inherited), lease_ms, credit, billed }
     }
 }
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use bstr::{BStr, BString};
 use indexmap::IndexSet;
 use ratelimitly_common::Connection;
-use ratelimitly_decision::{Fail, Headers, Mode, Name, Refusal};
+use ratelimitly_decision::{Fail, Headers, Mode, Name, Refusal, RetryAfter};
 use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
 
 use crate::problem::Problem;
 use crate::template::{Dynamic, Template, Variable};
 
 /// The most bytes in a bucket or a service.
-pub(crate) const MAX_NAME: usize = 1024;
+pub const MAX_NAME: usize = 1024;
 pub(crate) const MAX_LABEL: usize = 256;
 
 #[derive(Debug)]
@@ -67,7 +67,8 @@ pub struct Zone {
     pub name: BString,
     pub bucket: Template,
     pub rate: Dynamic<Rate>,
-    pub cost: Dynamic<u16>,
+    pub cost: Dynamic<u32>,
+    pub final_cost: Option<Dynamic<u32>>,
     pub local_rate: Option<Dynamic<Rate>>,
     pub invalid: Option<Invalid>,
     pub dry_run: bool,
@@ -105,6 +106,7 @@ pub struct Scope {
     pub label: Arc<Template>,
     pub report: Option<usize>,
     pub headers: Headers,
+    pub retry_after: RetryAfter,
     pub status: Status,
     pub dry_run: bool,
     pub invalid: Invalid,
@@ -131,6 +133,19 @@ impl Config {
             [Some(&self.trackers[guard.tracker].service), guard.threshold_ms.template()]
         });
         zones.chain(guards).flatten().chain([&*scope.label]).flat_map(Template::slots).collect()
+    }
+
+    /// The slots of those that name the buckets of `scope`.
+    pub fn bucket_slots(&self, scope: &Scope) -> IndexSet<usize> {
+        let zones = scope.zones.iter().map(|&zone| &self.zones[zone]);
+        let templates = zones.flat_map(|zone| [Some(&zone.bucket), zone.rate.template()]);
+        templates.flatten().flat_map(Template::slots).collect()
+    }
+}
+
+impl Zone {
+    pub fn final_cost_slots(&self) -> impl Iterator<Item = usize> {
+        self.final_cost.iter().filter_map(Dynamic::template).flat_map(Template::slots)
     }
 }
 

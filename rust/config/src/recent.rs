@@ -21,7 +21,7 @@ impl Default for RecentBuckets {
 
 impl RecentBuckets {
     /// The same as [`Resource::new`].
-    pub(crate) fn resource(&mut self, bucket: &[u8], rate: Rate, tokens: u16) -> Resource {
+    pub(crate) fn resource(&mut self, bucket: &[u8], rate: Rate, tokens: u32) -> Resource {
         let hash = self.hasher.hash_one((bucket, rate.limit, rate.window_ms));
         let slot = &mut self.slots[hash as usize % SLOTS];
         if let Some((text, known)) = slot

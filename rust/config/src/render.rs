@@ -56,7 +56,8 @@ impl<'a, V: Variables> Renderer<'a, V> {
             let zone = &self.config.zones[index];
             let invalid = zone.invalid.unwrap_or(scope.invalid);
             let item = item(Name::Zone(index), self.tokens(zone, invalid), invalid);
-            plan.items.push(Item { trial: zone.dry_run, mode: zone.mode, ..item });
+            let (trial, mode, retry_after) = (zone.dry_run, zone.mode, scope.retry_after);
+            plan.items.push(Item { trial, mode, retry_after, ..item });
         }
         for &index in scope.guards.iter() {
             let guard = &self.config.guards[index];
@@ -70,6 +71,31 @@ impl<'a, V: Variables> Renderer<'a, V> {
             plan.items.push(item(Name::Label, Err(unusable), scope.invalid));
             plan.label.clear();
         }
+    }
+
+    /// Replaces the contents of `plan` with a look at each of the scope's zones that is in force.
+    pub fn looks(&mut self, scope: &'a Scope, plan: &mut Plan) -> Result<(), Unusable<'a>> {
+        plan.clear();
+        for &index in scope.zones.iter() {
+            let (name, zone) = (Name::Zone(index), &self.config.zones[index]);
+            if zone.dry_run || plan.items.iter().any(|item| item.name == name) {
+                continue;
+            }
+            let invalid = zone.invalid.unwrap_or(scope.invalid);
+            match self.bucket(zone, invalid, 0) {
+                Ok(resource) => plan.items.push(Item::zone(index, resource)),
+                Err(_) if invalid == Invalid::Skip => {}
+                Err(unusable) => return Err(unusable),
+            }
+        }
+        Ok(())
+    }
+
+    /// 0 for a zone that has none.
+    pub fn final_cost(&mut self, zone: &'a Zone) -> Result<u32, Unusable<'a>> {
+        let Some(cost) = &zone.final_cost else { return Ok(0) };
+        self.value(cost, grammar::final_cost)
+            .map_err(|fault| fault.of("the final cost of zone", &zone.name))
     }
 
     pub fn tracker(&mut self, tracker: &'a TrackerDef) -> Result<Tracker, Unusable<'a>> {
@@ -93,9 +119,19 @@ impl<'a, V: Variables> Renderer<'a, V> {
         if let Some(fixed) = zone.fixed {
             return Ok(fixed);
         }
+        let grammar = if zone.final_cost.is_some() { grammar::tokens } else { grammar::cost };
+        let cost = self.value(&zone.cost, grammar);
+        self.bucket(zone, invalid, cost.map_err(|fault| fault.of("the cost of zone", &zone.name))?)
+    }
+
+    fn bucket(
+        &mut self,
+        zone: &'a Zone,
+        invalid: Invalid,
+        cost: u32,
+    ) -> Result<Resource, Unusable<'a>> {
         let of = |part| move |fault: Fault| fault.of(part, &zone.name);
         let rate = self.value(&zone.rate, grammar::rate).map_err(of("the rate of zone"))?;
-        let cost = self.value(&zone.cost, grammar::cost).map_err(of("the cost of zone"))?;
         self.name(&zone.bucket, invalid != Invalid::Fail).map_err(of("the bucket of zone"))?;
         Ok(self.scratch.recent.resource(&self.scratch.text, rate, cost))
     }

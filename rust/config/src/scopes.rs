@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use ratelimitly_decision::Headers;
+use ratelimitly_decision::{Headers, RetryAfter};
 
 use crate::definitions::{Definitions, Registry};
 use crate::model::{ErrorPages, Invalid, MAX_LABEL, Scope, Status};
@@ -24,6 +24,7 @@ pub(crate) struct ScopeDraft {
     pub label: Option<Arc<Template>>,
     report: Option<Option<usize>>,
     headers: Option<Headers>,
+    retry_after: Option<RetryAfter>,
     status: [Option<u16>; 3],
     dry_run: Option<bool>,
     invalid: Option<Invalid>,
@@ -38,7 +39,8 @@ pub(crate) struct Rules {
 
 impl ScopeDraft {
     /// The settings that stand at the top as well as in a scope.
-    pub const OPTIONS: [&str; 5] = ["headers", "status", "dry_run", "invalid", "error_pages"];
+    pub const OPTIONS: [&str; 6] =
+        ["headers", "retry_after", "status", "dry_run", "invalid", "error_pages"];
 
     /// Takes one of [`Self::OPTIONS`], `label` or `report`.
     pub fn set(
@@ -60,6 +62,7 @@ impl ScopeDraft {
                 });
             }
             "headers" => self.headers = Some(field.choice(&Headers::NAMES)?),
+            "retry_after" => self.retry_after = Some(field.choice(&RetryAfter::NAMES)?),
             "dry_run" => self.dry_run = Some(field.flag()?),
             "invalid" => self.invalid = Some(field.choice(&Invalid::NAMES)?),
             "error_pages" => self.error_pages = Some(field.choice(&ErrorPages::NAMES)?),
@@ -118,6 +121,7 @@ impl ScopeDraft {
             label: self.label.as_ref().unwrap_or(&parent.label).clone(),
             report: self.report.unwrap_or(parent.report),
             headers: self.headers.unwrap_or(parent.headers),
+            retry_after: self.retry_after.unwrap_or(parent.retry_after),
             status: Status {
                 limited: limited.unwrap_or(parent.status.limited),
                 shed: shed.unwrap_or(parent.status.shed),

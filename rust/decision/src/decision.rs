@@ -83,6 +83,7 @@ impl Ledger {
             decision.counted = self.count(visit.scope, decision.outcome);
             decision.headers_changed = self.quotas.record(plan, visit);
             self.report = self.report.or(visit.report);
+            self.bill(plan, visit.fail);
             plan.items.iter().for_each(|item| self.record(item, visit));
         }
         decision.shown = self.shown;

@@ -3,7 +3,7 @@
 use ratelimitly_common::Cause;
 use ratelimitly_proto::{Id, Rate};
 
-use crate::item::{Ask, By, Name, State};
+use crate::item::{Ask, By, Name, RetryAfter, State};
 use crate::plan::Plan;
 
 /// What to do with a request that got no decision.
@@ -20,9 +20,9 @@ pub enum Fail {
 pub struct Charge {
     pub bucket: Id,
     pub rate: Rate,
-    pub tokens: u16,
-    /// The host sets it if the count has too few.
-    pub exhausted: bool,
+    pub tokens: u32,
+    /// If the count has too few, the host sets the seconds until it ends.
+    pub exhausted_s: Option<u32>,
     zone: Name,
 }
 
@@ -34,6 +34,16 @@ impl Fail {
     /// overload, so that one never lets a request pass.
     pub(crate) fn after(self, cause: Cause) -> Self {
         if cause == Cause::Overload { Self::Close } else { self }
+    }
+}
+
+impl Charge {
+    fn wait_s(&self, retry_after: RetryAfter) -> u32 {
+        let least = match retry_after {
+            RetryAfter::Window => self.rate.window_ms.div_ceil(1000),
+            RetryAfter::Refill => 1,
+        };
+        self.exhausted_s.unwrap_or(0).max(least)
     }
 }
 
@@ -53,17 +63,18 @@ pub fn fall_back<E>(
     let mut charges = Vec::new();
     for item in items.iter().filter(|item| !item.charged_locally) {
         if let Ask::Tokens { resource, local_rate: rate, .. } = item.ask {
-            let (bucket, tokens, zone) = (resource.id, resource.tokens, item.name);
-            charges.push(Charge { bucket, rate, tokens, exhausted: false, zone });
+            // A request that costs nothing takes a token until its bill is settled.
+            let (bucket, tokens, zone) = (resource.id, resource.tokens.max(1), item.name);
+            charges.push(Charge { bucket, rate, tokens, exhausted_s: None, zone });
         }
     }
     take(&mut charges)?;
 
     let by = By::Local(cause);
-    charges.retain(|charge| charge.exhausted);
+    charges.retain(|charge| charge.exhausted_s.is_some());
     for item in items {
         item.state = match charges.iter().find(|charge| charge.zone == item.name) {
-            Some(exhausted) => State::denied_for_a_window(by, exhausted.rate),
+            Some(charge) => State::Denied { by, wait_s: charge.wait_s(item.retry_after) },
             None if charges.is_empty() => State::Granted(by),
             None => State::Skipped,
         };

@@ -14,6 +14,7 @@ pub struct Item {
     pub name: Name,
     pub ask: Ask,
     pub mode: Mode,
+    pub retry_after: RetryAfter,
     pub state: State,
     /// Present if a server or an account spoke of it, whatever the state.
     pub figures: Option<Figures>,
@@ -23,6 +24,21 @@ pub struct Item {
     pub recalled: bool,
     /// An earlier scope took its tokens under `fail local`.
     pub charged_locally: bool,
+    /// For a zone that costs nothing: the token that the request stands for while it is in progress.
+    pub hold: Option<Hold>,
+}
+
+/// A number by which the worker's accounts know one request in progress.
+pub type Hold = u64;
+
+/// How a denied zone's wait is worked out. No reply says when a bucket refills.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RetryAfter {
+    /// In whole windows, which is enough however the servers refill.
+    #[default]
+    Window,
+    /// As if they refill evenly.
+    Refill,
 }
 
 /// An index into the configuration's zones or guards, or into a library request's.
@@ -53,6 +69,8 @@ pub struct Mode {
     pub cache_ms: u32,
     pub lease_ms: u32,
     pub credit: u16,
+    /// The zone has a `final_cost`.
+    pub billed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,7 +78,7 @@ pub enum State {
     /// Not decided yet. No item is open in a decision.
     Open,
     Granted(By),
-    /// `wait_s` is a zone's window, and 0 for a guard.
+    /// `wait_s` is 0 for a guard.
     Denied {
         by: By,
         wait_s: u32,
@@ -98,12 +116,19 @@ impl Item {
             name,
             ask,
             mode: Mode::default(),
+            retry_after: RetryAfter::default(),
             state: State::Open,
             figures: None,
             trial: false,
             recalled: false,
             charged_locally: false,
+            hold: None,
         }
+    }
+
+    /// An open zone with no local rate of its own.
+    pub fn zone(index: usize, resource: Resource) -> Self {
+        Self::open(Name::Zone(index), Ask::Tokens { resource, local_rate: resource.rate })
     }
 
     pub fn skipped(name: Name) -> Self {
@@ -130,15 +155,55 @@ impl Item {
         }
     }
 
-    /// The tokens that a zone's bucket has left, if that is known.
-    pub fn remaining(&self) -> Option<u32> {
-        match (&self.ask, self.figures?) {
-            (Ask::Tokens { resource, .. }, Figures::Bucket(usage)) => {
-                Some(resource.rate.limit.saturating_sub(usage.used))
-            }
+    /// What a zone asks for.
+    pub fn resource(&self) -> Option<Resource> {
+        match self.ask {
+            Ask::Tokens { resource, .. } => Some(resource),
             _ => None,
         }
     }
+
+    /// Whether it is a zone that costs nothing, whose bucket is only read.
+    pub fn is_look(&self) -> bool {
+        self.resource().is_some_and(|resource| resource.tokens == 0)
+    }
+
+    /// The figures of a zone's bucket, if they are known.
+    pub fn usage(&self) -> Option<Usage> {
+        match self.figures? {
+            Figures::Bucket(usage) => Some(usage),
+            Figures::Tracker(_) => None,
+        }
+    }
+
+    /// The tokens that a zone's bucket has left, if that is known.
+    pub fn remaining(&self) -> Option<u32> {
+        Some(self.resource()?.rate.limit.saturating_sub(self.usage()?.used))
+    }
+
+    /// Denies a zone whose bucket lacks `missing` tokens, debts included.
+    pub fn deny(&mut self, by: By, missing: f64) {
+        let Some(Resource { rate, tokens, .. }) = self.resource() else { return };
+        // No wait gives a bucket more than it can hold.
+        let missing = missing - f64::from(tokens.saturating_sub(rate.limit));
+        let seconds = match self.retry_after {
+            RetryAfter::Window => {
+                (missing / f64::from(rate.limit)).ceil().max(1.0)
+                    * refill_s(rate, rate.limit.into())
+            }
+            RetryAfter::Refill => refill_s(rate, missing),
+        };
+        self.state = State::Denied { by, wait_s: (seconds.ceil() as u32).max(1) };
+    }
+}
+
+impl RetryAfter {
+    pub const NAMES: [(&str, Self); 2] = [("window", Self::Window), ("refill", Self::Refill)];
+}
+
+/// The seconds in which so many tokens refill.
+pub(crate) fn refill_s(rate: Rate, tokens: f64) -> f64 {
+    tokens * f64::from(rate.window_ms) / (f64::from(rate.limit) * 1000.0)
 }
 
 impl By {
@@ -176,11 +241,6 @@ impl State {
             Self::Granted(by) | Self::Denied { by, .. } => Some(by),
             _ => None,
         }
-    }
-
-    /// No reply says when a bucket refills, but a whole window is always enough.
-    pub fn denied_for_a_window(by: By, rate: Rate) -> Self {
-        Self::Denied { by, wait_s: rate.window_ms.div_ceil(1000) }
     }
 
     /// Why no server decided, if one was asked and did not.

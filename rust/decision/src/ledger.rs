@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::bill::Bill;
 use crate::decision::{Culprit, Visit};
 use crate::item::{By, Item, Name, State};
 use crate::outcome::Outcome;
@@ -30,6 +31,7 @@ pub struct Ledger {
     pub(crate) tried: Option<Name>,
     pub(crate) report: Option<Report>,
     pub(crate) quotas: Quotas,
+    pub(crate) bills: Vec<Bill>,
 }
 
 /// The latency report that a request owes.
@@ -81,6 +83,7 @@ impl Ledger {
         self.tried = None;
         self.report = None;
         self.quotas.clear();
+        self.bills.clear();
     }
 
     /// The ticket of a light thread of this request that is asking for one of these items. Another

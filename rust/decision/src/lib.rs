@@ -8,9 +8,11 @@
 //! 4. Each of the plan's [`Part`]s goes on the wire, and [`Plan::answer`] takes what came back.
 //! 5. [`fall_back`] applies `fail local` to what got no answer.
 //! 6. [`Ledger::conclude`] records the plan and gives the [`Decision`].
+//! 7. After the response, it settles the ledger's [`Bill`]s.
 //!
 //! The client library has no ledger and no fail policy, so it reads the plan after step 4.
 
+mod bill;
 mod decision;
 mod fallback;
 mod item;
@@ -19,9 +21,10 @@ mod outcome;
 mod plan;
 mod quota;
 
+pub use bill::{Bill, Creditor};
 pub use decision::{Decision, Denial, Visit};
 pub use fallback::{Charge, Fail, fall_back};
-pub use item::{Ask, By, Figures, Item, Mode, Name, State};
+pub use item::{Ask, By, Figures, Hold, Item, Mode, Name, RetryAfter, State};
 pub use ledger::{Ledger, Report, Ticket};
 pub use outcome::{Outcome, Refusal};
 pub use plan::{Part, Plan};

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use ratelimitly_common::Cause;
-use ratelimitly_proto::{Request, Response, Verdict};
+use ratelimitly_proto::{Request, Resource, Response, Verdict};
+use smallvec::SmallVec;
 
 use crate::fallback::Fail;
 use crate::item::{Ask, By, Figures, Item, Name, State};
@@ -20,6 +21,9 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     Enforced,
+    /// The enforced zones that cost nothing. Reading a bucket takes a datagram that is denied, so
+    /// these are asked for first, and the other enforced items only if all of them pass.
+    Looks,
     /// The trial zone at this index. Alone, its denial keeps no other zone from being charged.
     Trial(usize),
 }
@@ -40,9 +44,10 @@ impl Plan {
         self.items.iter().filter(|item| !item.trial)
     }
 
-    /// The parts that still need an answer.
+    /// The parts that can be asked for now.
     pub fn parts(&self) -> impl Iterator<Item = Part> {
-        let enforced = self.open(Part::Enforced).next().map(|_| Part::Enforced);
+        let is_open = |&part: &Part| self.open(part).next().is_some();
+        let enforced = [Part::Looks, Part::Enforced].into_iter().find(is_open);
         let trials = self.items.iter().enumerate();
         let trials = trials.filter(|(_, item)| item.trial && item.state == State::Open);
         enforced.into_iter().chain(trials.map(|(index, _)| Part::Trial(index)))
@@ -54,43 +59,83 @@ impl Plan {
         request.label.extend_from_slice(&self.label);
         for item in self.open(part) {
             match item.ask {
-                Ask::Tokens { resource, .. } => request.blocks.resources.push(resource),
+                Ask::Tokens { resource, .. } => {
+                    let tokens = resource.tokens.max(1);
+                    request.blocks.resources.push(Resource { tokens, ..resource });
+                }
                 Ask::Latency(guard) => request.blocks.guards.push(guard),
                 Ask::Nothing { .. } => {}
             }
+        }
+        if self.only_looks(part) {
+            request.blocks.resources.push(Resource::never_granted());
         }
     }
 
     /// Takes the response to what [`Self::fill`] wrote, with its blocks in the request's order.
     pub fn answer(&mut self, part: Part, response: &Response) {
-        // A denial charges nothing, so a later scope may still need the other items charged.
-        let not_at_fault = match response.verdict() {
-            Verdict::Granted => State::Granted(By::Server),
-            Verdict::Limited | Verdict::Shed => State::Skipped,
+        let granted = if self.only_looks(part) {
+            self.open(part).zip(&response.usages).all(|(_, usage)| usage.deficit == 0)
+        } else {
+            response.verdict() == Verdict::Granted
         };
         let (mut usages, mut guards) = (response.usages.iter(), response.guards.iter());
         for (_, item) in self.open_mut(part) {
-            item.state = not_at_fault;
-            if let Ask::Tokens { resource, .. } = item.ask
-                && let Some(&usage) = usages.next()
-            {
-                item.figures = Some(Figures::Bucket(usage));
-                if usage.deficit > 0 {
-                    item.state = State::denied_for_a_window(By::Server, resource.rate);
-                }
-            } else if let Ask::Latency(_) = item.ask
-                && let Some(&guard) = guards.next()
-            {
-                item.figures = Some(Figures::Tracker(guard));
-                if !guard.passes() {
-                    item.state = State::Denied { by: By::Server, wait_s: 0 };
-                }
-            }
+            item.figures = match item.ask {
+                Ask::Tokens { .. } => usages.next().copied().map(Figures::Bucket),
+                _ => guards.next().copied().map(Figures::Tracker),
+            };
+        }
+        if granted {
+            self.open_mut(part).for_each(|(_, item)| item.state = State::Granted(By::Server));
+        } else {
+            self.blame(part);
         }
     }
 
     pub fn fail(&mut self, part: Part, cause: Cause) {
-        self.open_mut(part).for_each(|(_, item)| item.state = State::Unanswered(cause));
+        let cost = |item: &Item| item.resource().map_or(0, |resource| resource.tokens);
+        // A client may choose a cost, and must not reach the fail policy with a large one.
+        if cause == Cause::TooLarge
+            && let Some((_, dearest)) = self.open_mut(part).max_by_key(|(_, item)| cost(item))
+            && cost(dearest) > Resource::BLOCK_TOKENS
+        {
+            dearest.deny(By::Cache, cost(dearest).into());
+            return self.end(part, State::Skipped);
+        }
+        self.end(part, State::Unanswered(cause));
+    }
+
+    /// Gives this state to the part's open items, and to those that were waiting for the part.
+    pub fn end(&mut self, part: Part, state: State) {
+        let part = if part == Part::Looks { Part::Enforced } else { part };
+        self.open_mut(part).for_each(|(_, item)| item.state = state);
+    }
+
+    /// Denies the items whose figures are at fault. A denial charges nothing, so the others are
+    /// skipped, and a later scope may still need them charged.
+    fn blame(&mut self, part: Part) {
+        let asked: SmallVec<[_; 8]> = self.open(part).filter_map(Item::resource).collect();
+        for (_, item) in self.open_mut(part) {
+            match (item.figures, item.resource()) {
+                (Some(Figures::Bucket(usage)), Some(own)) if usage.deficit > 0 => {
+                    // A bucket that is named twice must hold both costs.
+                    let same = asked.iter().filter(|other| other.id == own.id);
+                    let wanted: f64 = same.map(|other| f64::from(other.tokens)).sum();
+                    let missing = wanted - f64::from(own.rate.limit.saturating_sub(usage.used));
+                    item.deny(By::Server, missing.max(usage.deficit.into()));
+                }
+                (Some(Figures::Tracker(guard)), _) if !guard.passes() => {
+                    item.state = State::Denied { by: By::Server, wait_s: 0 };
+                }
+                _ => {}
+            }
+        }
+        self.end(part, State::Skipped);
+    }
+
+    fn only_looks(&self, part: Part) -> bool {
+        self.open(part).all(Item::is_look)
     }
 
     /// Ends the wait for whatever is still open.
@@ -151,6 +196,7 @@ impl Part {
         item.state == State::Open
             && match self {
                 Self::Enforced => !item.trial,
+                Self::Looks => !item.trial && item.is_look(),
                 Self::Trial(own) => index == own,
             }
     }

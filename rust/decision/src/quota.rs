@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::{Deserialize, Serialize};
 
 use crate::decision::Visit;
-use crate::item::{Ask, Item, Name, State};
+use crate::item::{Ask, Item, Name, RetryAfter, State, refill_s};
 use crate::ledger::Ledger;
 use crate::plan::Plan;
 
@@ -31,6 +31,8 @@ struct Quota {
     limit: u32,
     window_s: u32,
     remaining: u32,
+    /// The seconds until the bucket is full, under `retry_after refill`.
+    full_s: Option<u32>,
     denied: bool,
     style: Headers,
     dry_run: bool,
@@ -45,14 +47,19 @@ const IETF: [(&str, WriteParameters); 2] = [
         add_parameter(";q=", quota.limit, list);
         add_parameter(";w=", quota.window_s, list);
     }),
-    ("RateLimit", |quota, list| add_parameter(";r=", quota.remaining, list)),
+    ("RateLimit", |quota, list| {
+        add_parameter(";r=", quota.remaining, list);
+        if let Some(seconds) = quota.full_s {
+            add_parameter(";t=", seconds, list);
+        }
+    }),
 ];
 
 /// Each is of the tightest zone.
 const LEGACY: [(&str, Figure); 3] = [
     ("X-RateLimit-Limit", |quota| quota.limit),
     ("X-RateLimit-Remaining", |quota| quota.remaining),
-    ("X-RateLimit-Reset", |quota| quota.window_s),
+    ("X-RateLimit-Reset", |quota| quota.full_s.unwrap_or(quota.window_s)),
 ];
 
 impl Headers {
@@ -152,11 +159,14 @@ impl Quota {
             return None;
         };
         let occurrences = || plan.items.iter().filter(|other| other.name == item.name);
+        let used = occurrences().filter_map(Item::usage).map(|usage| usage.used).max()?;
+        let full_s = || refill_s(resource.rate, used.into()).ceil() as u32;
         Some(Self {
             zone,
             limit: resource.rate.limit,
             window_s: resource.rate.window_ms / 1000,
-            remaining: occurrences().filter_map(Item::remaining).min()?,
+            remaining: resource.rate.limit.saturating_sub(used),
+            full_s: (item.retry_after == RetryAfter::Refill).then(full_s),
             denied: occurrences().any(|item| matches!(item.state, State::Denied { .. })),
             style: visit.headers,
             dry_run: visit.dry_run,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use mlua::{Lua, Table, UserData, UserDataMethods, Value};
 use ratelimitly_client::ServerList;
-use ratelimitly_common::Connection;
+use ratelimitly_common::{Cause, Connection};
 use ratelimitly_config::{Problem, library};
 use ratelimitly_decision::{Fail, Figures, Name, Plan, State, Visit};
 use ratelimitly_proto::Sample;
@@ -37,15 +37,40 @@ impl ClientHandle {
         self.channel.get_or_init(|| Channel::new(&self.connection, ServerList::default()))
     }
 
-    fn begin(&self, inquiry: &SharedInquiry, request: Value) -> Result<Next, Problem> {
+    fn check(&self, inquiry: &SharedInquiry, request: Value) -> Result<Next, Problem> {
         let request = convert::value(request)?;
         {
-            let Inquiry { plan, visit, .. } = &mut *inquiry.borrow_mut();
+            let Inquiry { plan, visit, peeks, .. } = &mut *inquiry.borrow_mut();
+            *peeks = false;
             library::read_plan(&self.connection, &request, plan)?;
             // With no decision nothing is granted, so leased tokens go back.
             *visit = Visit { fail: Fail::Close, ..Visit::default() };
         }
         Ok(self.worker.desk.borrow_mut().ask(Some(self.channel()), inquiry))
+    }
+
+    fn peek(&self, inquiry: &SharedInquiry, request: Value) -> Result<Next, Problem> {
+        let request = convert::value(request)?;
+        {
+            let Inquiry { plan, peeks, .. } = &mut *inquiry.borrow_mut();
+            *peeks = true;
+            library::read_looks(&request, plan)?;
+        }
+        Ok(self.worker.desk.borrow_mut().ask(Some(self.channel()), inquiry))
+    }
+
+    /// Owes every resource or, with the cause, none.
+    fn charge(&self, request: Value) -> Result<Option<Cause>, Problem> {
+        let mut plan = Plan::default();
+        library::read_resources(&convert::value(request)?, &mut plan)?;
+        let charges = plan.items.iter().filter_map(|item| Some((item.resource()?, item.mode)));
+        let quotas = &self.connection.key.quotas;
+        if !charges.clone().all(|(resource, _)| quotas.allows_window(resource.rate.window_ms)) {
+            return Ok(Some(Cause::OverQuota));
+        }
+        let desk = &mut *self.worker.desk.borrow_mut();
+        charges.for_each(|(resource, mode)| desk.owe(self.channel(), resource, mode));
+        Ok(None)
     }
 
     fn close(&self) {
@@ -66,15 +91,16 @@ impl ClientHandle {
 impl UserData for ClientHandle {
     fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
         methods.add_method("describe", |lua, this, ()| {
-            describe::connection(lua, &this.connection, &this.warnings)
+            describe::connection(lua, &this.connection, 1, &this.warnings)
         });
-        methods.add_method("begin", |lua, this, (ticket, request)| {
-            let next = this.begin(&this.worker.inquiry(ticket)?, request).map(|next| match next {
-                Next::Conclude => "conclude",
-                Next::FlushAndConclude => "flush",
-                Next::Wait => "wait",
-            });
-            describe::result(lua, next)
+        methods.add_method("check", |lua, this, (ticket, request)| {
+            describe::result(lua, this.check(&this.worker.inquiry(ticket)?, request).map(step))
+        });
+        methods.add_method("peek", |lua, this, (ticket, request)| {
+            describe::result(lua, this.peek(&this.worker.inquiry(ticket)?, request).map(step))
+        });
+        methods.add_method("charge", |lua, this, request| {
+            describe::result(lua, this.charge(request).map(|cause| cause.map(Cause::name)))
         });
         methods.add_method("report", |lua, this, (tracker, ms)| {
             describe::result(lua, this.report(tracker, ms))
@@ -85,6 +111,28 @@ impl UserData for ClientHandle {
             this.destroy()
         });
     }
+}
+
+fn step(next: Next) -> &'static str {
+    match next {
+        Next::Conclude => "conclude",
+        Next::FlushAndConclude => "flush",
+        Next::Wait => "wait",
+    }
+}
+
+/// What `client:peek` returns.
+pub fn figures(lua: &Lua, plan: &mut Plan) -> mlua::Result<Result<Table, &'static str>> {
+    plan.give_up();
+    if let Some(cause) = plan.failure() {
+        return Ok(Err(cause.name()));
+    }
+    let resources = describe::list(
+        lua,
+        &plan.items,
+        |item| table!(lua, { used: item.usage().map(|usage| usage.used), remaining: item.remaining() }),
+    )?;
+    table!(lua, { resources: resources }).map(Ok)
 }
 
 /// What `client:check` returns. It needs no handle, because the client may have been closed since.

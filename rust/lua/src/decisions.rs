@@ -29,8 +29,8 @@ pub struct Decisions {
     zone_names: Vec<String>,
 }
 
-/// What came of the latest request whose first scope this was. Unless figures or an unusable value
-/// play a part, the same states always come to the same.
+/// What came of the latest request whose first scope this was. Unless figures, a bill or an
+/// unusable value play a part, the same states always come to the same.
 #[derive(Clone, Default)]
 struct Precedent {
     visit: Visit,
@@ -84,7 +84,8 @@ impl Decisions {
         }
         let index = self.keep_latest(lua, config)?;
         ledger.write(&mut self.bytes);
-        if is_first && !ledger.has_figures() && self.latest.unusable.is_none() {
+        let is_particular = ledger.has_figures() || !ledger.bills().is_empty();
+        if is_first && !is_particular && self.latest.unusable.is_none() {
             let precedent = self.precedents[visit.scope].get_or_insert_default();
             precedent.visit = *visit;
             precedent.states.clear();

@@ -4,7 +4,8 @@ use mlua::{IntoLua, Lua, Result, Table};
 use ratelimitly_client::{LinkNotice, Notice, longest_wait};
 use ratelimitly_common::{Cause, Connection, Level, Servers};
 use ratelimitly_config::{Config, ErrorPages, Problem, Scope, Source, Variable};
-use ratelimitly_decision::{By, Charge};
+use ratelimitly_decision::By;
+use ratelimitly_proto::{Id, Rate};
 
 use crate::desk::Channel;
 
@@ -52,9 +53,13 @@ pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
             slots: from_one(tracker.service.slots()),
         })
     })?;
+    let bills = config.zones.iter().any(|zone| zone.final_cost.is_some());
+    // A zone that costs nothing is asked for ahead of the others.
+    let trips = if bills { 2 } else { 1 };
     let settings = config.connection.as_ref();
     table!(lua, {
-        connection: settings.map(|settings| connection(lua, settings, &[])).transpose()?,
+        connection: settings.map(|settings| connection(lua, settings, trips, &[])).transpose()?,
+        bills: bills,
         warnings: texts(&config.warnings),
         variables: variables,
         trackers: trackers,
@@ -62,13 +67,19 @@ pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
     })
 }
 
-pub fn connection(lua: &Lua, connection: &Connection, warnings: &[Problem]) -> Result<Table> {
+/// `trips` is the most round trips that a request may wait for, one after the other.
+pub fn connection(
+    lua: &Lua,
+    connection: &Connection,
+    trips: u32,
+    warnings: &[Problem],
+) -> Result<Table> {
     let dns_name = match &connection.servers {
         Servers::Discovered { name, .. } => Some(&name[..]),
         Servers::Fixed(_) => None,
     };
     // One horizon for a request that was sent at the last moment, and one for a thread that is late.
-    let patience = longest_wait(&connection.policy) + 2 * connection.policy.horizon();
+    let patience = trips * (longest_wait(&connection.policy) + 2 * connection.policy.horizon());
     table!(lua, { patience: patience.as_secs_f64(), dns_name: dns_name, warnings: texts(warnings) })
 }
 
@@ -102,13 +113,14 @@ pub fn notice(lua: &Lua, LinkNotice { link, notice }: LinkNotice) -> Result<Tabl
     table!(lua, { kind: kind, client: &*link.text, link: link.number, cause: cause.map(Cause::name), text: text })
 }
 
-pub fn charge(lua: &Lua, charge: &Charge) -> Result<Table> {
-    let key = [&charge.bucket.0[..], &charge.rate.window_ms.to_le_bytes()].concat();
+/// Tokens to take from the host's own count of a bucket, or to give back to it.
+pub fn charge(lua: &Lua, bucket: Id, rate: Rate, tokens: i64) -> Result<Table> {
+    let key = [&bucket.0[..], &rate.window_ms.to_le_bytes()].concat();
     table!(lua, {
         key: lua.create_string(key)?,
-        tokens: charge.tokens,
-        limit: charge.rate.limit,
-        window_ms: charge.rate.window_ms,
+        tokens: tokens,
+        limit: rate.limit,
+        window_ms: rate.window_ms,
     })
 }
 
@@ -119,11 +131,12 @@ fn scope(lua: &Lua, config: &Config, scope: &Scope) -> Result<Table> {
         asks: scope.items() > 0,
         limits_error_pages: scope.error_pages == ErrorPages::Limit,
         slots: from_one(config.slots(scope)),
+        bucket_slots: from_one(config.bucket_slots(scope)),
         report: scope.report.map(|tracker| tracker + 1),
     })
 }
 
-fn from_one(indexes: impl IntoIterator<Item = usize>) -> Vec<usize> {
+pub fn from_one(indexes: impl IntoIterator<Item = usize>) -> Vec<usize> {
     indexes.into_iter().map(|index| index + 1).collect()
 }
 

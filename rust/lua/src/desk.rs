@@ -9,7 +9,8 @@ use std::time::Instant;
 use ratelimitly_accounts::{Accounts, Payment};
 use ratelimitly_client::{Call, Hub, Link, ServerList};
 use ratelimitly_common::{Cause, Connection};
-use ratelimitly_decision::{By, Part, State, Ticket};
+use ratelimitly_decision::{By, Mode, Part, State, Ticket};
+use ratelimitly_proto::Resource;
 use slab::Slab;
 
 use crate::inquiry::{Inquiry, SharedInquiry};
@@ -26,12 +27,14 @@ pub struct Desk {
     parts: Vec<Part>,
     /// The channels whose payments have come back in this turn, and may have led to more.
     paid: Vec<Rc<Channel>>,
+    /// The inquiries that have looked at buckets in this turn, and have more to ask.
+    halfway: Vec<(Rc<Channel>, SharedInquiry)>,
 }
 
 /// A link, and the accounts that it pays for.
 pub struct Channel {
     pub link: Link,
-    accounts: RefCell<Accounts>,
+    pub accounts: RefCell<Accounts>,
     /// The desk has it in its list.
     listed: Cell<bool>,
     /// How many decisions each of [`By::ALL`] has made since Lua last took the counts.
@@ -62,33 +65,28 @@ impl Desk {
             inquiry.plan.close(State::Unanswered(Cause::NotRunning));
             return Next::Conclude;
         };
-        if !channel.listed.get() && inquiry.plan.has_modes() {
+        if inquiry.plan.has_modes() {
             self.list(channel);
         }
-        channel.accounts.borrow_mut().review(&mut inquiry.plan, &mut inquiry.claims, Instant::now);
+        if !inquiry.peeks {
+            let Inquiry { plan, claims, .. } = inquiry;
+            channel.accounts.borrow_mut().review(plan, claims, Instant::now);
+        }
         let pays = self.pay(channel, &inquiry.plan.label);
-
-        let mut parts = std::mem::take(&mut self.parts);
-        parts.extend(inquiry.plan.parts());
-        for part in parts.drain(..) {
-            let mut call = self.hub.new_call();
-            inquiry.plan.fill(part, &mut call.request);
-            call.incidental = part != Part::Enforced;
-            match self.submit(channel, call) {
-                Ok(()) => {
-                    self.errands.insert((channel.clone(), Errand::Part(shared.clone(), part)));
-                    inquiry.outstanding += 1;
-                }
-                Err(cause) => inquiry.plan.fail(part, cause),
-            }
+        if self.proceed(channel, shared, inquiry) {
+            Next::Wait
+        } else if pays {
+            Next::FlushAndConclude
+        } else {
+            Next::Conclude
         }
-        self.parts = parts;
+    }
 
-        if inquiry.outstanding > 0 {
-            return Next::Wait;
-        }
-        channel.settle(inquiry);
-        if pays { Next::FlushAndConclude } else { Next::Conclude }
+    /// Owes the resource's tokens to its bucket, and queues what can be paid now.
+    pub fn owe(&mut self, channel: &Rc<Channel>, resource: Resource, mode: Mode) {
+        self.list(channel);
+        channel.accounts.borrow_mut().owe(resource, mode, Instant::now());
+        self.pay(channel, &[]);
     }
 
     /// Sends what is queued, and gives `wake` the ticket of each inquiry that has all its answers.
@@ -97,8 +95,17 @@ impl Desk {
         loop {
             self.hub.flush();
             let chores = self.hub.collect(|call| match self.errands.remove(call.errand) {
-                (channel, Errand::Part(inquiry, part)) => {
-                    channel.take_answer(&mut inquiry.borrow_mut(), part, call, &mut wake);
+                (channel, Errand::Part(shared, part)) => {
+                    let inquiry = &mut *shared.borrow_mut();
+                    inquiry.take_answer(part, call);
+                    if inquiry.outstanding > 0 {
+                        return;
+                    }
+                    if channel.settle(inquiry) {
+                        wake(inquiry.ticket);
+                    } else {
+                        self.halfway.push((channel, shared.clone()));
+                    }
                 }
                 (channel, Errand::Payment(payment)) => {
                     let response = call.outcome.is_ok().then_some(&call.response);
@@ -106,11 +113,17 @@ impl Desk {
                     self.paid.push(channel);
                 }
             });
-            let mut pays = false;
+            let mut has_queued = !self.halfway.is_empty();
             while let Some(channel) = self.paid.pop() {
-                pays |= self.pay(&channel, &[]);
+                has_queued |= self.pay(&channel, &[]);
             }
-            if !pays {
+            for (channel, shared) in std::mem::take(&mut self.halfway) {
+                let inquiry = &mut *shared.borrow_mut();
+                if !self.proceed(&channel, &shared, inquiry) {
+                    wake(inquiry.ticket);
+                }
+            }
+            if !has_queued {
                 return chores;
             }
         }
@@ -135,8 +148,38 @@ impl Desk {
         self.live_channels().iter().for_each(|channel| self.close(channel));
     }
 
+    /// Queues the parts that the inquiry can ask for. Returns whether it must wait for any.
+    fn proceed(
+        &mut self,
+        channel: &Rc<Channel>,
+        shared: &SharedInquiry,
+        inquiry: &mut Inquiry,
+    ) -> bool {
+        let mut parts = std::mem::take(&mut self.parts);
+        parts.extend(inquiry.plan.parts());
+        for part in parts.drain(..) {
+            let mut call = self.hub.new_call();
+            inquiry.plan.fill(part, &mut call.request);
+            call.incidental = matches!(part, Part::Trial(_));
+            match self.submit(channel, call) {
+                Ok(()) => {
+                    self.errands.insert((channel.clone(), Errand::Part(shared.clone(), part)));
+                    inquiry.outstanding += 1;
+                }
+                Err(cause) => inquiry.plan.fail(part, cause),
+            }
+        }
+        self.parts = parts;
+        if inquiry.outstanding == 0 {
+            channel.settle(inquiry);
+        }
+        inquiry.outstanding > 0
+    }
+
     fn list(&mut self, channel: &Rc<Channel>) {
-        channel.listed.set(true);
+        if channel.listed.replace(true) {
+            return;
+        }
         self.channels.push(Rc::downgrade(channel));
         if self.closing {
             self.close(channel);
@@ -184,32 +227,23 @@ impl Channel {
         })
     }
 
-    fn take_answer(
-        &self,
-        inquiry: &mut Inquiry,
-        part: Part,
-        call: &Call,
-        wake: impl FnOnce(Ticket),
-    ) {
-        match call.outcome {
-            Ok(_) => inquiry.plan.answer(part, &call.response),
-            Err(cause) => inquiry.plan.fail(part, cause),
+    /// Takes an inquiry with nothing on the wire. Returns whether it has nothing more to ask.
+    fn settle(&self, inquiry: &mut Inquiry) -> bool {
+        let Inquiry { plan, claims, visit, peeks, .. } = inquiry;
+        if *peeks {
+            self.accounts.borrow().show_debts(plan);
+            return true;
         }
-        inquiry.outstanding -= 1;
-        if inquiry.outstanding == 0 {
-            self.settle(inquiry);
-            wake(inquiry.ticket);
-        }
-    }
-
-    fn settle(&self, inquiry: &mut Inquiry) {
-        let Inquiry { plan, claims, visit, .. } = inquiry;
         self.accounts.borrow_mut().settle(plan, claims, visit.fail, Instant::now);
+        if plan.parts().next().is_some() {
+            return false;
+        }
         let decided_by = plan.decided_by();
         if let Some(index) = By::ALL.iter().position(|&by| Some(by) == decided_by) {
             let mut decisions = self.decisions.get();
             decisions[index] += 1;
             self.decisions.set(decisions);
         }
+        true
     }
 }

@@ -4,8 +4,10 @@ use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
 use foldhash::HashMap;
+use mlua::{AnyUserData, UserData, UserDataMethods};
 use ratelimitly_accounts::Claims;
-use ratelimitly_decision::{Plan, Ticket, Visit};
+use ratelimitly_client::Call;
+use ratelimitly_decision::{Part, Plan, Ticket, Visit};
 
 #[derive(Default)]
 pub struct Inquiry {
@@ -13,8 +15,20 @@ pub struct Inquiry {
     pub plan: Plan,
     pub visit: Visit,
     pub claims: Claims,
+    /// It only reads its buckets, so the accounts have no say.
+    pub peeks: bool,
     /// Its calls that have not come back.
     pub outstanding: usize,
+}
+
+impl Inquiry {
+    pub fn take_answer(&mut self, part: Part, call: &Call) {
+        match call.outcome {
+            Ok(_) => self.plan.answer(part, &call.response),
+            Err(cause) => self.plan.fail(part, cause),
+        }
+        self.outstanding -= 1;
+    }
 }
 
 /// The desk holds on to one that is on the wire, so nginx may kill its request at any time.
@@ -23,7 +37,12 @@ pub type SharedInquiry = Rc<RefCell<Inquiry>>;
 /// What a Lua waiter holds, so that its inquiry lives until the waiter is collected.
 pub struct InquiryOwner(#[expect(dead_code, reason = "it is only kept")] SharedInquiry);
 
-impl mlua::UserData for InquiryOwner {}
+impl UserData for InquiryOwner {
+    fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
+        // Lua's collector does not see an inquiry's memory, and would let a flood's pile up.
+        methods.add_function("free", |_, this: AnyUserData| this.destroy());
+    }
+}
 
 #[derive(Default)]
 pub struct Inquiries(HashMap<Ticket, Weak<RefCell<Inquiry>>>);

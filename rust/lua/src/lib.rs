@@ -51,6 +51,9 @@ fn core(lua: &Lua) -> Result<Table> {
     exporter.define("decision", |worker, lua, ticket| {
         client::decision(lua, &mut worker.inquiry(ticket)?.borrow_mut().plan)
     })?;
+    exporter.define("figures", |worker, lua, ticket| {
+        client::figures(lua, &mut worker.inquiry(ticket)?.borrow_mut().plan)
+    })?;
 
     let shared = worker.clone();
     let configure = move |lua: &Lua, (source, prefix, charge): (Value, BString, Function)| {

@@ -18,12 +18,12 @@ pub struct Rate {
     pub window_ms: u32,
 }
 
-/// Tokens asked of a bucket.
+/// Tokens asked of a bucket. More than [`Self::BLOCK_TOKENS`] travel as repeated blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resource {
     pub id: Id,
     pub rate: Rate,
-    pub tokens: u16,
+    pub tokens: u32,
 }
 
 /// A server's answer to a [`Resource`]. On the wire the two have the same layout.
@@ -34,7 +34,7 @@ pub struct Usage {
     /// The tokens used in the window, this request's included if it was granted.
     pub used: u32,
     /// The tokens that were missing.
-    pub deficit: u16,
+    pub deficit: u32,
 }
 
 /// The settings that, with a service name, define a latency tracker.
@@ -70,41 +70,58 @@ pub struct Sample {
 
 impl Resource {
     pub(crate) const SIZE: usize = 28;
+    /// The most that one block can ask for.
+    pub const BLOCK_TOKENS: u32 = u16::MAX as u32;
 
-    pub fn new(bucket: &[u8], rate: Rate, tokens: u16) -> Self {
+    pub fn new(bucket: &[u8], rate: Rate, tokens: u32) -> Self {
         let id = Id::derive("ratelimitly.resource.v1", bucket, [rate.window_ms, rate.limit]);
         Self { id, rate, tokens }
     }
 
+    /// There is no request for zero tokens, but a denied one is charged nothing and still gets
+    /// every bucket's figures. So buckets are read by asking for a token of each beside this.
+    pub fn never_granted() -> Self {
+        Self::new(b"ratelimitly-peek", Rate { limit: 1, window_ms: 1000 }, 2)
+    }
+
     /// The block that answers this one.
-    pub fn answer(self, used: u32, deficit: u16) -> Usage {
+    pub fn answer(self, used: u32, deficit: u32) -> Usage {
         Usage { id: self.id, window_ms: self.rate.window_ms, used, deficit }
     }
 
+    pub(crate) fn blocks(&self) -> usize {
+        self.tokens.div_ceil(Self::BLOCK_TOKENS).max(1) as usize
+    }
+
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.id.0);
-        write_u32s([self.rate.window_ms, self.rate.limit, self.tokens.into()], out);
+        let mut left = self.tokens;
+        for _ in 0..self.blocks() {
+            let tokens = left.min(Self::BLOCK_TOKENS);
+            left -= tokens;
+            out.extend_from_slice(&self.id.0);
+            write_u32s([self.rate.window_ms, self.rate.limit, tokens], out);
+        }
     }
 
     pub(crate) fn read(reader: &mut Reader) -> Result<Self, WireError> {
         let id = Id(reader.array()?);
         let rate = Rate { window_ms: reader.u32()?, limit: reader.u32()? };
         let (tokens, _padding) = (reader.u16()?, reader.u16()?);
-        Ok(Self { id, rate, tokens })
+        Ok(Self { id, rate, tokens: tokens.into() })
     }
 }
 
 impl Usage {
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.id.0);
-        write_u32s([self.window_ms, self.used, self.deficit.into()], out);
+        write_u32s([self.window_ms, self.used, self.deficit], out);
     }
 
     pub(crate) fn read(reader: &mut Reader) -> Result<Self, WireError> {
         let id = Id(reader.array()?);
         let (window_ms, used) = (reader.u32()?, reader.u32()?);
         let (deficit, _padding) = (reader.u16()?, reader.u16()?);
-        Ok(Self { id, window_ms, used, deficit })
+        Ok(Self { id, window_ms, used, deficit: deficit.into() })
     }
 }
 

@@ -43,8 +43,12 @@ impl Blocks {
         self.guards.is_empty() && self.resources.is_empty()
     }
 
+    pub(crate) fn resource_blocks(&self) -> usize {
+        self.resources.iter().map(Resource::blocks).sum()
+    }
+
     fn write(&self, out: &mut Vec<u8>) {
-        write_pair(self.guards.len(), self.resources.len(), out);
+        write_pair(self.guards.len(), self.resource_blocks(), out);
         self.guards.iter().for_each(|guard| guard.write(out));
         self.resources.iter().for_each(|resource| resource.write(out));
     }
@@ -96,7 +100,7 @@ impl Request {
     /// The size of the PDU. Compare it with [`crate::Auth::max_pdu`] before writing.
     pub fn size(&self) -> usize {
         let guards: usize = self.blocks.guards.iter().map(Guard::size).sum();
-        12 + guards + self.blocks.resources.len() * Resource::SIZE + self.label_size()
+        12 + guards + self.blocks.resource_blocks() * Resource::SIZE + self.label_size()
     }
 
     fn label_size(&self) -> usize {

@@ -21,7 +21,7 @@ prop_compose! {
         let settings = TrackerSettings { ttl_ms: 1, max_samples: 2, buffer_size: v1.then_some(3), min_samples: 4 };
         let rate = Rate { limit: 5, window_ms: 6 };
         let blocks = Blocks {
-            resources: resources.iter().map(|&(name, tokens)| Resource::new(&[name], rate, tokens)).collect(),
+            resources: resources.iter().map(|&(name, tokens)| Resource::new(&[name], rate, tokens.into())).collect(),
             guards: guards.iter().map(|&(name, ms)| Guard::new(Tracker::new(&[name], settings), ms)).collect(),
         };
         (if v1 { Protocol::V1 } else { Protocol::V2 }, Request { blocks, label })
@@ -87,6 +87,27 @@ proptest! {
         prop_assert_eq!(answer.judge(&asked), Err(Mismatch));
         answer.usages = in_order.usages[1..].to_vec();
         prop_assert_eq!(answer.judge(&asked), Err(Mismatch));
+    }
+
+    #[test]
+    fn a_large_cost_travels_as_repeated_blocks_and_gets_one_answer(tokens in 65_536..1_000_000u32, used in 0..1_000_000u32) {
+        let large = Resource::new(b"large", Rate { limit: 1_000_000, window_ms: 1 }, tokens);
+        let small = Resource::new(b"small", large.rate, 1);
+        let request = Request { blocks: Blocks { guards: vec![], resources: vec![large, small] }, label: vec![] };
+        let (mut bytes, mut read) = (Vec::new(), Request::default());
+        Pdu::write_request(&request, 1, &mut bytes);
+        prop_assert_eq!(bytes.len(), request.size());
+        Pdu::parse(&bytes).unwrap().read_request(Protocol::V2, &mut read).unwrap();
+        let blocks = read.blocks.resources;
+        prop_assert_eq!(blocks.iter().map(|block| block.tokens).sum::<u32>(), tokens + 1);
+
+        // Only the first block is denied, if the bucket lacks anything.
+        let missing = (used + tokens).saturating_sub(1_000_000);
+        let mut usages: Vec<_> = blocks.iter().map(|block| block.answer(used, 0)).collect();
+        usages[0].deficit = missing.min(1);
+        let mut response = Response { guards: vec![], usages };
+        response.judge(&request.blocks).unwrap();
+        prop_assert_eq!(response.usages, [large.answer(used, missing), small.answer(used, 0)]);
     }
 
     #[test]

@@ -56,12 +56,12 @@ impl Buckets {
 
 impl Bucket {
     /// Takes the tokens and returns 0, or takes nothing and returns how many are missing.
-    fn take(&mut self, tokens: u16, now_ms: u64) -> u16 {
+    fn take(&mut self, tokens: u32, now_ms: u64) -> u32 {
         let repaid = (now_ms - self.updated_ms).saturating_mul(self.rate.limit.into());
         (self.debt, self.updated_ms) = (self.debt.saturating_sub(repaid), now_ms);
         let available = self.rate.limit - self.used();
-        if available < tokens.into() {
-            return tokens - available as u16;
+        if available < tokens {
+            return tokens - available;
         }
         self.debt += self.units(tokens.into());
         0

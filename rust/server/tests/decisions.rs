@@ -61,7 +61,7 @@ impl Rig {
     }
 
     /// The tokens used and the deficit of each resource.
-    fn charge(&mut self, resources: &[Resource]) -> Vec<(u32, u16)> {
+    fn charge(&mut self, resources: &[Resource]) -> Vec<(u32, u32)> {
         figures(self.ask(resources, &[]))
     }
 
@@ -76,11 +76,11 @@ impl Rig {
     }
 }
 
-fn figures(response: Option<Response>) -> Vec<(u32, u16)> {
+fn figures(response: Option<Response>) -> Vec<(u32, u32)> {
     response.unwrap().usages.iter().map(|usage| (usage.used, usage.deficit)).collect()
 }
 
-fn bucket(name: impl ToString, limit: u32, tokens: u16) -> Resource {
+fn bucket(name: impl ToString, limit: u32, tokens: u32) -> Resource {
     Resource::new(name.to_string().as_bytes(), Rate { limit, window_ms: 1000 }, tokens)
 }
 
@@ -129,7 +129,8 @@ fn charging_is_all_or_nothing_and_a_bucket_named_twice_pays_twice() {
 #[test]
 fn extreme_and_zero_rates_do_no_harm() {
     let mut rig = Rig::new();
-    let resource = |limit, window_ms| Resource::new(b"a", Rate { limit, window_ms }, u16::MAX);
+    let resource =
+        |limit, window_ms| Resource::new(b"a", Rate { limit, window_ms }, Resource::BLOCK_TOKENS);
     assert_eq!(rig.charge(&[resource(u32::MAX, u32::MAX)]), [(65535, 0)]);
     assert_eq!(rig.charge(&[resource(0, 1), resource(1, 0)]), [(0, 65535), (1, 65535)]);
 }

@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng};
 use ratelimitly_accounts::{Accounts, Claims, Payment};
 use ratelimitly_common::Cause;
 use ratelimitly_decision::{Ask, By, Fail, Item, Part, Plan, State};
-use ratelimitly_proto::{Id, Request, Response, Verdict};
+use ratelimitly_proto::{Id, Request, Resource, Response, Verdict};
 
 use crate::server::{Refill, Server};
 use crate::traffic::Arrival;
@@ -41,6 +41,13 @@ pub struct Fleet {
     pub ended: Vec<(Plan, bool)>,
     /// The tokens of the requests that went on.
     pub admitted: BTreeMap<Id, u64>,
+    /// How long a request with a final cost is in progress, and what that cost is.
+    pub response_us: Range<u64>,
+    pub final_cost: Range<u32>,
+    /// The sum of the final costs, those of requests in progress included.
+    pub spent: u64,
+    /// The greatest of any zone so far, since zones may share a bucket.
+    credit: u16,
     /// How many workers there have been, those that were replaced included.
     lives: u64,
     events: BTreeMap<(u64, u64), Event>,
@@ -52,6 +59,9 @@ pub struct Fleet {
 #[derive(Default)]
 pub struct Worker {
     pub accounts: Accounts,
+    /// The final costs of its requests in progress, and the most that they have been.
+    in_progress: u64,
+    pub most_in_progress: u64,
     life: u64,
     /// For each bucket, the tokens admitted here less those granted in replies that came here.
     unconfirmed: BTreeMap<Id, i64>,
@@ -64,6 +74,7 @@ pub enum Event {
     Sweep,
     RestartServer,
     RestartWorker { worker: usize, gracefully: bool },
+    ResponseOver { worker: usize, life: u64, item: Item, final_cost: u32 },
     AtServer(Box<Trip>),
     AtWorker(Box<Trip>, Option<Response>),
 }
@@ -77,7 +88,7 @@ pub struct Trip {
 }
 
 enum Errand {
-    Request(Plan, Claims),
+    Request(Plan, Claims, Part),
     Payment(Payment),
 }
 
@@ -91,6 +102,10 @@ impl Fleet {
             datagrams: 0,
             ended: Vec::new(),
             admitted: BTreeMap::new(),
+            response_us: 1000..1001,
+            final_cost: 0..1,
+            spent: 0,
+            credit: 0,
             lives: workers as u64,
             events: BTreeMap::new(),
             scheduled: 0,
@@ -144,6 +159,11 @@ impl Fleet {
                 self.lives += 1;
                 self.workers[worker] = Worker { life: self.lives, ..Worker::default() };
             }
+            Event::ResponseOver { worker, life, item, final_cost } => {
+                if life == self.workers[worker].life {
+                    self.settle_bill(worker, &item, final_cost);
+                }
+            }
             Event::AtServer(trip) => {
                 let response = self.server.decide(&trip.request, self.now_us);
                 match self.cross().filter(|&at_us| at_us < trip.sent_us + self.network.horizon_us) {
@@ -168,13 +188,17 @@ impl Fleet {
             assert!(age_us < u64::from(item.mode.lease_ms) * 1000, "a lease outlived its term");
         }
         self.pay(worker);
-        if plan.parts().next().is_some() {
-            let mut request = Request::default();
-            plan.fill(Part::Enforced, &mut request);
-            self.send(worker, request, Errand::Request(plan, claims));
-        } else {
-            self.end(worker, plan, claims, false);
+        if plan.parts().next().is_none() {
+            self.workers[worker].accounts.settle(&mut plan, &mut claims, Fail::Close, || now);
         }
+        self.proceed(worker, plan, claims, false);
+    }
+
+    fn proceed(&mut self, worker: usize, plan: Plan, claims: Claims, waited: bool) {
+        let Some(part) = plan.parts().next() else { return self.end(worker, plan, waited) };
+        let mut request = Request::default();
+        plan.fill(part, &mut request);
+        self.send(worker, request, Errand::Request(plan, claims, part));
     }
 
     fn land(&mut self, trip: Trip, response: Option<Response>) {
@@ -193,36 +217,61 @@ impl Fleet {
                 worker.accounts.handle_payment(payment, response.as_ref(), now);
                 self.pay(trip.worker);
             }
-            Errand::Request(mut plan, claims) => {
+            Errand::Request(mut plan, mut claims, part) => {
                 match response {
-                    Some(response) => plan.answer(Part::Enforced, &response),
-                    None => plan.fail(Part::Enforced, Cause::Timeout),
+                    Some(response) => plan.answer(part, &response),
+                    None => plan.fail(part, Cause::Timeout),
                 }
-                self.end(trip.worker, plan, claims, true);
+                worker.accounts.settle(&mut plan, &mut claims, Fail::Close, || now);
+                self.proceed(trip.worker, plan, claims, true);
             }
         }
     }
 
     /// The fleet fails closed, so that all that it admits is the accounts' doing or the server's.
-    fn end(&mut self, worker: usize, mut plan: Plan, mut claims: Claims, waited: bool) {
+    fn end(&mut self, index: usize, plan: Plan, waited: bool) {
         let now = self.now();
-        let worker = &mut self.workers[worker];
-        worker.accounts.settle(&mut plan, &mut claims, Fail::Close, || now);
+        for item in plan.items.iter().filter(|item| item.mode.billed && goes_on(&plan)) {
+            self.start_response(index, item.clone());
+        }
+        let worker = &mut self.workers[index];
+        worker.accounts.keep_holds(&plan, || now);
         for item in plan.items.iter().filter(|_| goes_on(&plan)) {
             let Ask::Tokens { resource, .. } = item.ask else { continue };
+            self.credit = self.credit.max(item.mode.credit);
             let unconfirmed = worker.unconfirmed.entry(resource.id).or_default();
             *unconfirmed += i64::from(resource.tokens);
-            assert!(
-                *unconfirmed <= item.mode.credit.into(),
-                "a worker spent what it was not granted"
-            );
+            assert!(*unconfirmed <= self.credit.into(), "a worker spent what it was not granted");
 
             let admitted = self.admitted.entry(resource.id).or_default();
             *admitted += u64::from(resource.tokens);
             let granted = self.server.granted.get(&resource.id).copied().unwrap_or(0);
-            assert!(*admitted <= granted + self.lives * u64::from(item.mode.credit));
+            assert!(*admitted <= granted + self.lives * u64::from(self.credit));
         }
         self.ended.push((plan, waited));
+    }
+
+    fn start_response(&mut self, index: usize, item: Item) {
+        let final_cost = self.rng.random_range(self.final_cost.clone());
+        let over_us = self.now_us + self.rng.random_range(self.response_us.clone());
+        let worker = &mut self.workers[index];
+        worker.in_progress += u64::from(final_cost);
+        worker.most_in_progress = worker.most_in_progress.max(worker.in_progress);
+        self.spent += u64::from(final_cost);
+        let life = worker.life;
+        self.schedule(over_us, Event::ResponseOver { worker: index, life, item, final_cost });
+    }
+
+    fn settle_bill(&mut self, index: usize, item: &Item, final_cost: u32) {
+        let (now, resource) = (self.now(), item.resource().unwrap());
+        let worker = &mut self.workers[index];
+        worker.in_progress -= u64::from(final_cost);
+        let tokens = final_cost.saturating_sub(resource.tokens);
+        worker.accounts.owe(Resource { tokens, ..resource }, item.mode, now);
+        if let Some(hold) = item.hold {
+            worker.accounts.release(hold);
+        }
+        self.pay(index);
     }
 
     fn pay(&mut self, worker: usize) {
@@ -256,7 +305,7 @@ impl Fleet {
         self.schedule(at_us, Event::AtWorker(trip, None));
     }
 
-    fn now(&self) -> Instant {
+    pub fn now(&self) -> Instant {
         self.start + Duration::from_micros(self.now_us)
     }
 }

@@ -23,7 +23,7 @@ struct Scenario {
     network: Network,
     /// Of the bucket that all requests share. Each user's is a tenth of it.
     limit: u32,
-    greatest_cost: u16,
+    greatest_cost: u32,
     term_ms: u32,
     restarts: usize,
 }

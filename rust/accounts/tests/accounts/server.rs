@@ -48,9 +48,9 @@ impl Server {
             let bucket = self.buckets.entry(resource.id).or_default();
             bucket.advance(self.refill, resource.rate, now_us);
             let same = resources[..=index].iter().filter(|other| other.id == resource.id);
-            let wanted: u32 = same.map(|other| u32::from(other.tokens)).sum();
+            let wanted: u32 = same.map(|other| other.tokens).sum();
             let missing = (bucket.used.ceil() as u32 + wanted).saturating_sub(resource.rate.limit);
-            deficits.push(missing.min(resource.tokens.into()) as u16);
+            deficits.push(missing.min(resource.tokens));
         }
         if guards.iter().all(Guard::passes) && deficits.iter().all(|&deficit| deficit == 0) {
             for resource in resources {

@@ -7,7 +7,7 @@ use ratelimitly_proto::{Guard, Rate, Resource, Tracker, TrackerSettings};
 
 pub const SECOND_US: u64 = 1_000_000;
 
-pub const ASK: Mode = Mode { cache_ms: 0, lease_ms: 0, credit: 0 };
+pub const ASK: Mode = Mode { cache_ms: 0, lease_ms: 0, credit: 0, billed: false };
 pub const CACHE: Mode = Mode { cache_ms: 1000, ..ASK };
 pub const LEASE: Mode = Mode { lease_ms: 1000, ..CACHE };
 pub const CREDIT: Mode = Mode { credit: 5, ..CACHE };
@@ -47,7 +47,7 @@ pub fn slow_zone(bucket: &str, rate: Rate, mode: Mode) -> Item {
     Item { mode, ..Item::open(Name::Zone(0), Ask::Tokens { resource, local_rate: rate }) }
 }
 
-pub fn costing(mut item: Item, cost: u16) -> Item {
+pub fn costing(mut item: Item, cost: u32) -> Item {
     if let Ask::Tokens { resource, .. } = &mut item.ask {
         resource.tokens = cost;
     }

@@ -18,7 +18,7 @@ fn hourly(limit: u32, mode: Mode) -> Item {
 
 impl Fleet {
     /// Sends requests at one instant. Returns those that the worker decided at once.
-    fn burst(&mut self, worker: usize, count: usize, items: &[Item]) -> Vec<Plan> {
+    pub fn burst(&mut self, worker: usize, count: usize, items: &[Item]) -> Vec<Plan> {
         self.ended.clear();
         for _ in 0..count {
             self.handle(Event::Arrival(Arrival {
@@ -31,19 +31,19 @@ impl Fleet {
     }
 
     /// One request, to its end: whether it went on, and who decided.
-    fn ask(&mut self, worker: usize, items: &[Item]) -> (bool, Option<By>) {
+    pub fn ask(&mut self, worker: usize, items: &[Item]) -> (bool, Option<By>) {
         let at_once = self.burst(worker, 1, items).pop();
         self.pass_ms(if at_once.is_some() { 0 } else { 11 });
         let plan = at_once.or_else(|| self.ended.pop().map(|(plan, _)| plan));
         plan.map_or((false, None), |plan| (goes_on(&plan), plan.decided_by()))
     }
 
-    fn pass_ms(&mut self, ms: u64) {
+    pub fn pass_ms(&mut self, ms: u64) {
         self.run_until(self.now_us + ms * 1000);
     }
 
     /// Ten requests a millisecond, for half a second.
-    fn warm_up(&mut self, item: &Item) {
+    pub fn warm_up(&mut self, item: &Item) {
         for _ in 0..500 {
             self.burst(0, 10, std::slice::from_ref(item));
             self.pass_ms(1);
@@ -51,11 +51,11 @@ impl Fleet {
         self.pass_ms(11);
     }
 
-    fn granted(&self) -> u64 {
+    pub fn granted(&self) -> u64 {
         self.server.granted.values().sum()
     }
 
-    fn go_silent(&mut self) {
+    pub fn go_silent(&mut self) {
         self.network.outage_us = self.now_us..u64::MAX;
     }
 }

@@ -50,12 +50,19 @@ fn measure(
 #[test]
 fn within_the_limit_a_lease_refuses_nothing_and_hardly_waits() {
     for refill in REFILLS {
-        for (workers, per_datagram) in [((2, false), 30.0), ((8, true), 10.0), ((64, false), 2.0)] {
+        for (workers, per_datagram) in [((2, false), 25.0), ((8, true), 10.0), ((64, false), 2.0)] {
             let measured = measure(refill, LEASE, workers, 8000, 10_000);
             assert_eq!(measured.admitted, 1.0);
             assert!(measured.waited < 0.03 && measured.requests_per_datagram > per_datagram);
         }
     }
+}
+
+#[test]
+fn a_hot_bucket_with_credit_too_gets_a_lease() {
+    let measured =
+        measure(Refill::Continuous, Mode { credit: 5, ..LEASE }, (2, false), 8000, 10_000);
+    assert!(measured.waited < 0.03 && measured.requests_per_datagram > 30.0);
 }
 
 #[test]

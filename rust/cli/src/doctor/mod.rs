@@ -9,11 +9,12 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use ratelimitly_client::{Discovery, ServerList};
+use ratelimitly_client::ServerList;
 use ratelimitly_common::{Connection, Servers, redact};
 use ratelimitly_config::Config;
 use ratelimitly_config::syntax::Document;
 
+use crate::dns;
 use examine::{Examination, examine};
 
 #[derive(Args)]
@@ -127,10 +128,7 @@ fn find_servers(connection: &Connection, report: &mut Report) -> Result<ServerLi
         Servers::Fixed(address) => return Ok(ServerList::fixed(*address)),
         Servers::Discovered { name, resolvers } => (name, resolvers),
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let found = runtime
-        .block_on(async { Discovery::new(name, resolvers)?.look_up(&ServerList::default()).await });
-    match found {
+    match dns::look_up(name, resolvers) {
         Ok(found) => {
             report
                 .add("dns", Finding::Fine(format!("servers of {name}: {}", found.servers.len())))?;
@@ -140,7 +138,7 @@ fn find_servers(connection: &Connection, report: &mut Report) -> Result<ServerLi
             Ok(found.servers)
         }
         Err(error) => {
-            report.add("dns", Finding::Fault(format!("{error} (asked {resolvers:?})")))?;
+            report.add("dns", Finding::Fault(error.to_string()))?;
             Ok(ServerList::default())
         }
     }

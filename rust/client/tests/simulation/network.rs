@@ -15,7 +15,7 @@ use ratelimitly_proto::*;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Answer {
     pub after_ms: u64,
-    pub deficit: u16,
+    pub deficit: u32,
     pub change_port: bool,
     pub wrong_bucket: bool,
     /// Replies under another server ID.

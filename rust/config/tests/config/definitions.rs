@@ -148,8 +148,9 @@ fn refuses_faulty_zones() {
         (&["bucket=${}", "rate=1r/s"], "bucket", "without a variable name"),
         (&["bucket=b", "rate=${a"], "rate", "without its \"}\""),
         (&["bucket=b", "rate=1r/s", "burst=5"], "", "unknown setting \"burst\""),
-        (&["bucket=b", "rate=1r/s", "cost=0"], "cost", "from 1 to 65535"),
-        (&["bucket=b", "rate=1r/s", "cost=65536"], "cost", "from 1 to 65535"),
+        (&["bucket=b", "rate=1r/s", "cost=0"], "cost", "unless the zone has a final_cost"),
+        (&["bucket=b", "rate=1r/s", "cost=4294967296"], "cost", "to 4294967295"),
+        (&["bucket=b", "rate=1r/s", "final_cost=some"], "final_cost", "to 4294967295"),
         (&["bucket=b", "rate=1r/s", "local_rate=fast"], "local_rate", "is not a rate"),
         (&["bucket=b", "rate=1r/s", "invalid=allow"], "invalid", "fail, deny, skip"),
     ]);

@@ -9,6 +9,7 @@ fn every_directive_file_loads_and_sets_protocol_2() {
     let pages = [
         include_str!("../../../../docs/configuration.md"),
         include_str!("../../../../docs/accounts.md"),
+        include_str!("../../../../docs/final-costs.md"),
     ];
     let blocks = pages.iter().flat_map(|page| page.split("```"));
     let examples = blocks.filter_map(|block| block.strip_prefix("nginx\n"));

@@ -9,7 +9,7 @@ fn mode(top: Both, settings: Both) -> (u32, u32, u16) {
     let directives = format!("ratelimitly_zone z bucket=b rate=1r/s {}; {}", settings.0, top.0);
     let members =
         format!(r#"{} "zones": {{"z": {{{} "bucket": "b", "rate": "1r/s"}}}}"#, top.1, settings.1);
-    let Mode { cache_ms, lease_ms, credit } = both((&directives, &members)).zones[0].mode;
+    let Mode { cache_ms, lease_ms, credit, .. } = both((&directives, &members)).zones[0].mode;
     (cache_ms, lease_ms, credit)
 }
 

@@ -94,9 +94,9 @@ impl Request {
 
     fn charge(&mut self, charges: &mut [Charge]) -> Result<(), Infallible> {
         for charge in charges.iter_mut() {
-            charge.exhausted = self.empty_locally.contains(&charge.rate.limit);
+            charge.exhausted_s = self.empty_locally.contains(&charge.rate.limit).then_some(1);
         }
-        if charges.iter().all(|charge| !charge.exhausted) {
+        if charges.iter().all(|charge| charge.exhausted_s.is_none()) {
             self.charged_locally.extend(charges.iter().map(|charge| charge.rate.limit));
         }
         Ok(())

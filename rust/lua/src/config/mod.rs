@@ -1,7 +1,11 @@
-//! A loaded configuration: what `access`, `check` and `log` call into.
+//! A loaded configuration: what `access`, `check`, `peek` and `log` call into.
+
+mod bills;
+mod peek;
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Instant;
 
 use mlua::{Function, Lua, LuaString, Result, Table};
 use ratelimitly_client::ServerList;
@@ -103,6 +107,16 @@ impl ConfigHandle {
             this.write_ledger(lua)
         })?;
 
+        handle.define("peek", |this, _, (ticket, scope)| this.borrow_mut().peek(ticket, scope))?;
+        handle.define("peeked", |this, lua, ticket| this.borrow().peeked(lua, ticket))?;
+
+        handle.define("billed_slots", |this, _, (ledger, status)| {
+            this.borrow_mut().with_ledger(ledger).billed_slots(status)
+        })?;
+        handle.define("settle", |this, lua, (ledger, status)| {
+            this.borrow_mut().with_ledger(ledger).settle(lua, status)
+        })?;
+
         handle.define("due_report", |this, _, ledger| {
             let report = this.borrow_mut().with_ledger(ledger).ledger.report();
             Ok(report.map(|report| (report.tracker + 1, report.upstreams_before)).unzip())
@@ -144,7 +158,9 @@ impl ConfigHandle {
         Ok((Some(decision), Some(ledger), next == Next::FlushAndConclude))
     }
 
-    fn plan(&mut self, Inquiry { plan, visit, .. }: &mut Inquiry, arrival: &Arrival) -> Result<()> {
+    fn plan(&mut self, inquiry: &mut Inquiry, arrival: &Arrival) -> Result<()> {
+        let Inquiry { plan, visit, peeks, .. } = inquiry;
+        *peeks = false;
         let scope = nth(&self.config.scopes, arrival.scope)?;
         let upstreams_before = arrival.upstreams_before;
         *visit = Visit {
@@ -171,6 +187,9 @@ impl ConfigHandle {
     }
 
     fn conclude(&mut self, lua: &Lua, inquiry: &mut Inquiry) -> Result<Concluded> {
+        if let Some(channel) = &self.channel {
+            channel.accounts.borrow_mut().keep_holds(&inquiry.plan, Instant::now);
+        }
         fall_back(&mut inquiry.plan, inquiry.visit.fail, |charges| {
             self.charge_locally(lua, charges)
         })?;
@@ -188,10 +207,12 @@ impl ConfigHandle {
     }
 
     fn charge_locally(&self, lua: &Lua, charges: &mut [Charge]) -> Result<()> {
-        let tables = describe::list(lua, charges.iter(), |charge| describe::charge(lua, charge))?;
+        let tables = describe::list(lua, charges.iter(), |charge| {
+            describe::charge(lua, charge.bucket, charge.rate, charge.tokens.into())
+        })?;
         self.charge.call::<()>(&tables)?;
         for (charge, table) in charges.iter_mut().zip(tables.sequence_values::<Table>()) {
-            charge.exhausted = table?.raw_get("exhausted")?;
+            charge.exhausted_s = table?.raw_get("exhausted_s")?;
         }
         Ok(())
     }

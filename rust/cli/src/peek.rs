@@ -1,0 +1,75 @@
+//! `peek`: a bucket's figures, with nothing charged.
+
+use std::ffi::OsString;
+use std::io::{Write, stdout};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use ratelimitly_client::{Hub, Link, ServerList};
+use ratelimitly_common::{Cause, Servers};
+use ratelimitly_config::syntax::Document;
+use ratelimitly_config::{Config, MAX_NAME, parse_rate};
+use ratelimitly_proto::{Rate, Resource, Usage};
+
+use crate::dns;
+
+/// Nothing is charged, so a lost datagram can simply be followed by another.
+const TRIES: usize = 3;
+
+#[derive(Args)]
+pub struct Peek {
+    /// A directive file, or a whole rl-nginx nginx.conf, for the key and the servers
+    file: PathBuf,
+    /// The bucket as it renders, such as "v1|ip=192.0.2.1"
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    bucket: OsString,
+    /// The zone's rate, which is part of the bucket's identity
+    #[arg(long, value_parser = |text: &str| parse_rate(text.as_bytes()).map_err(|rate| format!("must be {rate}")))]
+    rate: Rate,
+}
+
+impl Peek {
+    pub fn run(&self) -> Result<()> {
+        let bucket = self.bucket.as_bytes();
+        ensure!(
+            (1..=MAX_NAME).contains(&bucket.len()),
+            crate::Usage("--bucket must be 1 to 1024 bytes")
+        );
+        let config = Config::from_document(&Document::read(&self.file)?)?;
+        let connection = config.connection.context("the configuration has no key")?;
+        let servers = match &connection.servers {
+            Servers::Fixed(_) => ServerList::default(),
+            Servers::Discovered { name, resolvers } => dns::look_up(name, resolvers)?.servers,
+        };
+
+        let (mut hub, link) = (Hub::default(), Link::new(connection, servers));
+        let resource = Resource::new(bucket, self.rate, 1);
+        let mut answer = read(&mut hub, &link, resource);
+        for _ in 1..TRIES {
+            answer = answer.or_else(|_| read(&mut hub, &link, resource));
+        }
+        let used = answer.map_err(|cause| anyhow!("{}: {}", cause.name(), cause.text()))?.used;
+        let remaining = self.rate.limit.saturating_sub(used);
+        Ok(writeln!(stdout(), "used      {used}\nremaining {remaining}")?)
+    }
+}
+
+fn read(hub: &mut Hub, link: &Link, resource: Resource) -> Result<Usage, Cause> {
+    let mut call = hub.new_call();
+    call.request.blocks.resources = vec![resource, Resource::never_granted()];
+    hub.submit(link, call)?;
+    hub.flush();
+    let mut answer = None;
+    loop {
+        hub.collect(|call| answer = Some(call.outcome.map(|_| call.response.usages[0])));
+        match answer {
+            Some(answer) => return answer,
+            None if !hub.is_running() => return Err(Cause::NotRunning),
+            None => thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}
