@@ -87,16 +87,11 @@ describe("at volume,", function()
             local before = system.cpu_us(worker)
             local load = world.spawn(faults.h2load(nginx, "/many", 5 * waiting, waiting))
             inspect.await_pending(nginx, waiting)
+            local kb = inspect.resident_kb(worker)
             load:wait(60)
             assert.matches(5 * waiting .. " 2xx", load:output())
             local each = (system.cpu_us(worker) - before) / (5 * waiting)
-            print(
-                ("        %5d waiting: %.0f us a request, worker %d kB"):format(
-                    waiting,
-                    each,
-                    inspect.resident_kb(worker)
-                )
-            )
+            print(("        %5d waiting: %.0f us a request, worker %d kB"):format(waiting, each, kb))
             return each
         end
         local few = cost(1000)
