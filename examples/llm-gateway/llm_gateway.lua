@@ -3,11 +3,11 @@
 local ratelimitly = require("resty.ratelimitly")
 
 local PLANS = {
-    free = { requests = "20r/m", tokens = "200000r/m", monthly = "5000000r/720h" },
-    pro = { requests = "600r/m", tokens = "2000000r/m", monthly = "500000000r/720h" },
+    free = { requests = "10r/m", tokens = "200000r/m", monthly = "5000000r/720h" },
+    pro = { requests = "100r/m", tokens = "2000000r/m", monthly = "500000000r/720h" },
 }
--- The usage may be split over two chunks of the response. This much is kept of the first.
-local OVERLAP = 64
+-- The usage is looked for in this many bytes at the end of the response.
+local TAIL = 1024
 local BYTES_PER_TOKEN = 4
 
 local _M = {}
@@ -19,25 +19,28 @@ local function choose_rates()
     ngx.var.monthly_rate = plan.monthly
 end
 
+-- The last event states the usage, but a client can leave before it comes. So $tokens_used is an
+-- estimate until then: the prompt's size, and a token for each event.
 function _M.admit()
     choose_rates()
-    ratelimitly.access("chat")
+    ratelimitly.enforce("chat")
+    ngx.req.read_body()
+    ngx.var.tokens_used = math.ceil(ngx.var.request_length / BYTES_PER_TOKEN)
 end
 
--- Keeps $tokens_used up to date. The last event states the usage, but a client can leave before
--- it comes. Until then, the estimate is the prompt's size and a token for each event.
 function _M.meter()
     if ngx.status ~= ngx.HTTP_OK then
+        ngx.var.tokens_used = 0
         return
     end
-    local ctx, chunk = ngx.ctx, ngx.arg[1]
-    local text = (ctx.tail or "") .. chunk
-    ctx.tail = text:sub(-OVERLAP)
-    for total in text:gmatch('"total_tokens": *(%d+)%D') do
-        ctx.total = total
+    local chunk, is_last = ngx.arg[1], ngx.arg[2]
+    local _, events = chunk:gsub("data:", "")
+    ngx.var.tokens_used = ngx.var.tokens_used + events
+    ngx.ctx.tail = ((ngx.ctx.tail or "") .. chunk):sub(-TAIL)
+    -- An earlier event may echo the client's own words, so only the last figure of all counts.
+    if is_last then
+        ngx.var.tokens_used = ngx.ctx.tail:match('.*"total_tokens": *(%d+)') or ngx.var.tokens_used
     end
-    ctx.events = (ctx.events or 0) + select(2, chunk:gsub("data:", ""))
-    ngx.var.tokens_used = ctx.total or math.ceil(ngx.var.request_length / BYTES_PER_TOKEN) + ctx.events
 end
 
 function _M.explain_refusal()

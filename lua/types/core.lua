@@ -70,12 +70,13 @@ local core = {}
 ---@field tokens integer
 ---@field limit integer
 ---@field window_ms integer
+---@field releases boolean? in a settlement: the request has stood for a token
 ---@field exhausted_s integer? set by Lua if the count has too few: the seconds until it ends
 
 ---What is left for Lua to do about a request's bills.
 ---@class ratelimitly.core.Settlement
 ---@field ledger string
----@field charges ratelimitly.core.Charge[] for the counts of `fail local`; negative tokens go back
+---@field charges ratelimitly.core.Charge[] for the counts of `fail local`
 ---@field unusable { zone: string, text: string }[]
 
 ---@class ratelimitly.core.Notice

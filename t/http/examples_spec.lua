@@ -7,7 +7,9 @@ local BACKEND = [[
     # Streams ?events= words, and after ?delay= seconds the usage, split in the middle of its number.
     location /v1/ {
         content_by_lua_block {
-            ngx.print(('data: {"delta":"\\"total_tokens\\":1,"}\n\n'):rep(tonumber(ngx.var.arg_events) or 1))
+            ngx.shared.attempts:incr("all", 1, 0)
+            ngx.sleep(tonumber(ngx.var.arg_think) or 0.001)
+            ngx.print(('data: {"echo":{"total_tokens":1}}\n\n'):rep(tonumber(ngx.var.arg_events) or 1))
             ngx.flush(true)
             ngx.sleep(tonumber(ngx.var.arg_delay) or 0.001)
             ngx.print('data: {"usage":{"total_tokens":12')
@@ -76,6 +78,10 @@ local function served(nginx, headers, from)
     end
 end
 
+local function as(credentials)
+    return { Authorization = "Basic " .. require("mime").b64(credentials) }
+end
+
 describe("the example", function()
     after_each(world.clean_up)
 
@@ -140,7 +146,7 @@ describe("the example", function()
         local connection = nginx:connect()
         assert.matches("DONE", connection:get("/v1/chat", acme).body)
         local quota = connection:get("/quota", acme).body
-        assert.matches('^{"requests":{"limit":20,"remaining":%d+,"window":60},"tokens":{"limit":200000,', quota)
+        assert.matches('^{"requests":{"limit":10,"remaining":%d+,"window":60},"tokens":{"limit":200000,', quota)
         assert.near(5000000 - 120000, tonumber(quota:match('"remaining":(%d+),"window":2592000}}')), 100)
 
         assert.equal(200, connection:get("/v1/chat", acme).status)
@@ -167,11 +173,32 @@ describe("the example", function()
         end)
     end)
 
+    it("llm-gateway charges for the prompt of a client that leaves before the first byte", function()
+        local nginx, _, backend = start("llm-gateway")
+        local globex = { Authorization = "Bearer example-key-globex", ["Content-Length"] = 8000 }
+        local connection = nginx:connect():send("/v1/chat?think=60", globex)
+        assert(connection.tcp:send(("x"):rep(8000)))
+        system.await("the backend to get it", function()
+            return backend:get("/attempts").body == "1"
+        end)
+        connection:close()
+        globex["Content-Length"] = nil
+        system.await("the estimate to be charged", function()
+            return tonumber(nginx:get("/quota", globex).body:match('(%d+),"window":2592000')) < 5000000 - 1500
+        end)
+    end)
+
+    it("login counts no failure while the backend is down", function()
+        local nginx, _, backend = start("login")
+        backend:stop()
+        nginx:allow_log("connect%(%) failed")
+        for _ = 1, 12 do
+            assert.equal(503, nginx:get("/login", as("alice:right")).status)
+        end
+    end)
+
     it("login lets at most five of 100 parallel guesses through each worker, and any number of right ones", function()
         local nginx, _, backend = start("login")
-        local function as(credentials)
-            return { Authorization = "Basic " .. require("mime").b64(credentials) }
-        end
         assert.equal(401, nginx:get("/login").status)
         for _ = 1, 50 do
             assert.equal(200, nginx:get("/login", as("alice:right")).status)

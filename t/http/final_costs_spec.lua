@@ -106,10 +106,10 @@ describe("a final cost", function()
         await_remaining(nginx, 970)
     end)
 
-    both("is owed after a check that returned false only if the request went on", function(start)
+    both("is owed after a check that returned false unless the handler refused", function(start)
         local nginx = start(world.server(), billed(), OPTIONS)
-        nginx:get("/checked?used=500&status=403")
-        nginx:get("/checked?used=300&status=204")
+        nginx:get("/checked?used=500&status=429")
+        nginx:get("/checked?used=300&status=401")
         await_remaining(nginx, 690)
     end)
 
@@ -214,6 +214,23 @@ describe("a zone that costs nothing", function()
         nginx:allow_log("ratelimitly: timeout")
         assert.same({ ["200 local_allowed"] = 20 }, (nginx:tally("/api", 20)))
         assert.same({ ["200 local_allowed"] = 5, ["429 local_limited"] = 15 }, (nginx:tally("/api?used=1", 20, 20)))
+    end)
+
+    both("counts under fail local the requests that outlast a window", function(start)
+        local settings = { fail = "local", policy = { kind = "single_round", unit = "20ms" } }
+        local nginx = start(world.responder({ script = "" }), free({ rate = "2r/s" }, settings), OPTIONS)
+        nginx:allow_log("ratelimitly: timeout")
+        for _ = 1, 2 do
+            local connection = nginx:connect():send("/api?delay=60")
+            assert(connection.tcp:receive())
+            world.own({
+                stop = function()
+                    connection:close()
+                end,
+            })
+        end
+        system.sleep(1.2)
+        assert.equal("429 local_limited", nginx:result("/api"))
     end)
 
     both("keeps the other zones from being charged when it refuses", function(start)

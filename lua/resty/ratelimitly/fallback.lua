@@ -1,24 +1,63 @@
 -- `fail local`: limits that this host's workers hold together, in a shared dict.
 --
 -- A bucket is one counter, which expires a window after its first grant. Each step is one atomic
--- call, so no worker ever holds a lock that it could die with.
+-- call, so no worker ever holds a lock that it could die with. Requests that cost nothing are in
+-- a second counter while they are in progress, since they may outlast the first.
 
 -- A count is kept open for a debt of at most this many buckets.
 local MAX_DEBT = 10
+-- Seconds after which the requests in progress are forgotten, in case some were never settled.
+local UNSETTLED = 600
 
 local _M = {}
+
+---@param key string
+---@return number
+local function get(key)
+    return tonumber((ngx.shared.ratelimitly_local:get(key))) or 0
+end
+
+---@param key string
+---@param tokens integer
+---@param seconds number how long a new counter lasts
+---@return number total
+local function add(key, tokens, seconds)
+    -- A full dict evicts its coldest counter. Should it fail all the same, the request passes.
+    return ngx.shared.ratelimitly_local:incr(key, tokens, 0, seconds) or 0
+end
+
+---Takes tokens off a counter, unless it has ended or been replaced since they were added.
+---@param key string
+---@param tokens integer
+local function subtract(key, tokens)
+    if (ngx.shared.ratelimitly_local:incr(key, -tokens) or 0) < 0 then
+        ngx.shared.ratelimitly_local:incr(key, tokens)
+    end
+end
+
+---@param charge ratelimitly.core.Charge
+---@return string
+local function in_progress_key(charge)
+    return charge.key .. "+"
+end
 
 ---@param charge ratelimitly.core.Charge
 ---@return number total the count if this charge were made
 local function peek(charge)
-    return (tonumber((ngx.shared.ratelimitly_local:get(charge.key))) or 0) + charge.tokens
+    if charge.tokens == 0 then
+        return get(charge.key) + get(in_progress_key(charge)) + 1
+    end
+    return get(charge.key) + charge.tokens
 end
 
 ---@param charge ratelimitly.core.Charge
 ---@return number total
 local function take(charge)
-    -- A full dict evicts its coldest counter. Should it fail all the same, the request passes.
-    return ngx.shared.ratelimitly_local:incr(charge.key, charge.tokens, 0, charge.window_ms / 1000) or 0
+    local window = charge.window_ms / 1000
+    if charge.tokens == 0 then
+        return add(in_progress_key(charge), 1, math.max(window, UNSETTLED)) + get(charge.key)
+    end
+    return add(charge.key, charge.tokens, window)
 end
 
 ---Marks each charge that would take its count over the limit.
@@ -43,25 +82,24 @@ function _M.charge(charges)
     -- for other workers' requests. Only a race for a bucket's last tokens has any to give back.
     if all_fit(charges, peek) and not all_fit(charges, take) then
         for _, charge in ipairs(charges) do
-            ngx.shared.ratelimitly_local:incr(charge.key, -charge.tokens)
+            subtract(charge.tokens == 0 and in_progress_key(charge) or charge.key, math.max(charge.tokens, 1))
         end
     end
 end
 
----Takes a final cost, whether or not it fits, or gives tokens back.
+---Takes a final cost, whether or not it fits.
 ---@param charge ratelimitly.core.Charge
 function _M.settle(charge)
     local counts = ngx.shared.ratelimitly_local
-    if charge.tokens <= 0 then
-        counts:incr(charge.key, charge.tokens)
-        return
-    end
     -- What is over the limit is a debt, and the count lasts for as much longer as that takes to refill.
-    local debt = math.min(charge.tokens, take(charge) - charge.limit)
+    local debt = charge.tokens > 0 and math.min(charge.tokens, take(charge) - charge.limit) or 0
     local left = debt > 0 and counts:ttl(charge.key)
     if left then
         local window = charge.window_ms / 1000
         counts:expire(charge.key, math.min(left + window * debt / charge.limit, window * (1 + MAX_DEBT)))
+    end
+    if charge.releases then
+        subtract(in_progress_key(charge), 1)
     end
 end
 

@@ -21,12 +21,14 @@
 
 mod account;
 mod bills;
+mod claims;
 mod conditions;
 mod debt;
 mod guards;
 mod lease;
 mod payments;
 mod review;
+mod settle;
 
 use std::collections::VecDeque;
 
@@ -36,10 +38,10 @@ use ratelimitly_proto::{Id, Rate, Resource};
 
 use crate::account::Account;
 use crate::bills::Holds;
+pub use crate::claims::Claims;
 use crate::conditions::Conditions;
 use crate::guards::Guards;
 pub use crate::payments::Payment;
-pub use crate::review::Claims;
 
 /// With this many accounts, further buckets ask and wait.
 pub const MAX_ACCOUNTS: usize = 65_536;

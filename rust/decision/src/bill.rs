@@ -35,9 +35,9 @@ impl Bill {
         Resource { id: Id(self.bucket), rate, tokens: final_cost.saturating_sub(self.cost) }
     }
 
-    /// What the host's count has taken only while the request was in progress.
-    pub fn deposit(&self) -> u32 {
-        u32::from(self.creditor == Creditor::Host && self.cost == 0)
+    /// Whether the request has stood for a token while it was in progress.
+    pub fn cost_nothing(&self) -> bool {
+        self.cost == 0
     }
 
     fn of(item: &Item) -> Option<Self> {
@@ -69,9 +69,10 @@ impl Ledger {
     }
 
     /// A refused request owes nothing, but its bills still give back what it held. A refusal that
-    /// `check` left to its caller is taken to have been sent if the response has an error's status.
+    /// `check` left to its caller is taken to have been sent only if the response is a 429: a
+    /// handler that went on may well end in the 401 or 499 that is to be charged.
     pub fn is_refused(&self, status: u16) -> bool {
-        self.sent || (self.held.is_some() && status >= 400)
+        self.sent || (self.held.is_some() && status == 429)
     }
 
     /// Bills the zones that this scope has decided. A dry run bills only what would have gone on.

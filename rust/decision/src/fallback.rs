@@ -20,6 +20,7 @@ pub enum Fail {
 pub struct Charge {
     pub bucket: Id,
     pub rate: Rate,
+    /// With 0, the request stands for a token until its bill is settled.
     pub tokens: u32,
     /// If the count has too few, the host sets the seconds until it ends.
     pub exhausted_s: Option<u32>,
@@ -63,8 +64,7 @@ pub fn fall_back<E>(
     let mut charges = Vec::new();
     for item in items.iter().filter(|item| !item.charged_locally) {
         if let Ask::Tokens { resource, local_rate: rate, .. } = item.ask {
-            // A request that costs nothing takes a token until its bill is settled.
-            let (bucket, tokens, zone) = (resource.id, resource.tokens.max(1), item.name);
+            let (bucket, tokens, zone) = (resource.id, resource.tokens, item.name);
             charges.push(Charge { bucket, rate, tokens, exhausted_s: None, zone });
         }
     }

@@ -113,8 +113,8 @@ pub fn notice(lua: &Lua, LinkNotice { link, notice }: LinkNotice) -> Result<Tabl
     table!(lua, { kind: kind, client: &*link.text, link: link.number, cause: cause.map(Cause::name), text: text })
 }
 
-/// Tokens to take from the host's own count of a bucket, or to give back to it.
-pub fn charge(lua: &Lua, bucket: Id, rate: Rate, tokens: i64) -> Result<Table> {
+/// Tokens to take from the host's own count of a bucket.
+pub fn charge(lua: &Lua, bucket: Id, rate: Rate, tokens: u32) -> Result<Table> {
     let key = [&bucket.0[..], &rate.window_ms.to_le_bytes()].concat();
     table!(lua, {
         key: lua.create_string(key)?,

@@ -55,9 +55,11 @@ impl Account {
             }
     }
 
-    /// The tokens that may refill between a debt's becoming payable and its being paid.
-    pub fn repayment_lag(&self) -> f64 {
-        if self.is_in_arrears() { self.refill(REPAYMENT_LAG) } else { 0.0 }
+    /// What a client must wait for besides the tokens that it lacks. A debt is paid a little after
+    /// it has become payable, and requests in progress may well end without taking anything.
+    pub fn wait_beyond_balance(&self) -> f64 {
+        let lag = if self.is_in_arrears() { self.refill(REPAYMENT_LAG) } else { 0.0 };
+        lag - f64::from(self.holds)
     }
 
     /// While the servers are silent, a final cost is forgiven by the refill that a full bucket

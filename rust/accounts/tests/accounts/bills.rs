@@ -227,6 +227,15 @@ fn failures_that_end_while_others_look_are_counted_in_whatever_order_replies_com
 }
 
 #[test]
+fn a_refusal_for_requests_in_progress_alone_tells_the_shortest_wait() {
+    let mut fleet = fleet(1, 0);
+    fleet.response_us = SECOND_US..SECOND_US + 1;
+    fleet.burst(0, 6, &[Item { retry_after: RetryAfter::Refill, ..logins(BILLED) }]);
+    fleet.pass_ms(11);
+    assert_eq!(fleet.ended[5].0.items[0].state, State::Denied { by: By::Server, wait_s: 1 });
+}
+
+#[test]
 fn any_number_of_successes_in_a_row_cost_nothing() {
     for mode in MODES {
         let mut fleet = fleet(1, 0);

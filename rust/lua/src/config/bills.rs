@@ -34,8 +34,9 @@ impl ConfigHandle {
             let excess = bill.excess(final_cost.unwrap_or(0));
             match (bill.creditor, &self.channel) {
                 (Creditor::Host, _) => {
-                    let tokens = i64::from(excess.tokens) - i64::from(bill.deposit());
-                    charges.raw_push(describe::charge(lua, excess.id, excess.rate, tokens)?)?;
+                    let charge = describe::charge(lua, excess.id, excess.rate, excess.tokens)?;
+                    charge.raw_set("releases", bill.cost_nothing())?;
+                    charges.raw_push(charge)?;
                 }
                 (Creditor::Servers { hold }, Some(channel)) => {
                     self.worker.desk.borrow_mut().owe(channel, excess, zone.mode);

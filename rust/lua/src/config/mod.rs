@@ -208,7 +208,7 @@ impl ConfigHandle {
 
     fn charge_locally(&self, lua: &Lua, charges: &mut [Charge]) -> Result<()> {
         let tables = describe::list(lua, charges.iter(), |charge| {
-            describe::charge(lua, charge.bucket, charge.rate, charge.tokens.into())
+            describe::charge(lua, charge.bucket, charge.rate, charge.tokens)
         })?;
         self.charge.call::<()>(&tables)?;
         for (charge, table) in charges.iter_mut().zip(tables.sequence_values::<Table>()) {
