@@ -78,6 +78,12 @@ local function served(nginx, headers, from)
     end
 end
 
+local function await_estimate(nginx, headers)
+    system.await("the estimate to be charged", function()
+        return tonumber(nginx:get("/quota", headers).body:match('(%d+),"window":2592000')) < 5000000 - 1500
+    end)
+end
+
 local function as(credentials)
     return { Authorization = "Basic " .. require("mime").b64(credentials) }
 end
@@ -168,9 +174,7 @@ describe("the example", function()
             assert(connection.tcp:receive())
         end
         connection:close()
-        system.await("the estimate to be charged", function()
-            return tonumber(nginx:get("/quota", globex).body:match('(%d+),"window":2592000')) < 5000000 - 1500
-        end)
+        await_estimate(nginx, globex)
     end)
 
     it("llm-gateway charges for the prompt of a client that leaves before the first byte", function()
@@ -183,9 +187,7 @@ describe("the example", function()
         end)
         connection:close()
         globex["Content-Length"] = nil
-        system.await("the estimate to be charged", function()
-            return tonumber(nginx:get("/quota", globex).body:match('(%d+),"window":2592000')) < 5000000 - 1500
-        end)
+        await_estimate(nginx, globex)
     end)
 
     it("login counts no failure while the backend is down", function()

@@ -13,9 +13,8 @@ local _M = {}
 
 ---@param config ratelimitly.Config
 function _M.settle(config)
-    local ledger = ledgers.peek()
-    -- Subrequests share the main request's variables.
-    if not ledger or ngx.is_subrequest then
+    local ledger = ledgers.final()
+    if not ledger then
         return
     end
     local slots = config.handle.billed_slots(ledger, ngx.status)

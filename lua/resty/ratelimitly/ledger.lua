@@ -1,6 +1,7 @@
 -- Where a request keeps its ledger: in a variable, which an internal redirect leaves as it is,
 -- unlike `ngx.ctx`. Only the core can read what is in it.
 
+local ngx = ngx
 local var = ngx.var
 
 local EMPTY = "-"
@@ -18,11 +19,12 @@ function _M.read()
     return ledger
 end
 
----Like `read`, but a missing variable is an empty ledger.
+---The ledger for `log()` to act on. A missing variable is an empty one, and a subrequest has none
+---of its own, though it shares the main request's variables.
 ---@return string?
-function _M.peek()
+function _M.final()
     local ledger = var.ratelimitly_ledger
-    if ledger ~= EMPTY then
+    if ledger ~= EMPTY and not ngx.is_subrequest then
         return ledger
     end
 end

@@ -97,9 +97,8 @@ end
 
 ---@param config ratelimitly.Config
 function _M.send(config)
-    local ledger = ledgers.peek()
-    -- Subrequests share the main request's variables.
-    if not ledger or ngx.is_subrequest then
+    local ledger = ledgers.final()
+    if not ledger then
         return
     end
     local index, skipped = due_report(config, ledger)

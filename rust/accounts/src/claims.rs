@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ratelimitly_decision::{Ask, By, Figures, Item, RetryAfter};
+use ratelimitly_decision::{By, Figures, Item, RetryAfter};
 use ratelimitly_proto::Resource;
 
 use crate::Accounts;
@@ -52,10 +52,7 @@ impl Accounts {
 
     /// A zone's account, set to the zone's mode.
     pub(crate) fn account_of(&mut self, item: &Item) -> Option<(Resource, &mut Account)> {
-        let Ask::Tokens { resource, .. } = item.ask else { return None };
-        if item.mode.is_off() {
-            return None;
-        }
+        let resource = item.resource().filter(|_| !item.mode.is_off())?;
         let account = self.buckets.get_mut(&resource.id)?;
         account.set_mode(item.mode);
         Some((resource, account))

@@ -34,7 +34,7 @@ use std::collections::VecDeque;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
-use ratelimitly_proto::{Id, Rate, Resource};
+use ratelimitly_proto::{Id, Quotas, Rate, Resource};
 
 use crate::account::Account;
 use crate::bills::Holds;
@@ -57,8 +57,8 @@ pub struct Accounts {
     /// There has been a final cost, so any bucket may be in debt, whatever its zone's mode.
     has_billed: bool,
     conditions: Conditions,
-    /// The key's quota. A bucket with a longer window could never be paid for.
-    longest_window_ms: Option<u64>,
+    /// The key's. A bucket with a longer window than they allow could never be paid for.
+    quotas: Option<Quotas>,
     /// Payments that the caller has not taken yet.
     due: VecDeque<Payment>,
     /// Payments that have been made and have not come back.
@@ -68,8 +68,8 @@ pub struct Accounts {
 }
 
 impl Accounts {
-    pub fn new(longest_window_ms: Option<u64>) -> Self {
-        Self { longest_window_ms, ..Self::default() }
+    pub fn new(quotas: Quotas) -> Self {
+        Self { quotas: Some(quotas), ..Self::default() }
     }
 
     /// How many buckets have an account.
@@ -90,6 +90,6 @@ impl Accounts {
     }
 
     fn can_pay(&self, rate: Rate) -> bool {
-        self.longest_window_ms.is_none_or(|longest| longest >= rate.window_ms.into())
+        self.quotas.is_none_or(|quotas| quotas.allows_window(rate.window_ms))
     }
 }

@@ -60,9 +60,7 @@ impl Accounts {
                 let Some(index) = self.buckets.get_index_of(&resource.id) else { return };
                 let usage = response.and_then(|response| response.usages.first().copied());
                 self.buckets[index].handle_payment(usage, payment.asked, now);
-                if usage.is_some() {
-                    self.pay(index, Prompt::Reply, now);
-                }
+                self.pay(index, Prompt::Reply, now);
                 self.drop_if_needless(index, now);
             }
             Subject::LastTokens(_) | Subject::Probe => {}

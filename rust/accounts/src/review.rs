@@ -6,7 +6,7 @@ use ratelimitly_decision::{Ask, By, Figures, Item, Part, Plan, State};
 use ratelimitly_proto::{Guard, Resource};
 
 use crate::Accounts;
-use crate::account::{Account, Prompt};
+use crate::account::Prompt;
 use crate::claims::{Claim, Claims, deny};
 
 /// With this many payments on the wire there is no credit, so that requests cannot outrun them.
@@ -158,7 +158,10 @@ impl Accounts {
             && self.paying < MAX_PAYING
             && self.can_pay(resource.rate);
         payable
-            && self.open_for(item).is_some_and(|account| account.take_credit(resource.tokens, now))
+            && self.open(resource).is_some()
+            && self
+                .account_of(item)
+                .is_some_and(|(_, account)| account.take_credit(resource.tokens, now))
             && (!item.is_look() || self.hold(item, resource.id))
     }
 
@@ -169,16 +172,10 @@ impl Accounts {
     }
 
     fn pay_for(&mut self, item: &Item, now: Instant) {
-        if let Ask::Tokens { resource, .. } = item.ask
+        if let Some(resource) = item.resource()
             && let Some(index) = self.buckets.get_index_of(&resource.id)
         {
             self.pay(index, Prompt::Request { cost: resource.tokens }, now);
         }
-    }
-
-    fn open_for(&mut self, item: &Item) -> Option<&mut Account> {
-        let Ask::Tokens { resource, .. } = item.ask else { return None };
-        self.open(resource)?;
-        self.account_of(item).map(|(_, account)| account)
     }
 }

@@ -107,7 +107,7 @@ impl Plan {
     }
 
     /// Gives this state to the part's open items, and to those that were waiting for the part.
-    pub fn end(&mut self, part: Part, state: State) {
+    fn end(&mut self, part: Part, state: State) {
         let part = if part == Part::Looks { Part::Enforced } else { part };
         self.open_mut(part).for_each(|(_, item)| item.state = state);
     }

@@ -13,7 +13,7 @@ use ratelimitly_decision::{Fail, Figures, Name, Plan, State, Visit};
 use ratelimitly_proto::Sample;
 
 use crate::desk::{Channel, Next};
-use crate::inquiry::{Inquiry, SharedInquiry};
+use crate::inquiry::{Inquiry, Purpose, SharedInquiry};
 use crate::worker::Worker;
 use crate::{convert, describe};
 
@@ -40,23 +40,18 @@ impl ClientHandle {
     fn check(&self, inquiry: &SharedInquiry, request: Value) -> Result<Next, Problem> {
         let request = convert::value(request)?;
         {
-            let Inquiry { plan, visit, peeks, .. } = &mut *inquiry.borrow_mut();
-            *peeks = false;
+            let Inquiry { plan, visit, .. } = &mut *inquiry.borrow_mut();
             library::read_plan(&self.connection, &request, plan)?;
             // With no decision nothing is granted, so leased tokens go back.
             *visit = Visit { fail: Fail::Close, ..Visit::default() };
         }
-        Ok(self.worker.desk.borrow_mut().ask(Some(self.channel()), inquiry))
+        Ok(self.worker.desk.borrow_mut().ask(Some(self.channel()), inquiry, Purpose::Decide))
     }
 
     fn peek(&self, inquiry: &SharedInquiry, request: Value) -> Result<Next, Problem> {
         let request = convert::value(request)?;
-        {
-            let Inquiry { plan, peeks, .. } = &mut *inquiry.borrow_mut();
-            *peeks = true;
-            library::read_looks(&request, plan)?;
-        }
-        Ok(self.worker.desk.borrow_mut().ask(Some(self.channel()), inquiry))
+        library::read_looks(&request, &mut inquiry.borrow_mut().plan)?;
+        Ok(self.worker.desk.borrow_mut().ask(Some(self.channel()), inquiry, Purpose::Peek))
     }
 
     /// Owes every resource or, with the cause, none.
@@ -122,25 +117,17 @@ fn step(next: Next) -> &'static str {
 }
 
 /// What `client:peek` returns.
-pub fn figures(lua: &Lua, plan: &mut Plan) -> mlua::Result<Result<Table, &'static str>> {
-    plan.give_up();
-    if let Some(cause) = plan.failure() {
-        return Ok(Err(cause.name()));
-    }
+pub fn figures(lua: &Lua, plan: &Plan) -> mlua::Result<Table> {
     let resources = describe::list(
         lua,
         &plan.items,
         |item| table!(lua, { used: item.usage().map(|usage| usage.used), remaining: item.remaining() }),
     )?;
-    table!(lua, { resources: resources }).map(Ok)
+    table!(lua, { resources: resources })
 }
 
 /// What `client:check` returns. It needs no handle, because the client may have been closed since.
-pub fn decision(lua: &Lua, plan: &mut Plan) -> mlua::Result<Result<Table, &'static str>> {
-    plan.give_up();
-    if let Some(cause) = plan.failure() {
-        return Ok(Err(cause.name()));
-    }
+pub fn decision(lua: &Lua, plan: &Plan) -> mlua::Result<Table> {
     let (resources, guards) = (lua.create_table()?, lua.create_table()?);
     for item in &plan.items {
         match item.figures {
@@ -159,5 +146,5 @@ pub fn decision(lua: &Lua, plan: &mut Plan) -> mlua::Result<Result<Table, &'stat
         }
     }
     let allowed = plan.enforced().all(|item| matches!(item.state, State::Granted(_)));
-    table!(lua, { allowed: allowed, resources: resources, guards: guards }).map(Ok)
+    table!(lua, { allowed: allowed, resources: resources, guards: guards })
 }

@@ -13,7 +13,7 @@ use ratelimitly_decision::{By, Mode, Part, State, Ticket};
 use ratelimitly_proto::Resource;
 use slab::Slab;
 
-use crate::inquiry::{Inquiry, SharedInquiry};
+use crate::inquiry::{Inquiry, Purpose, SharedInquiry};
 
 #[derive(Default)]
 pub struct Desk {
@@ -59,8 +59,14 @@ enum Errand {
 impl Desk {
     /// Has the accounts answer what they can of the inquiry's plan, and queues the rest. With no
     /// channel, nothing can be answered.
-    pub fn ask(&mut self, channel: Option<&Rc<Channel>>, shared: &SharedInquiry) -> Next {
+    pub fn ask(
+        &mut self,
+        channel: Option<&Rc<Channel>>,
+        shared: &SharedInquiry,
+        purpose: Purpose,
+    ) -> Next {
         let inquiry = &mut *shared.borrow_mut();
+        inquiry.purpose = purpose;
         let Some(channel) = channel else {
             inquiry.plan.close(State::Unanswered(Cause::NotRunning));
             return Next::Conclude;
@@ -68,7 +74,7 @@ impl Desk {
         if inquiry.plan.has_modes() {
             self.list(channel);
         }
-        if !inquiry.peeks {
+        if purpose == Purpose::Decide {
             let Inquiry { plan, claims, .. } = inquiry;
             channel.accounts.borrow_mut().review(plan, claims, Instant::now);
         }
@@ -221,7 +227,7 @@ impl Channel {
     pub fn new(connection: &Arc<Connection>, known: ServerList) -> Rc<Self> {
         Rc::new(Self {
             link: Link::new(connection.clone(), known),
-            accounts: RefCell::new(Accounts::new(connection.key.quotas.window_ms)),
+            accounts: RefCell::new(Accounts::new(connection.key.quotas)),
             listed: Cell::new(false),
             decisions: Cell::default(),
         })
@@ -229,8 +235,8 @@ impl Channel {
 
     /// Takes an inquiry with nothing on the wire. Returns whether it has nothing more to ask.
     fn settle(&self, inquiry: &mut Inquiry) -> bool {
-        let Inquiry { plan, claims, visit, peeks, .. } = inquiry;
-        if *peeks {
+        let Inquiry { plan, claims, visit, purpose, .. } = inquiry;
+        if *purpose == Purpose::Peek {
             self.accounts.borrow().show_debts(plan);
             return true;
         }

@@ -15,10 +15,17 @@ pub struct Inquiry {
     pub plan: Plan,
     pub visit: Visit,
     pub claims: Claims,
-    /// It only reads its buckets, so the accounts have no say.
-    pub peeks: bool,
+    pub purpose: Purpose,
     /// Its calls that have not come back.
     pub outstanding: usize,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Purpose {
+    #[default]
+    Decide,
+    /// Only to read the buckets, so the accounts have no say.
+    Peek,
 }
 
 impl Inquiry {

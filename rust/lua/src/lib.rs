@@ -49,10 +49,10 @@ fn core(lua: &Lua) -> Result<Table> {
 
     let exporter = Exporter { lua, table: &core, value: worker.clone() };
     exporter.define("decision", |worker, lua, ticket| {
-        client::decision(lua, &mut worker.inquiry(ticket)?.borrow_mut().plan)
+        worker.answer(ticket, |plan| client::decision(lua, plan))
     })?;
     exporter.define("figures", |worker, lua, ticket| {
-        client::figures(lua, &mut worker.inquiry(ticket)?.borrow_mut().plan)
+        worker.answer(ticket, |plan| client::figures(lua, plan))
     })?;
 
     let shared = worker.clone();

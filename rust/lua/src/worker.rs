@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use mlua::{Lua, Result, Table};
-use ratelimitly_decision::Ticket;
+use ratelimitly_decision::{Plan, Ticket};
 
 use crate::describe;
 use crate::desk::Desk;
@@ -57,6 +57,22 @@ impl Worker {
 
     pub fn inquiry(&self, ticket: Ticket) -> Result<SharedInquiry> {
         self.inquiries.borrow().get(ticket)
+    }
+
+    /// Ends the wait of an inquiry that has no fail policy. Gives Lua its plan as `describe` has it,
+    /// or `nil` and why the servers did not answer.
+    pub fn answer(
+        &self,
+        ticket: Ticket,
+        describe: impl FnOnce(&Plan) -> Result<Table>,
+    ) -> Result<std::result::Result<Table, &'static str>> {
+        let inquiry = self.inquiry(ticket)?;
+        let plan = &mut inquiry.borrow_mut().plan;
+        plan.give_up();
+        match plan.failure() {
+            Some(cause) => Ok(Err(cause.name())),
+            None => describe(plan).map(Ok),
+        }
     }
 
     /// With `lua_code_cache off` every request has a VM of its own, and each would start a thread.

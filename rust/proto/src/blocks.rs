@@ -1,5 +1,7 @@
 //! The fixed-size blocks inside a PDU.
 
+use std::sync::LazyLock;
+
 use crate::id::Id;
 use crate::reader::{Reader, WireError};
 
@@ -81,7 +83,10 @@ impl Resource {
     /// There is no request for zero tokens, but a denied one is charged nothing and still gets
     /// every bucket's figures. So buckets are read by asking for a token of each beside this.
     pub fn never_granted() -> Self {
-        Self::new(b"ratelimitly-peek", Rate { limit: 1, window_ms: 1000 }, 2)
+        static RESOURCE: LazyLock<Resource> = LazyLock::new(|| {
+            Resource::new(b"ratelimitly-peek", Rate { limit: 1, window_ms: 1000 }, 2)
+        });
+        *RESOURCE
     }
 
     /// The block that answers this one.

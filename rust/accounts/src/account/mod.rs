@@ -93,14 +93,14 @@ impl Account {
         let Some(age) = self.denial_age(cost, now) else { return false };
         // One request goes ahead of the expiry, or all of a flood would go at it.
         let may_probe = !self.probing && conditions.is_due(age, self.mode.cache());
-        !may_probe && self.available(now) < need(cost) + self.reserve(cost, conditions)
+        !may_probe && !self.has_refilled(cost, conditions, now)
     }
 
     /// Notes that a request goes on the wire. Returns the tokens to give to [`Self::note_ended`].
     pub fn note_asked(&mut self, cost: u32, conditions: Conditions, now: Instant) -> u32 {
         self.requests += 1;
-        let is_probe = self.denial_age(cost, now).is_some()
-            && self.available(now) < need(cost) + self.reserve(cost, conditions);
+        let is_probe =
+            self.denial_age(cost, now).is_some() && !self.has_refilled(cost, conditions, now);
         self.probing |= is_probe;
         // More than the bucket can hold is sure to be denied.
         let expected = if is_probe || cost > self.rate.limit { 0 } else { cost };
@@ -170,6 +170,11 @@ impl Account {
     fn denial_age(&self, cost: u32, now: Instant) -> Option<Duration> {
         let denied = self.denied.filter(|denied| denied.tokens < cost.max(1))?;
         Some(now - denied.at).filter(|&age| age < self.mode.cache())
+    }
+
+    /// Whether enough can have refilled since a denial for a request to be worth asking for.
+    fn has_refilled(&self, cost: u32, conditions: Conditions, now: Instant) -> bool {
+        self.available(now) >= need(cost) + self.reserve(cost, conditions)
     }
 
     fn was_denied(&self, now: Instant) -> bool {

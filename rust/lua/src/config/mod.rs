@@ -18,7 +18,7 @@ use crate::decisions::Decisions;
 use crate::describe;
 use crate::desk::{Channel, Next};
 use crate::export::Exporter;
-use crate::inquiry::Inquiry;
+use crate::inquiry::{Inquiry, Purpose};
 use crate::worker::Worker;
 
 pub struct ConfigHandle {
@@ -108,7 +108,10 @@ impl ConfigHandle {
         })?;
 
         handle.define("peek", |this, _, (ticket, scope)| this.borrow_mut().peek(ticket, scope))?;
-        handle.define("peeked", |this, lua, ticket| this.borrow().peeked(lua, ticket))?;
+        handle.define("peeked", |this, lua, ticket| {
+            let this = this.borrow();
+            this.worker.answer(ticket, |plan| this.peeked(lua, plan))
+        })?;
 
         handle.define("billed_slots", |this, _, (ledger, status)| {
             this.borrow_mut().with_ledger(ledger).billed_slots(status)
@@ -150,7 +153,7 @@ impl ConfigHandle {
         let inquiry = self.worker.inquiry(ticket)?;
         self.plan(&mut inquiry.borrow_mut(), &arrival)?;
         let channel = self.channel.as_ref().filter(|_| arrival.usable);
-        let next = self.worker.desk.borrow_mut().ask(channel, &inquiry);
+        let next = self.worker.desk.borrow_mut().ask(channel, &inquiry, Purpose::Decide);
         if next == Next::Wait {
             return Ok((None, None, true));
         }
@@ -158,9 +161,7 @@ impl ConfigHandle {
         Ok((Some(decision), Some(ledger), next == Next::FlushAndConclude))
     }
 
-    fn plan(&mut self, inquiry: &mut Inquiry, arrival: &Arrival) -> Result<()> {
-        let Inquiry { plan, visit, peeks, .. } = inquiry;
-        *peeks = false;
+    fn plan(&mut self, Inquiry { plan, visit, .. }: &mut Inquiry, arrival: &Arrival) -> Result<()> {
         let scope = nth(&self.config.scopes, arrival.scope)?;
         let upstreams_before = arrival.upstreams_before;
         *visit = Visit {

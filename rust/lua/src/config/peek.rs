@@ -1,11 +1,12 @@
 //! Reading a scope's buckets without charging them.
 
 use mlua::{Lua, Result, Table};
-use ratelimitly_decision::Ticket;
+use ratelimitly_decision::{Plan, Ticket};
 
 use super::{ConfigHandle, nth, renderer};
 use crate::describe;
 use crate::desk::Next;
+use crate::inquiry::Purpose;
 
 impl ConfigHandle {
     /// Returns whether the request must wait, or what rendered unusable.
@@ -15,30 +16,17 @@ impl ConfigHandle {
         scope: usize,
     ) -> Result<std::result::Result<bool, String>> {
         let (shared, scope) = (self.worker.inquiry(ticket)?, nth(&self.config.scopes, scope)?);
-        {
-            let inquiry = &mut *shared.borrow_mut();
-            let mut renderer = renderer(&self.config, &self.values, &mut self.scratch);
-            if let Err(unusable) = renderer.looks(scope, &mut inquiry.plan) {
-                return Ok(Err(unusable.to_string()));
-            }
-            inquiry.peeks = true;
+        let mut renderer = renderer(&self.config, &self.values, &mut self.scratch);
+        if let Err(unusable) = renderer.looks(scope, &mut shared.borrow_mut().plan) {
+            return Ok(Err(unusable.to_string()));
         }
-        Ok(Ok(self.worker.desk.borrow_mut().ask(self.channel.as_ref(), &shared) == Next::Wait))
+        let next = self.worker.desk.borrow_mut().ask(self.channel.as_ref(), &shared, Purpose::Peek);
+        Ok(Ok(next == Next::Wait))
     }
 
     /// What `peek` returns.
-    pub(super) fn peeked(
-        &self,
-        lua: &Lua,
-        ticket: Ticket,
-    ) -> Result<std::result::Result<Table, &'static str>> {
-        let shared = self.worker.inquiry(ticket)?;
-        let plan = &mut shared.borrow_mut().plan;
-        plan.give_up();
-        if let Some(cause) = plan.failure() {
-            return Ok(Err(cause.name()));
-        }
-        let zones = describe::list(lua, &plan.items, |item| {
+    pub(super) fn peeked(&self, lua: &Lua, plan: &Plan) -> Result<Table> {
+        describe::list(lua, &plan.items, |item| {
             let rate = item.resource().map(|resource| resource.rate);
             table!(lua, {
                 zone: self.config.name_of(item.name).to_owned(),
@@ -46,7 +34,6 @@ impl ConfigHandle {
                 remaining: item.remaining(),
                 window: rate.map(|rate| rate.window_ms / 1000),
             })
-        });
-        zones.map(Ok)
+        })
     }
 }
