@@ -18,30 +18,25 @@ function plugin.init(settings)
     client = assert(ratelimitly.new(settings))
 end
 
+-- Like a gateway's plugin, it returns when the request goes on. In plain nginx, that would open a
+-- location with `satisfy any`.
 function plugin.access()
     local consumer = CONSUMERS[ngx.var.http_x_api_key]
     if not consumer then
-        ngx.exit(ngx.HTTP_UNAUTHORIZED)
+        return ngx.exit(ngx.HTTP_UNAUTHORIZED)
     end
 
-    local decision, err = client:check({
-        resources = { { bucket = "consumer:" .. consumer.id, rate = consumer.rate } },
-        guards = { { service = "backend", threshold = "500ms" } },
-    })
-    if err == "overload" then
-        -- A client can cause this with a flood, so it must not pass.
-        return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE)
-    elseif not decision then
-        -- This plugin fails open.
-        ngx.log(ngx.WARN, "no rate-limit decision: ", err)
-    else
-        ngx.header["X-Quota-Remaining"] = decision.resources[1].remaining
-        if not decision.allowed then
-            ngx.exit(ngx.HTTP_TOO_MANY_REQUESTS)
-        end
+    -- With `fail` set, an outage is a decision too. Only a bad value is an error.
+    local decision = assert(client:check({
+        resources = { { name = "plan", bucket = "consumer:" .. consumer.id, rate = consumer.rate, cache = "1s" } },
+        guards = { { name = "backend", service = "backend", threshold = "500ms" } },
+    }))
+    for name, value in pairs(decision:headers("ietf")) do
+        ngx.header[name] = value
     end
-    -- Returning instead would open a `satisfy any` location.
-    ngx.exit(ngx.DECLINED)
+    if not decision.allowed then
+        return ngx.exit(decision.outcome == "limited" and ngx.HTTP_TOO_MANY_REQUESTS or ngx.HTTP_SERVICE_UNAVAILABLE)
+    end
 end
 
 function plugin.log()

@@ -9,7 +9,6 @@ local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
 local peek = require("resty.ratelimitly.peek")
 local phases = require("resty.ratelimitly.phases")
-local pump = require("resty.ratelimitly.pump")
 local report = require("resty.ratelimitly.report")
 
 local ngx = ngx
@@ -46,9 +45,7 @@ function _M.configure(source)
         error("ratelimitly: " .. err, 0)
     end
     current = config
-    pump.on_chores(function()
-        health.publish(config)
-    end)
+    health.watch("config", config)
 end
 
 ---Starts discovery ahead of the first request.
@@ -118,14 +115,16 @@ end
 
 ---A content handler: Prometheus text for all workers.
 function _M.metrics()
-    ngx.header["Content-Type"] = "text/plain; version=0.0.4; charset=utf-8"
-    ngx.print(metrics.text(health.gather(configured())))
+    configured():start()
+    ngx.header["Content-Type"] = metrics.CONTENT_TYPE
+    ngx.print(metrics.text(health.gather()))
 end
 
 ---A content handler: JSON health for all workers, with 503 while none knows a server.
 function _M.status()
-    local workers = health.gather(configured())
-    local ready, json = health.json(workers)
+    -- A balancer that waits for readiness sends no request that would start the worker's link.
+    configured():start()
+    local ready, json = health.json(health.gather())
     ngx.status = ready and ngx.HTTP_OK or ngx.HTTP_SERVICE_UNAVAILABLE
     ngx.header["Content-Type"] = "application/json"
     ngx.say(json)

@@ -3,7 +3,7 @@
 
 ---@class ratelimitly.core
 ---@field version string
----@field causes table<string, { fault: boolean, lasting: boolean }>
+---@field causes table<string, { fault: boolean, lasting: boolean, text: string }>
 ---@field failures string[] the causes for which a request gets no decision
 ---@field deciders string[] who may make a decision
 ---@field duration_bounds_us integer[]
@@ -60,7 +60,7 @@ local core = {}
 ---@field ready boolean
 ---@field breaker_open boolean
 ---@field server_count integer
----@field servers string as `Gate:start` takes them
+---@field servers string as `ConfigHandle.start` takes them
 ---@field decisions table<string, integer> by who made them
 ---@field durations integer[]
 ---@field [string] integer
@@ -173,26 +173,42 @@ function ConfigHandle.threshold(tracker) end
 ---@return string? problem
 function ConfigHandle.report(tracker, milliseconds) end
 
+---A request that has been read once. `begin` is like a client's `check`, and is followed by `conclude`.
+---@class ratelimitly.core.Prepared
+---@field decision ratelimitly.Decision for `conclude` to overwrite
+---@field begin fun(ticket: integer, buckets: string[], usable: boolean): "conclude"|"flush"|"wait"
+
 ---@class ratelimitly.core.ClientHandle
 local ClientHandle = {}
 
 ---@return ratelimitly.core.Connection
 function ClientHandle:describe() end
 
+function ClientHandle:start() end
+
+---@param request table
+---@return ratelimitly.core.Prepared?, ratelimitly.core.Problem?
+function ClientHandle:prepare(request) end
+
+---@return ratelimitly.core.Health
+function ClientHandle:health() end
+
 ---@param ticket integer
 ---@param request table
+---@param usable boolean whether answers can come back
 ---@return "conclude"|"flush"|"wait"|nil step what the caller must do before it calls `decision`
 ---@return ratelimitly.core.Problem?
-function ClientHandle:check(ticket, request) end
+function ClientHandle:check(ticket, request, usable) end
 
 ---@param ticket integer
 ---@param request table
+---@param usable boolean
 ---@return "conclude"|"wait"|nil step what the caller must do before it calls `figures`
 ---@return ratelimitly.core.Problem?
-function ClientHandle:peek(ticket, request) end
+function ClientHandle:peek(ticket, request, usable) end
 
 ---@param request table
----@return string? cause why nothing was charged
+---@return ratelimitly.core.Charge[] local_charges for the counts of `fail local`; absent with a problem
 ---@return ratelimitly.core.Problem?
 function ClientHandle:charge(request) end
 
@@ -220,8 +236,31 @@ function core.connect(settings, prefix) end
 function core.inquiry(ticket) end
 
 ---@param ticket integer of an inquiry that a client began
----@return ratelimitly.Decision?, string?
-function core.decision(ticket) end
+---@param charge fun(charges: ratelimitly.core.Charge[]) for `fail local`
+---@return table own
+---@return table inherited together, the fields of a `ratelimitly.Decision`
+function core.decision(ticket, charge) end
+
+---@param ticket integer of an inquiry that a prepared request began
+---@param charge fun(charges: ratelimitly.core.Charge[])
+---@param decision ratelimitly.Decision
+---@return boolean allowed
+function core.conclude(ticket, charge, decision) end
+
+---@param quotas ratelimitly.ResourceQuota[]
+---@param style string
+---@return table<string, string>? headers absent if there is no such style
+function core.headers(quotas, style) end
+
+---@param duration string
+---@return integer? milliseconds absent if it is no duration
+function core.milliseconds(duration) end
+
+---Checks a client's settings, whose key may be missing, and a request. It starts nothing.
+---@param settings table
+---@param request table
+---@return string? problem
+function core.validate(settings, request) end
 
 ---@param ticket integer of an inquiry that a client's `peek` began
 ---@return table?, string?
@@ -230,8 +269,9 @@ function core.figures(ticket) end
 ---@return number seconds on a monotonic clock
 function core.clock() end
 
----@return boolean ours false if another Lua VM of this process runs a client
-function core.claim() end
+---@param in_stream boolean
+---@return boolean ours false if another Lua VM of this process and subsystem runs a client
+function core.claim(in_stream) end
 
 ---Starts the thread and makes a doorbell.
 ---@return { port: integer, password: string }?, string?

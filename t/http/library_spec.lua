@@ -46,6 +46,19 @@ describe("the client library, without the snippet,", function()
         end)
     end
 
+    it("goes on serving with a client for each request, few descriptors and a large heap", function()
+        local conf = CONF:gsub("worker_processes 2;", "worker_rlimit_nofile 64;"):gsub("package.loaded.client or ", "")
+        local init = "package.loaded.ballast = ('x'):rep(50 * 2 ^ 20)"
+        local nginx = world.nginx({ conf = conf, values = options(world.server(), init).values })
+        nginx:allow_log("worker_connections exceed open file")
+        assert.same({ ["200 true"] = 10, ["200 false"] = 1990 }, (nginx:tally("/", 2000, 10)))
+    end)
+
+    it("says that fail local needs it", function()
+        local init = 'assert(require("resty.ratelimitly.client").new { fail = "local" })'
+        assert.matches("fail: .*include ratelimitly%-http%.conf", world.nginx_refusal(options(world.responder(), init)))
+    end)
+
     for _, signal in ipairs({ "QUIT", "TERM" }) do
         it("reports from init_worker, and from exit_worker after " .. signal, function()
             local responder = world.responder()

@@ -1,4 +1,4 @@
--- Runs the examples and procedures of docs/lua-api.md and docs/operating.md.
+-- Runs the examples and procedures of docs/lua-api.md, docs/library.md and docs/operating.md.
 local system = require("support.system")
 local world = require("support.world")
 
@@ -30,7 +30,7 @@ describe("the manual's", function()
         local responder = world.responder({ script = "reply { deficits = { count - 1 } }" })
         local nginx = world.nginx({
             directives = "",
-            files = { ["api.key"] = responder.key, ["plugin.lua"] = aimed(example("lua-api.md", "lua"), responder) },
+            files = { ["api.key"] = responder.key, ["plugin.lua"] = aimed(example("library.md", "lua"), responder) },
             server = "location / { content_by_lua_file plugin.lua; }",
         })
         assert.same({ 200, 429 }, { nginx:get("/").status, nginx:get("/").status })

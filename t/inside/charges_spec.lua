@@ -8,9 +8,9 @@ describe("the client library", function()
         return { resources = { { bucket = bucket, rate = "200000r/1000h", tokens = tokens } } }
     end
 
-    -- As the server has it, without this client's debts.
+    -- As the server has it. A client with other settings does not share this one's debts.
     local function await_used(tokens)
-        local other = assert(Client.new(inside.settings("server")))
+        local other = assert(Client.new(inside.settings("server", { breaker = true })))
         inside.await("the payments", function()
             return other:peek(request()).resources[1].used == tokens
         end)

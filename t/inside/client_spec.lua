@@ -146,7 +146,8 @@ describe("the client library", function()
             for message, changes in pairs({
                 ["needs a key"] = { auth_key = ngx.null },
                 ["auth_key: "] = { auth_key = "rl-aes1secret" },
-                ['unknown setting "fail"'] = { fail = "open" },
+                ['unknown setting "zones"'] = { zones = {} },
+                ['fail: "ajar" is not one of'] = { fail = "ajar" },
                 ["server: "] = { server = "localhost" },
                 ["exceeds the key's"] = { policy = { unit = "1s" } },
             }) do

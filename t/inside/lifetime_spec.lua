@@ -55,6 +55,35 @@ describe("a client's lifetime:", function()
         assert.is_true(held().descriptors <= before.descriptors, #clients .. " clients opened descriptors")
     end)
 
+    for name, closes in pairs({ closed = true, ["never closed"] = false }) do
+        it("clients that are made for each request and " .. name .. " share a socket and their credit", function()
+            local request = { resources = { { bucket = inside.fresh_name(), rate = "5r/h", credit = 5 } } }
+            local before, clients, allowed = held(), {}, 0
+            for i = 1, 200 do
+                clients[i] = assert(library.new(inside.settings("server")))
+                allowed = allowed + (clients[i]:check(request).allowed and 1 or 0)
+                if closes then
+                    clients[i]:close()
+                end
+            end
+            assert.is_true(allowed >= 5 and allowed <= 5 + 5, allowed .. " passed")
+            assert.is_true(held().descriptors <= before.descriptors + 8, #clients .. " clients opened descriptors")
+        end)
+    end
+
+    it("clients that all differ keep few sockets once they are closed, though they owe", function()
+        local before = held()
+        for i = 1, 200 do
+            local client = assert(library.new(inside.settings("server", { policy = { unit = 400 + i .. "ms" } })))
+            assert(client:charge({ resources = { { bucket = "owing", rate = "1r/h", tokens = 5 } } }))
+            ngx.sleep(0.001)
+            client:close()
+        end
+        inside.await("the sockets to close", function()
+            return held().descriptors <= before.descriptors + 24
+        end)
+    end)
+
     it("a request in flight gets its decision though its client is closed and collected", function()
         local client = assert(library.new(inside.settings("responder")))
         local thread = ngx.thread.spawn(client.check, client, one(nil, "slow"))

@@ -23,7 +23,9 @@ Config.__index = Config
 ---@param source table|string
 ---@return ratelimitly.Config?, string?
 function Config.load(source)
-    if not (ngx.shared.ratelimitly and ngx.shared.ratelimitly_local) then
+    if ngx.config.subsystem ~= "http" then
+        return nil, "scopes work only in the http block; in stream, use resty.ratelimitly.client"
+    elseif not (ngx.shared.ratelimitly and ngx.shared.ratelimitly_local) then
         return nil, "its shared dicts are missing: add `include ratelimitly-http.conf;` to the http block"
     end
     local handle, err = native.configure(source, ngx.config.prefix(), fallback.charge)
@@ -63,6 +65,16 @@ function Config:start()
         self.handle.start(tostring(known or ""))
     end
     return true
+end
+
+---Also leaves the known servers for the workers that start later.
+---@return ratelimitly.core.Health? health absent before `start`
+function Config:take_health()
+    local health = self.handle.health()
+    if health and self.servers_key and health.server_count > 0 and not ngx.worker.exiting() then
+        store.set(self.servers_key, health.servers)
+    end
+    return health
 end
 
 return Config

@@ -9,12 +9,25 @@ local MAX_DEBT = 10
 -- Seconds after which the requests in progress are forgotten, in case some were never settled.
 local UNSETTLED = 600
 
+-- nginx does not let `http` and `stream` declare dicts of the same name. Kong adds this prefix by itself.
+local counts = ngx.shared.ratelimitly_local or ngx.shared.stream_ratelimitly_local
+
 local _M = {}
+
+---@return string? what is missing for `fail local` to work, and how to add it
+function _M.lacking()
+    if counts then
+        return nil
+    elseif ngx.config.subsystem == "stream" then
+        return '"local" needs `lua_shared_dict stream_ratelimitly_local 8m;` in the stream block'
+    end
+    return '"local" needs the shared dict ratelimitly_local: add `include ratelimitly-http.conf;` to the http block'
+end
 
 ---@param key string
 ---@return number
 local function get(key)
-    return tonumber((ngx.shared.ratelimitly_local:get(key))) or 0
+    return tonumber((counts:get(key))) or 0
 end
 
 ---@param key string
@@ -23,15 +36,15 @@ end
 ---@return number total
 local function add(key, tokens, seconds)
     -- A full dict evicts its coldest counter. Should it fail all the same, the request passes.
-    return ngx.shared.ratelimitly_local:incr(key, tokens, 0, seconds) or 0
+    return counts:incr(key, tokens, 0, seconds) or 0
 end
 
 ---Takes tokens off a counter, unless it has ended or been replaced since they were added.
 ---@param key string
 ---@param tokens integer
 local function subtract(key, tokens)
-    if (ngx.shared.ratelimitly_local:incr(key, -tokens) or 0) < 0 then
-        ngx.shared.ratelimitly_local:incr(key, tokens)
+    if (counts:incr(key, -tokens) or 0) < 0 then
+        counts:incr(key, tokens)
     end
 end
 
@@ -68,7 +81,7 @@ local function all_fit(charges, total_of)
     local fits = true
     for _, charge in ipairs(charges) do
         if total_of(charge) > charge.limit then
-            charge.exhausted_s = math.ceil(ngx.shared.ratelimitly_local:ttl(charge.key) or 0)
+            charge.exhausted_s = math.ceil(counts:ttl(charge.key) or 0)
             fits = false
         end
     end
@@ -90,7 +103,6 @@ end
 ---Takes a final cost, whether or not it fits.
 ---@param charge ratelimitly.core.Charge
 function _M.settle(charge)
-    local counts = ngx.shared.ratelimitly_local
     -- What is over the limit is a debt, and the count lasts for as much longer as that takes to refill.
     local debt = charge.tokens > 0 and math.min(charge.tokens, take(charge) - charge.limit) or 0
     local left = debt > 0 and counts:ttl(charge.key)

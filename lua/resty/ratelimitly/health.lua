@@ -2,6 +2,7 @@
 
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
+local pump = require("resty.ratelimitly.pump")
 local store = require("resty.ratelimitly.store")
 
 local ngx = ngx
@@ -16,33 +17,45 @@ local LIFETIME = 2
 ---@field servers integer
 ---@field breaker_open boolean
 
+---@alias ratelimitly.HealthSource { take_health: fun(self: any): ratelimitly.core.Health? }
+
+---The configuration, and the gateway plugins' clients. Each is forgotten with its last user.
+---@type table<any, ratelimitly.HealthSource>
+local sources = setmetatable({}, { __mode = "v" })
+
 local _M = {}
 
----@param config ratelimitly.Config
-function _M.publish(config)
-    local health = config.handle.health()
-    if not health then
-        return
+---Adds the counters of this worker's links to the shared ones, and says how the best of them is.
+local function publish()
+    local started, servers, ready, breaker_open = false, 0, false, false
+    for _, source in pairs(sources) do
+        local health = source:take_health()
+        if health then
+            metrics.add(health)
+            started = true
+            servers = math.max(servers, health.server_count)
+            ready = ready or health.ready
+            breaker_open = breaker_open or health.breaker_open
+        end
     end
-    metrics.add(health)
     -- An exiting worker shares its ID with its successor.
-    if ngx.worker.exiting() then
-        return
-    end
-    local state = ("%d %d %s %s"):format(ngx.worker.pid(), health.server_count, health.ready, health.breaker_open)
-    store.set("worker:" .. tostring(ngx.worker.id()), state, LIFETIME)
-    if config.servers_key and health.server_count > 0 then
-        store.set(config.servers_key, health.servers)
+    if started and not ngx.worker.exiting() then
+        local state = ("%d %d %s %s"):format(ngx.worker.pid(), servers, ready, breaker_open)
+        store.set("worker:" .. tostring(ngx.worker.id()), state, LIFETIME)
     end
 end
 
----Also starts this worker's client: a balancer that waits for readiness sends no request that would.
----@param config ratelimitly.Config
+---Has a source published on every heartbeat, in place of any earlier one of that name.
+---@param name any
+---@param source ratelimitly.HealthSource
+function _M.watch(name, source)
+    sources[name] = source
+    pump.on_chores(publish)
+end
+
 ---@return ratelimitly.WorkerHealth[]
-function _M.gather(config)
-    if config:start() then
-        _M.publish(config)
-    end
+function _M.gather()
+    publish()
     local workers = {}
     for id = 0, ngx.worker.count() - 1 do
         local state = tostring(store.get("worker:" .. id))

@@ -30,7 +30,7 @@ local CORE = {
     duration_sum_us = "duration:sum",
 }
 
-local _M = {}
+local _M = { CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8" }
 
 ---@param key string
 ---@return number
@@ -44,18 +44,32 @@ local function escape(name)
     return (name:gsub('[\\"\n]', { ["\\"] = "\\\\", ['"'] = '\\"', ["\n"] = "\\n" }))
 end
 
----The keys of the counters that a decision adds one to. They are short, because the dict takes a
----CRC of the key on every request.
+---Keys are short, because the dict takes a CRC of the key on every request.
+---@param scope string in UTF-8
+---@param outcome string
+---@return string
+local function outcome_key(scope, outcome)
+    return outcome .. "=" .. scope
+end
+
+---@param zone string in UTF-8
+---@param enforced boolean
+---@return string
+local function denial_key(zone, enforced)
+    return (enforced and "denied:true:" or "denied:false:") .. zone
+end
+
+---The keys of the counters that a decision adds one to.
 ---@param scope ratelimitly.Scope
 ---@param decision ratelimitly.core.Decision
 ---@return string[]
 local function keys_of(scope, decision)
     local keys = {}
     if decision.counted then
-        table.insert(keys, decision.outcome .. "=" .. scope.utf8_name)
+        table.insert(keys, outcome_key(scope.utf8_name, decision.outcome))
     end
     for _, denial in ipairs(decision.denials) do
-        table.insert(keys, ("denied:%s:"):format(denial.enforced) .. denial.zone)
+        table.insert(keys, denial_key(denial.zone, denial.enforced))
     end
     for _, cause in ipairs(decision.failures) do
         table.insert(keys, FAILURES[cause])
@@ -69,6 +83,22 @@ function _M.count(scope, decision)
     decision.counters = decision.counters or keys_of(scope, decision)
     for i = 1, #decision.counters do
         store.add(decision.counters[i], 1)
+    end
+end
+
+---Like `count`, for a decision of the client library.
+---@param scope string in UTF-8
+---@param decision ratelimitly.Decision
+---@param enforced boolean
+function _M.count_check(scope, decision, enforced)
+    store.add(outcome_key(scope, decision.outcome), 1)
+    if decision.cause then
+        store.add(FAILURES[decision.cause], 1)
+    end
+    if decision.denials then
+        for _, zone in ipairs(decision.denials) do
+            store.add(denial_key(zone, enforced), 1)
+        end
     end
 end
 

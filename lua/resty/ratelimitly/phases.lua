@@ -13,7 +13,7 @@ local function set_of(names)
 end
 
 local YIELDING =
-    set_of("server_rewrite rewrite access precontent content timer ssl_client_hello ssl_cert ssl_session_fetch")
+    set_of("server_rewrite rewrite access precontent preread content timer ssl_client_hello ssl_cert ssl_session_fetch")
 
 local RULES = {
     -- In the content phase, declining would hand the request to nginx's static file handler.

@@ -9,7 +9,8 @@ local dict = ngx.shared.ratelimitly
 ---@type string?
 local refused_key
 
-local _M = {}
+-- A gateway may run the plugins without the snippet. Nothing else here may then be called.
+local _M = { exists = dict ~= nil }
 
 ---@param key string
 ---@param err string?

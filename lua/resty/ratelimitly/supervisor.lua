@@ -106,7 +106,7 @@ end
 
 local function start()
     attempts = attempts + 1
-    if not native.claim() then
+    if not native.claim(ngx.config.subsystem == "stream") then
         fail("another Lua VM of this process runs the client: lua_code_cache off is not supported")
     elseif ngx.worker.exiting() then
         drain()

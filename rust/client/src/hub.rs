@@ -92,8 +92,11 @@ impl Hub {
 
     /// Starts a link's socket and discovery ahead of its first request.
     pub fn start(&mut self, link: &Link) {
-        self.started.push(Arc::downgrade(&link.0));
-        self.revive();
+        let weak = Arc::downgrade(&link.0);
+        if !self.started.iter().any(|started| started.ptr_eq(&weak)) {
+            self.started.push(weak);
+            self.revive();
+        }
     }
 
     /// Restarts each link given to [`Self::start`] that has lost its task and waited out its

@@ -7,7 +7,7 @@ use ratelimitly_proto::{ApiKey, Policy, Protocol, Request};
 use crate::cause::Cause;
 use crate::redact::redact;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Connection {
     pub key: ApiKey,
     pub servers: Servers,

@@ -63,7 +63,8 @@ impl ConnectionDraft {
                 );
             }
             "auth_key" => {
-                self.key = Some(ApiKey::parse(field.text()?).map_err(|e| field.problem(e))?)
+                let key = ApiKey::parse(field.text()?.trim_ascii());
+                self.key = Some(key.map_err(|e| field.problem(e))?);
             }
             "auth_key_file" => {
                 let path = folder.join(OsStr::from_bytes(field.nonempty()?));

@@ -34,7 +34,7 @@ pub fn rate(text: &[u8]) -> Result<Rate, &'static str> {
 }
 
 /// A duration in milliseconds, as nginx reads one.
-pub(crate) fn duration(text: &[u8]) -> Result<u32, &'static str> {
+pub fn duration(text: &[u8]) -> Result<u32, &'static str> {
     milliseconds(text)
         .filter(|&ms| ms > 0)
         .ok_or("a duration such as 250ms, 30s or 1m30s (from 1ms to 4294967295ms)")

@@ -25,11 +25,11 @@ mod value;
 
 pub use connection::read_key_file;
 pub use directives::is_ours;
-pub use grammar::rate as parse_rate;
+pub use grammar::{duration as parse_duration, rate as parse_rate};
 pub use model::{
     Config, ErrorPages, GuardDef, Invalid, MAX_NAME, Scope, Source, Status, TrackerDef, Zone,
 };
-pub use problem::{Problem, quoted};
+pub use problem::{Problem, printable, quoted};
 pub use ratelimitly_decision::{Fail, Headers};
 pub use render::{Renderer, Scratch, Unusable};
 pub use template::{Dynamic, Template, Variable, Variables};

@@ -4,64 +4,82 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use ratelimitly_common::Connection;
-use ratelimitly_decision::{Ask, Item, Name, Plan};
-use ratelimitly_proto::{Guard, Resource, Tracker};
+use ratelimitly_decision::{Ask, Fail, Item, Name, Plan, RetryAfter};
+use ratelimitly_proto::{ApiKey, Guard, Protocol, Rate, Resource, Tracker};
 
 use crate::connection::ConnectionDraft;
 use crate::definitions::{TRACKER_SETTINGS, read_tracker_settings, settle_buffer};
 use crate::grammar;
 use crate::mode::{ModeDraft, read_guard_mode};
 use crate::model::{MAX_LABEL, MAX_NAME};
-use crate::problem::Problem;
+use crate::problem::{Problem, printable};
 use crate::value::{Field, Value};
 
-/// Reads a table of connection settings alone, and adds its warnings to `warnings`.
-pub fn read_connection(
-    table: &Value,
-    folder: &Path,
-    warnings: &mut Vec<Problem>,
-) -> Result<Connection, Problem> {
-    let table = Field::table(table);
-    table.only(&ConnectionDraft::SETTINGS)?;
-    let mut draft = ConnectionDraft::default();
-    for name in ConnectionDraft::SETTINGS {
-        table.optional(name, |field| draft.set(name, field, folder))?;
-    }
-    draft.check_usable("the client")?;
-    draft.finish(warnings).ok_or_else(|| table.problem("needs a key"))
+const RESOURCE_SETTINGS: [&str; 9] =
+    ["bucket", "rate", "tokens", "name", "burst", "dry_run", "cache", "lease", "credit"];
+
+/// What `new` is given.
+pub struct Settings {
+    pub connection: Connection,
+    pub fail: Option<Fail>,
+    pub warnings: Vec<Problem>,
 }
 
-/// Replaces the contents of `plan` with `{ resources, guards, label }`.
-pub fn read_plan(connection: &Connection, table: &Value, plan: &mut Plan) -> Result<(), Problem> {
+/// A relative path starts at `folder`.
+pub fn read_settings(table: &Value, folder: &Path) -> Result<Settings, Problem> {
     let table = Field::table(table);
-    table.only(&["resources", "guards", "label"])?;
-    plan.clear();
-    add_resources(&table, 1, plan)?;
-    if let Some(guards) = table.get("guards") {
-        for (index, guard) in guards.items()?.enumerate() {
-            let item = Item::open(Name::Guard(index), latency(connection, &guard)?);
-            plan.items.push(Item { mode: read_guard_mode(&guard)?, ..item });
-        }
+    let (draft, fail) = read_draft(&table, folder)?;
+    draft.check_usable("the client")?;
+    let mut warnings = Vec::new();
+    let connection = draft.finish(&mut warnings).ok_or_else(|| table.problem("needs a key"))?;
+    Ok(Settings { connection, fail, warnings })
+}
+
+/// Finds what is wrong with settings and a request, as far as that can be told where the key may
+/// not be at hand.
+pub fn validate(settings: &Value, request: &Value) -> Result<(), Problem> {
+    let (draft, _) = read_draft(&Field::table(settings), Path::new(""))?;
+    let (request, mut plan) = (Field::table(request), Plan::default());
+    read_request(draft.protocol.unwrap_or_default(), draft.key.as_ref(), &request, &mut plan)?;
+    let Some(key) = &draft.key else { return Ok(()) };
+    draft.check_usable("the client")?;
+    let windows = plan.items.iter().filter_map(Item::resource).map(|asked| asked.rate.window_ms);
+    match (windows.enumerate().find(|&(_, ms)| !key.quotas.allows_window(ms)), key.quotas.window_ms)
+    {
+        (Some((index, window)), Some(quota)) => Err(Problem::new(
+            format_args!("resources[{}].rate", index + 1),
+            format!("the window of {window}ms exceeds the key's quota of {quota}ms"),
+        )),
+        _ => Ok(()),
     }
-    if let Some(label) = table.get("label") {
-        plan.label.extend_from_slice(sized(&label, 0..=MAX_LABEL)?);
-    }
-    Ok(())
+}
+
+/// Replaces the contents of `plan` with `{ resources, guards, label }`. Returns what each item is
+/// called, in printable ASCII. An item's [`Name`] holds its own index.
+pub fn read_plan(
+    connection: &Connection,
+    table: &Value,
+    plan: &mut Plan,
+) -> Result<Vec<String>, Problem> {
+    read_request(connection.protocol, Some(&connection.key), &Field::table(table), plan)
 }
 
 /// Replaces the contents of `plan` with `{ resources }`, whose tokens may be 0.
 pub fn read_resources(table: &Value, plan: &mut Plan) -> Result<(), Problem> {
     let table = Field::table(table);
     table.only(&["resources"])?;
-    table.require("resources")?;
     plan.clear();
-    add_resources(&table, 0, plan)
+    for (index, field) in table.require("resources")?.items()?.enumerate() {
+        plan.items.push(resource(index, &field, 0)?);
+    }
+    Ok(())
 }
 
 /// Like [`read_resources`], with a look at each bucket.
 pub fn read_looks(table: &Value, plan: &mut Plan) -> Result<(), Problem> {
     read_resources(table, plan)?;
     for item in &mut plan.items {
+        item.trial = false;
         if let Ask::Tokens { resource, .. } = &mut item.ask {
             resource.tokens = 0;
         }
@@ -73,34 +91,79 @@ pub fn read_looks(table: &Value, plan: &mut Plan) -> Result<(), Problem> {
 pub fn read_tracker(connection: &Connection, table: &Value) -> Result<Tracker, Problem> {
     let table = Field::table(table);
     table.only(&TRACKER_SETTINGS)?;
-    tracker(connection, &table)
+    tracker(connection.protocol, Some(&connection.key), &table)
 }
 
-fn add_resources(table: &Field, least_tokens: u32, plan: &mut Plan) -> Result<(), Problem> {
-    let Some(resources) = table.get("resources") else { return Ok(()) };
-    for (index, field) in resources.items()?.enumerate() {
-        field.only(&[["bucket", "rate", "tokens"], ModeDraft::SETTINGS].concat())?;
-        let resource = Resource::new(
-            sized(&field.require("bucket")?, 1..=MAX_NAME)?,
-            field.require("rate")?.parse(grammar::rate)?,
-            field.optional("tokens", |tokens| tokens.number(least_tokens..=u32::MAX))?.unwrap_or(1),
-        );
-        let mode = ModeDraft::read(&field)?.finish(0);
-        plan.items.push(Item { mode, ..Item::zone(index, resource) });
+fn read_draft(table: &Field, folder: &Path) -> Result<(ConnectionDraft, Option<Fail>), Problem> {
+    table.only(&[&ConnectionDraft::SETTINGS[..], &["fail"]].concat())?;
+    let mut draft = ConnectionDraft::default();
+    for name in ConnectionDraft::SETTINGS {
+        table.optional(name, |field| draft.set(name, field, folder))?;
     }
-    Ok(())
+    Ok((draft, table.optional("fail", |fail| fail.choice(&Fail::NAMES))?))
 }
 
-fn latency(connection: &Connection, field: &Field) -> Result<Ask, Problem> {
-    field.only(&[&TRACKER_SETTINGS[..], &["threshold", "cache"]].concat())?;
-    let threshold_ms = field.require("threshold")?.duration()?;
-    Ok(Ask::Latency(Guard::new(tracker(connection, field)?, threshold_ms)))
+fn read_request(
+    protocol: Protocol,
+    key: Option<&ApiKey>,
+    table: &Field,
+    plan: &mut Plan,
+) -> Result<Vec<String>, Problem> {
+    table.only(&["resources", "guards", "label"])?;
+    plan.clear();
+    let mut names = Vec::new();
+    if let Some(resources) = table.get("resources") {
+        for field in resources.items()? {
+            plan.items.push(resource(names.len(), &field, 1)?);
+            names.push(name(&field)?);
+        }
+    }
+    if let Some(guards) = table.get("guards") {
+        for field in guards.items()? {
+            field.only(&[&TRACKER_SETTINGS[..], &["threshold", "name", "cache"]].concat())?;
+            let threshold_ms = field.require("threshold")?.duration()?;
+            let ask = Ask::Latency(Guard::new(tracker(protocol, key, &field)?, threshold_ms));
+            let item = Item::open(Name::Guard(names.len()), ask);
+            plan.items.push(Item { mode: read_guard_mode(&field)?, ..item });
+            names.push(name(&field)?);
+        }
+    }
+    if let Some(label) = table.get("label") {
+        plan.label.extend_from_slice(sized(&label, 0..=MAX_LABEL)?);
+    }
+    Ok(names)
 }
 
-fn tracker(connection: &Connection, field: &Field) -> Result<Tracker, Problem> {
+fn resource(index: usize, field: &Field, least_tokens: u32) -> Result<Item, Problem> {
+    field.only(&RESOURCE_SETTINGS)?;
+    let bucket = field.require("bucket")?;
+    let bucket = sized(&bucket, 1..=MAX_NAME)?;
+    let rate = field.require("rate")?.parse(grammar::rate)?;
+    let scaled = field.optional("burst", |burst| with_burst(rate, burst))?;
+    let tokens = field.optional("tokens", |tokens| tokens.number(least_tokens..=u32::MAX))?;
+    Ok(Item {
+        written_rate: scaled.and(Some(rate)),
+        mode: ModeDraft::read(field)?.finish(0),
+        retry_after: RetryAfter::Refill,
+        trial: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
+        ..Item::zone(index, Resource::new(bucket, scaled.unwrap_or(rate), tokens.unwrap_or(1)))
+    })
+}
+
+fn with_burst(rate: Rate, burst: &Field) -> Result<Rate, Problem> {
+    let scaled = rate.with_burst(burst.number(0..=u32::MAX - 1)?);
+    scaled.ok_or_else(|| burst.problem("at this rate, must take from 1ms to 1193h to refill"))
+}
+
+/// Without a name it is called by its place, such as `resources[1]`: a bucket may hold a credential.
+fn name(item: &Field) -> Result<String, Problem> {
+    let given = item.optional("name", |name| sized(name, 1..=MAX_NAME).map(printable))?;
+    Ok(given.unwrap_or_else(|| item.to_string()))
+}
+
+fn tracker(protocol: Protocol, key: Option<&ApiKey>, field: &Field) -> Result<Tracker, Problem> {
     let mut settings = read_tracker_settings(field)?;
-    settle_buffer(&mut settings, connection.protocol, Some(&connection.key))
-        .map_err(|why| field.misuse(why))?;
+    settle_buffer(&mut settings, protocol, key).map_err(|why| field.misuse(why))?;
     Ok(Tracker::new(sized(&field.require("service")?, 1..=MAX_NAME)?, settings))
 }
 

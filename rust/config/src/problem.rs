@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use ratelimitly_common::redact;
+use percent_encoding::{CONTROLS, percent_encode};
+use ratelimitly_common::{Cause, redact};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{text}")]
@@ -18,6 +19,12 @@ impl Problem {
     }
 }
 
+impl From<Cause> for Problem {
+    fn from(cause: Cause) -> Self {
+        Self { text: cause.name().into(), misuse: false }
+    }
+}
+
 /// Users' bytes for a message: quoted, escaped and cut short.
 pub fn quoted(bytes: &[u8]) -> String {
     const SHOWN: usize = 80;
@@ -27,6 +34,11 @@ pub fn quoted(bytes: &[u8]) -> String {
         text.replace_range(SHOWN.., "...");
     }
     format!("\"{text}\"")
+}
+
+/// A zone's or guard's name for a header or a variable, which may hold only printable ASCII.
+pub fn printable(name: &[u8]) -> String {
+    percent_encode(name, CONTROLS).to_string()
 }
 
 /// Ends a message about an unknown name with the nearest right one, if any is near.

@@ -4,11 +4,11 @@ use ratelimitly_common::Cause;
 use serde::{Deserialize, Serialize};
 
 use crate::fallback::Fail;
+use crate::headers::Headers;
 use crate::item::{Ask, Item, Name, State};
 use crate::ledger::{Ledger, Report};
 use crate::outcome::{Outcome, Refusal};
 use crate::plan::{Plan, worst};
-use crate::quota::Headers;
 
 /// One request's meeting with one scope.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -130,7 +130,7 @@ impl Ledger {
         loop {
             let unlisted = plan.items.iter().filter(|item| {
                 let now_enforced = !visit.dry_run && !item.trial && self.was_only_tried(item.name);
-                matches!(item.state, State::Denied { .. })
+                item.state.is_denied()
                     && (!item.recalled || now_enforced)
                     && denials.iter().all(|denial| denial.name != item.name)
             });

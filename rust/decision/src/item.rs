@@ -13,6 +13,8 @@ use crate::outcome::Outcome;
 pub struct Item {
     pub name: Name,
     pub ask: Ask,
+    /// The rate as it was written, for a zone whose `burst` has put another on the wire.
+    pub written_rate: Option<Rate>,
     pub mode: Mode,
     pub retry_after: RetryAfter,
     pub state: State,
@@ -115,6 +117,7 @@ impl Item {
         Self {
             name,
             ask,
+            written_rate: None,
             mode: Mode::default(),
             retry_after: RetryAfter::default(),
             state: State::Open,
@@ -181,6 +184,16 @@ impl Item {
         Some(self.resource()?.rate.limit.saturating_sub(self.usage()?.used))
     }
 
+    /// The rate that a zone's client is told.
+    pub fn shown_rate(&self) -> Option<Rate> {
+        self.written_rate.or(Some(self.resource()?.rate))
+    }
+
+    /// The seconds until a zone's bucket is full, if its figures are known.
+    pub fn full_in_s(&self) -> Option<u32> {
+        Some(refill_s(self.resource()?.rate, self.usage()?.used.into()).ceil() as u32)
+    }
+
     /// Denies a zone whose bucket lacks `missing` tokens, debts included.
     pub fn deny(&mut self, by: By, missing: f64) {
         let Some(Resource { rate, tokens, .. }) = self.resource() else { return };
@@ -202,7 +215,7 @@ impl RetryAfter {
 }
 
 /// The seconds in which so many tokens refill.
-pub(crate) fn refill_s(rate: Rate, tokens: f64) -> f64 {
+fn refill_s(rate: Rate, tokens: f64) -> f64 {
     tokens * f64::from(rate.window_ms) / (f64::from(rate.limit) * 1000.0)
 }
 
@@ -236,6 +249,10 @@ impl Mode {
 }
 
 impl State {
+    pub fn is_denied(self) -> bool {
+        matches!(self, Self::Denied { .. })
+    }
+
     pub fn decided_by(self) -> Option<By> {
         match self {
             Self::Granted(by) | Self::Denied { by, .. } => Some(by),

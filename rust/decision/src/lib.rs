@@ -10,11 +10,12 @@
 //! 6. [`Ledger::conclude`] records the plan and gives the [`Decision`].
 //! 7. After the response, it settles the ledger's [`Bill`]s.
 //!
-//! The client library has no ledger and no fail policy, so it reads the plan after step 4.
+//! For the client library each check is a request of its own, which starts with an empty ledger.
 
 mod bill;
 mod decision;
 mod fallback;
+mod headers;
 mod item;
 mod ledger;
 mod outcome;
@@ -24,8 +25,8 @@ mod quota;
 pub use bill::{Bill, Creditor};
 pub use decision::{Decision, Denial, Visit};
 pub use fallback::{Charge, Fail, fall_back};
+pub use headers::{Headers, Quota};
 pub use item::{Ask, By, Figures, Hold, Item, Mode, Name, RetryAfter, State};
 pub use ledger::{Ledger, Report, Ticket};
 pub use outcome::{Outcome, Refusal};
 pub use plan::{Part, Plan};
-pub use quota::Headers;

@@ -2,9 +2,8 @@
 
 use indexmap::IndexSet;
 use mlua::{Lua, LuaString, Result, Table};
-use percent_encoding::{CONTROLS, percent_encode};
 use ratelimitly_common::Cause;
-use ratelimitly_config::{Config, Headers, quoted};
+use ratelimitly_config::{Config, Headers, printable, quoted};
 use ratelimitly_decision::{Decision, Ledger, Name, Plan, State, Visit};
 
 use crate::describe::list;
@@ -152,8 +151,4 @@ fn lines(config: &Config, decision: &Decision) -> Vec<(Cause, String)> {
         lines.push((Cause::Invalid, format!("{why} ({scope})")));
     }
     lines
-}
-
-fn printable(name: &[u8]) -> String {
-    percent_encode(name, CONTROLS).to_string()
 }

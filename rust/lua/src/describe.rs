@@ -1,10 +1,10 @@
 //! What the Lua layer needs to know, as plain tables. Indexes count from 1.
 
-use mlua::{IntoLua, Lua, Result, Table};
+use mlua::{Function, IntoLua, Lua, Result, Table};
 use ratelimitly_client::{LinkNotice, Notice, longest_wait};
 use ratelimitly_common::{Cause, Connection, Level, Servers};
 use ratelimitly_config::{Config, ErrorPages, Problem, Scope, Source, Variable};
-use ratelimitly_decision::By;
+use ratelimitly_decision::{By, Charge};
 use ratelimitly_proto::{Id, Rate};
 
 use crate::desk::Channel;
@@ -36,8 +36,10 @@ pub fn causes(lua: &Lua) -> Result<Table> {
     let causes = lua.create_table()?;
     for cause in Cause::all() {
         let fault = cause.level() == Level::Error;
-        causes
-            .raw_set(cause.name(), table!(lua, { fault: fault, lasting: cause.is_lasting() })?)?;
+        causes.raw_set(
+            cause.name(),
+            table!(lua, { fault: fault, lasting: cause.is_lasting(), text: cause.text() })?,
+        )?;
     }
     Ok(causes)
 }
@@ -122,6 +124,17 @@ pub fn charge(lua: &Lua, bucket: Id, rate: Rate, tokens: u32) -> Result<Table> {
         limit: rate.limit,
         window_ms: rate.window_ms,
     })
+}
+
+/// Has Lua's `take` make every charge or none, and notes which counts were exhausted.
+pub fn charge_locally(lua: &Lua, take: &Function, charges: &mut [Charge]) -> Result<()> {
+    let tables =
+        list(lua, charges.iter(), |each| charge(lua, each.bucket, each.rate, each.tokens))?;
+    take.call::<()>(&tables)?;
+    for (charge, table) in charges.iter_mut().zip(tables.sequence_values::<Table>()) {
+        charge.exhausted_s = table?.raw_get("exhausted_s")?;
+    }
+    Ok(())
 }
 
 fn scope(lua: &Lua, config: &Config, scope: &Scope) -> Result<Table> {

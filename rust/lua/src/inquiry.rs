@@ -9,6 +9,8 @@ use ratelimitly_accounts::Claims;
 use ratelimitly_client::Call;
 use ratelimitly_decision::{Part, Plan, Ticket, Visit};
 
+use crate::client::Check;
+
 #[derive(Default)]
 pub struct Inquiry {
     pub ticket: Ticket,
@@ -16,6 +18,8 @@ pub struct Inquiry {
     pub visit: Visit,
     pub claims: Claims,
     pub purpose: Purpose,
+    /// Present while the library is checking with it.
+    pub check: Option<Check>,
     /// Its calls that have not come back.
     pub outstanding: usize,
 }

@@ -8,7 +8,7 @@
 /// A Lua table with these named fields, as a `Result`.
 macro_rules! table {
     ($lua:expr, { $($key:ident: $value:expr),* $(,)? }) => {{
-        let table = $lua.create_table()?;
+        let table = $lua.create_table_with_capacity(0, [$(stringify!($key)),*].len())?;
         $(table.raw_set(stringify!($key), $value)?;)*
         mlua::Result::Ok(table)
     }};
@@ -30,9 +30,7 @@ use mlua::{BString, Function, Lua, Result, Table, Value};
 use ratelimitly_common::Cause;
 use ratelimitly_decision::By;
 
-use crate::client::ClientHandle;
 use crate::config::ConfigHandle;
-use crate::export::Exporter;
 use crate::worker::Worker;
 
 #[mlua::lua_module(name = "resty_ratelimitly_core", skip_memory_check)]
@@ -46,28 +44,14 @@ fn core(lua: &Lua) -> Result<Table> {
     core.set("deciders", By::ALL.map(By::name))?;
     core.set("duration_bounds_us", ratelimitly_client::DURATION_BOUNDS_US)?;
     worker.export(lua, &core)?;
+    client::export(lua, &core, &worker)?;
 
-    let exporter = Exporter { lua, table: &core, value: worker.clone() };
-    exporter.define("decision", |worker, lua, ticket| {
-        worker.answer(ticket, |plan| client::decision(lua, plan))
-    })?;
-    exporter.define("figures", |worker, lua, ticket| {
-        worker.answer(ticket, |plan| client::figures(lua, plan))
-    })?;
-
-    let shared = worker.clone();
     let configure = move |lua: &Lua, (source, prefix, charge): (Value, BString, Function)| {
         Ok(match convert::config(source, convert::path(&prefix)) {
-            Ok(config) => Ok(ConfigHandle::new(lua, config, charge, shared.clone())?.export(lua)?),
+            Ok(config) => Ok(ConfigHandle::new(lua, config, charge, worker.clone())?.export(lua)?),
             Err(problem) => Err(problem.to_string()),
         })
     };
     core.set("configure", lua.create_function(configure)?)?;
-
-    let connect = move |_: &Lua, (settings, prefix): (Value, BString)| {
-        Ok(ClientHandle::new(settings, convert::path(&prefix), worker.clone())
-            .map_err(|problem| problem.to_string()))
-    };
-    core.set("connect", lua.create_function(connect)?)?;
     Ok(core)
 }

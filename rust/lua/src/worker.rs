@@ -8,31 +8,36 @@ use std::time::Instant;
 use mlua::{Lua, Result, Table};
 use ratelimitly_decision::{Plan, Ticket};
 
+use crate::client::Pool;
 use crate::describe;
 use crate::desk::Desk;
 use crate::export::Exporter;
 use crate::inquiry::{Inquiries, SharedInquiry};
 
-/// Whether a Lua VM of this process runs a client. Only workers set it, so no fork inherits it.
-static CLAIMED: AtomicBool = AtomicBool::new(false);
+/// Whether a Lua VM of this process runs a client, for `http` and for `stream`, which have a VM
+/// each. Only workers set them, so no fork inherits one.
+static HTTP_CLAIMED: AtomicBool = AtomicBool::new(false);
+static STREAM_CLAIMED: AtomicBool = AtomicBool::new(false);
 
 pub struct Worker {
     pub desk: RefCell<Desk>,
+    pub pool: RefCell<Pool>,
     inquiries: RefCell<Inquiries>,
     /// Where `turn` lists tickets.
     finished: Table,
     born: Instant,
-    owns_process: Cell<bool>,
+    claimed: Cell<Option<&'static AtomicBool>>,
 }
 
 impl Worker {
     pub fn new(lua: &Lua) -> Result<Self> {
         Ok(Self {
             desk: RefCell::default(),
+            pool: RefCell::default(),
             inquiries: RefCell::default(),
             finished: lua.create_table()?,
             born: Instant::now(),
-            owns_process: Cell::new(false),
+            claimed: Cell::new(None),
         })
     }
 
@@ -40,7 +45,7 @@ impl Worker {
         core.set("finished", &self.finished)?;
         let core = Exporter { lua, table: core, value: self.clone() };
         core.define("clock", |worker, _, ()| Ok(worker.born.elapsed().as_secs_f64()))?;
-        core.define("claim", |worker, _, ()| Ok(worker.claim()))?;
+        core.define("claim", |worker, _, in_stream| Ok(worker.claim(in_stream)))?;
         core.define("inquiry", |worker, _, ticket| Ok(worker.inquiries.borrow_mut().open(ticket)))?;
         core.define("doorbell", |worker, lua, ()| worker.doorbell(lua))?;
         core.define("ring", |worker, _, ()| {
@@ -76,9 +81,12 @@ impl Worker {
     }
 
     /// With `lua_code_cache off` every request has a VM of its own, and each would start a thread.
-    fn claim(&self) -> bool {
-        self.owns_process.set(self.owns_process.get() || !CLAIMED.swap(true, Ordering::Relaxed));
-        self.owns_process.get()
+    fn claim(&self, in_stream: bool) -> bool {
+        let flag = if in_stream { &STREAM_CLAIMED } else { &HTTP_CLAIMED };
+        if !flag.swap(true, Ordering::Relaxed) {
+            self.claimed.set(Some(flag));
+        }
+        self.claimed.get().is_some()
     }
 
     fn doorbell(&self, lua: &Lua) -> Result<std::result::Result<Table, String>> {
@@ -105,6 +113,7 @@ impl Worker {
     fn chores(&self, lua: &Lua) -> Result<(Table, bool)> {
         let desk = &mut *self.desk.borrow_mut();
         desk.sweep();
+        self.pool.borrow_mut().sweep(desk);
         let hub = &mut desk.hub;
         let alive = hub.is_running();
         if alive {
@@ -118,8 +127,8 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.owns_process.get() {
-            CLAIMED.store(false, Ordering::Relaxed);
+        if let Some(flag) = self.claimed.get() {
+            flag.store(false, Ordering::Relaxed);
         }
     }
 }

@@ -20,6 +20,18 @@ pub struct Rate {
     pub window_ms: u32,
 }
 
+impl Rate {
+    /// The bucket that holds `burst` + 1 tokens and refills at this rate, as nearly as a window of
+    /// whole milliseconds allows. `None` if no window is short or long enough.
+    pub fn with_burst(self, burst: u32) -> Option<Self> {
+        let limit = burst.checked_add(1)?;
+        let (tokens_ms, per_window) =
+            (u64::from(limit) * u64::from(self.window_ms), u64::from(self.limit));
+        let window_ms = u32::try_from((tokens_ms + per_window / 2) / per_window).ok()?;
+        (window_ms > 0).then_some(Self { limit, window_ms })
+    }
+}
+
 /// Tokens asked of a bucket. More than [`Self::BLOCK_TOKENS`] travel as repeated blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resource {

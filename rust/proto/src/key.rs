@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 use crate::reader::{Reader, WireError};
 
 /// A decoded API key. Its secret is zeroized on drop and left out of `Debug`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct ApiKey {
     pub auth: Auth,
     pub format: u8,

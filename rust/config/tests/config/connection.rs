@@ -297,7 +297,9 @@ fn a_table_of_the_wrong_shape_is_misuse() {
 
 #[test]
 fn the_library_takes_connection_settings_alone() {
-    let read = |members| library::read_connection(&value(members), Path::new(""), &mut Vec::new());
+    let read = |members| {
+        library::read_settings(&value(members), Path::new("")).map(|read| read.connection)
+    };
     let connection = read(r#""auth_key": "KEY", "dns_srv": "a.test", "dns_resolver": ["::1"]"#);
     assert_eq!(connection.unwrap().servers, discovered("a.test", &["[::1]:53"]));
     refused(read(""), "the client", "needs a key");

@@ -10,7 +10,7 @@ use std::time::Instant;
 use mlua::{Function, Lua, LuaString, Result, Table};
 use ratelimitly_client::ServerList;
 use ratelimitly_config::{Config, Renderer, Scratch, Thresholds};
-use ratelimitly_decision::{Charge, Ledger, Report, Ticket, Visit, fall_back};
+use ratelimitly_decision::{Ledger, Report, Ticket, Visit, fall_back};
 use ratelimitly_proto::Sample;
 
 use crate::convert::{self, Values};
@@ -192,7 +192,7 @@ impl ConfigHandle {
             channel.accounts.borrow_mut().keep_holds(&inquiry.plan, Instant::now);
         }
         fall_back(&mut inquiry.plan, inquiry.visit.fail, |charges| {
-            self.charge_locally(lua, charges)
+            describe::charge_locally(lua, &self.charge, charges)
         })?;
         self.decisions.make(lua, &self.config, &mut self.ledger, inquiry)
     }
@@ -205,17 +205,6 @@ impl ConfigHandle {
 
     fn leader(&self, scope: usize) -> Result<Option<Ticket>> {
         Ok(self.ledger.leader(nth(&self.config.scopes, scope)?.names()))
-    }
-
-    fn charge_locally(&self, lua: &Lua, charges: &mut [Charge]) -> Result<()> {
-        let tables = describe::list(lua, charges.iter(), |charge| {
-            describe::charge(lua, charge.bucket, charge.rate, charge.tokens)
-        })?;
-        self.charge.call::<()>(&tables)?;
-        for (charge, table) in charges.iter_mut().zip(tables.sequence_values::<Table>()) {
-            charge.exhausted_s = table?.raw_get("exhausted_s")?;
-        }
-        Ok(())
     }
 
     /// Returns what was wrong, if the service did not render.

@@ -1,0 +1,64 @@
+-- How long a request's backend took, from nginx's upstream variables.
+
+local var = ngx.var
+
+local _M = {}
+
+---nginx's upstream variables have a group for each upstream that a request used, separated by
+---" : ", and in a group an entry for each attempt, separated by ", ".
+---@param list string?
+---@param skipped integer the groups to pass over
+---@return string[] entries of the next group
+local function attempts(list, skipped)
+    local entries = {}
+    for entry in (list or ""):gmatch("[^, ]+") do
+        if entry == ":" then
+            skipped = skipped - 1
+        elseif skipped == 0 then
+            table.insert(entries, entry)
+        end
+    end
+    return entries
+end
+
+---The time to the response header of the last attempt that connected. If none came, it is the
+---time spent waiting, or a backend that hangs would never trip a guard.
+---
+---A wait that the backend did not end, because the client left or nothing connected, shows only
+---that the backend is at least that slow. A guard reads the least sample, so a short one is left
+---out: a client could stop the shedding by hanging up.
+---@param skipped integer the upstreams that the request used before the one to measure
+---@param client_left boolean
+---@param threshold number? the seconds that fail every guard of the tracker
+---@return number? seconds
+function _M.time(skipped, client_left, threshold)
+    local header_times = var.upstream_header_time
+    if not header_times then
+        return nil
+    elseif skipped == 0 and tonumber(header_times) then
+        return tonumber(header_times)
+    end
+
+    local connected
+    for i, time in ipairs(attempts(var.upstream_connect_time, skipped)) do
+        if tonumber(time) then
+            connected = i
+        end
+    end
+    local header_time = connected and tonumber(attempts(header_times, skipped)[connected])
+    if header_time then
+        return header_time
+    end
+
+    local response_times = attempts(var.upstream_response_time, skipped)
+    local waited = tonumber(response_times[connected or #response_times])
+    if connected and not client_left then
+        return waited
+    elseif waited and threshold then
+        return waited >= threshold and waited or nil
+    elseif client_left then
+        return waited
+    end
+end
+
+return _M
