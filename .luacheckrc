@@ -2,5 +2,6 @@ std = "ngx_lua"
 max_line_length = 120
 include_files = { "lua/**/*.lua", "t/**/*.lua", "examples/**/*.lua", "rockspec/*.rockspec", ".luacheckrc" }
 
-files["lua/types"] = { unused = false, unused_args = false }
+files["lua/types"] = { unused = false, unused_args = false, globals = { "kong" } }
+files["lua/kong"] = { globals = { "kong" } }
 files["t"] = { std = "ngx_lua+busted" }

@@ -12,19 +12,18 @@ RELEASE := $(TARGET)/release
 STAGE   := $(CURDIR)/build/stage
 STAGED  := PATH="$(STAGE)/bin:$$PATH:$(CURDIR)/build/bin" RATELIMITLY_PREFIX="$(STAGE)"
 TOOLS   := PATH="$$PATH:$(CURDIR)/build/tools/bin"
+MODULES := $(shell cd lua && find resty kong apisix -name "*.lua")
 SCRIPTS := .ci/run $(wildcard scripts/*)
 
-.PHONY: build install stage demo run test specs soak bench lint format rock clean
+.PHONY: build install stage demo run test specs soak gateways bench lint format rock clean
 
 build:
 	@scripts/need build
 	cargo build --release --locked
 
 install: build
-	mkdir -p "$(DESTDIR)$(LUADIR)/resty/ratelimitly" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly" \
-		"$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(CONFDIR)"
-	install -m 644 lua/resty/ratelimitly.lua "$(DESTDIR)$(LUADIR)/resty/"
-	install -m 644 lua/resty/ratelimitly/*.lua "$(DESTDIR)$(LUADIR)/resty/ratelimitly/"
+	mkdir -p "$(DESTDIR)$(LIBDIR)/resty/ratelimitly" "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(CONFDIR)"
+	for module in $(MODULES); do install -D -m 644 "lua/$$module" "$(DESTDIR)$(LUADIR)/$$module" || exit; done
 	sed 's/@VERSION@/$(VERSION)/' lua/resty/ratelimitly/native.lua > "$(DESTDIR)$(LUADIR)/resty/ratelimitly/native.lua"
 	install -m 755 "$(RELEASE)/libratelimitly_core.so" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly/core.so"
 	install -m 755 "$(RELEASE)/ratelimitly" "$(DESTDIR)$(BINDIR)/"
@@ -56,6 +55,14 @@ endif
 soak: stage
 	@scripts/need test
 	$(STAGED) scripts/luajit t/run.lua t/soak
+
+# Needs a real Kong and a real APISIX; docs/architecture.md says how it finds them.
+gateways: stage
+	@scripts/need test bench
+	REAL_GATEWAYS=1 $(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/http/plugin*_spec.lua t/gateways)
+ifndef SPECS
+	REAL_GATEWAYS=1 $(STAGED) scripts/luajit t/gateways/speed.lua
+endif
 
 bench: stage
 	@scripts/need test bench

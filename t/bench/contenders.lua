@@ -143,12 +143,7 @@ end
 
 -- Starts Redis, the local server, a relay for each and two nginx, and gives each contender its `nginx`.
 function _M.start()
-    local redis = { port = system.free_port() }
-    local process =
-        world.spawn(("redis-server --bind 127.0.0.1 --port %d --save '' --appendonly no"):format(redis.port))
-    system.await("Redis to start", function()
-        return process:output():find("Ready to accept")
-    end)
+    local redis = world.redis()
     local server = world.server({ key = world.keygen() })
     local near = start_nginx(server, redis)
     local far = start_nginx(world.relay(server, _M.ROUND_TRIP_MS), world.relay(redis, _M.ROUND_TRIP_MS, "tcp"))

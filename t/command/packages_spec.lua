@@ -27,6 +27,9 @@ describe("a package, installed into an empty tree,", function()
         local install = "cd %s && %s luarocks --lua-version 5.1 --tree %s install %s"
         system.run(install:format(tree, env or "CARGO_TARGET_DIR=" .. scratch .. "/target", tree, package))
         assert.equal("ratelimitly " .. VERSION .. "\n", system.run(tree .. "/bin/ratelimitly --version"))
+        for _, plugin in ipairs({ "kong/plugins/ratelimitly/handler.lua", "apisix/plugins/ratelimitly.lua" }) do
+            assert.equal(system.read("lua/" .. plugin), system.read(tree .. "/share/lua/5.1/" .. plugin))
+        end
 
         local rock_dir = system.run(("luarocks --lua-version 5.1 --tree %s show --rock-dir %s"):format(tree, NAME))
         local nginx = world.nginx({

@@ -66,7 +66,7 @@ local HARMLESS = { 'the "listen ... http2" directive is deprecated', "setrlimit%
 local Nginx = {}
 Nginx.__index = Nginx
 
-local _M = { BY_NAME = BY_NAME }
+local _M = { BY_NAME = BY_NAME, methods = Nginx }
 
 -- Writes the files and starts nothing. Options, each a template that may use {{dir}}, {{port}},
 -- {{h2_port}} and the members of `values`:
@@ -175,9 +175,13 @@ function Nginx:await_result(path, result, seconds)
     end, seconds)
 end
 
--- The value of one series of /metrics, or nil.
+function Nginx:scrape()
+    return self:get("/metrics")
+end
+
+-- The value of one series of the metrics, or nil.
 function Nginx:metric(series)
-    local text = self:get("/metrics").body
+    local text = self:scrape().body
     local _, last = text:find("\n" .. series .. " ", 1, true)
     return last and tonumber(text:match("%S+", last))
 end

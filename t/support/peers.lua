@@ -87,6 +87,15 @@ function _M.relay(dir, peer, round_trip_ms, kind)
     return setmetatable(self, { __index = peer })
 end
 
+-- For the limiters that this one is compared with.
+function _M.redis(dir)
+    local self = endpoint({})
+    local command = "redis-server --bind 127.0.0.1 --port %d --save '' --appendonly no"
+    self.process = start(command:format(self.port), dir, "Ready to accept")
+    self.stop = Server.stop
+    return self
+end
+
 local Dns = { stop = Server.stop }
 Dns.__index = Dns
 

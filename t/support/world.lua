@@ -51,6 +51,10 @@ function _M.relay(peer, round_trip_ms, kind)
     return _M.own(peers.relay(_M.dir(), peer, round_trip_ms, kind))
 end
 
+function _M.redis()
+    return _M.own(peers.redis(_M.dir()))
+end
+
 function _M.dns(options)
     return _M.own(peers.dns(_M.dir(), options or {}))
 end
@@ -75,13 +79,18 @@ function _M.reach_fields(peer)
     return text:format(peer.key, peer.protocol, peer.address)
 end
 
+-- A copy of the installed project. A worker may load modules itself, and under root it is `nobody`,
+-- who may not read the checkout.
+function _M.readable_prefix()
+    local prefix = _M.dir()
+    system.run(("cd %s && cp -r lib share %s && chmod -R a+rX %s"):format(system.quote(system.prefix), prefix, prefix))
+    return prefix
+end
+
 -- Starts nginx; support/nginx.lua lists the options.
 function _M.nginx(options)
     local instance = _M.own(nginx.new(options.dir or _M.dir(), options))
-    -- A worker may load modules itself, and under root it is `nobody`, who may not read the checkout.
-    local prefix = _M.dir()
-    system.run(("cd %s && cp -r lib share %s && chmod -R a+rX %s"):format(system.quote(system.prefix), prefix, prefix))
-    assert(instance:try_start(prefix), instance:log())
+    assert(instance:try_start(_M.readable_prefix()), instance:log())
     return instance
 end
 

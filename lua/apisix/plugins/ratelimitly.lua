@@ -1,0 +1,196 @@
+-- APISIX's `limit-count`, with one count for the whole fleet.
+
+local Limiter = require("resty.ratelimitly.gateway.limiter")
+local core = require("apisix.core")
+local limits_of = require("apisix.plugins.ratelimitly.rules")
+local plugin = require("apisix.plugin")
+local schema = require("apisix.plugins.ratelimitly.schema")
+local secret = require("apisix.secret")
+
+local ngx = ngx
+
+local NAME = "ratelimitly"
+local NO_METADATA = {}
+
+local _M = {
+    version = 0.1,
+    -- Above `limit-count`, so that a dry run beside it sees the requests that it refuses.
+    priority = 1004,
+    name = NAME,
+    schema = schema.route,
+    metadata_schema = schema.metadata,
+}
+
+---By configuration. APISIX makes a new one for every change.
+---@type table<table, { limiter: ratelimitly.gateway.Limiter, metadata: table }>
+local instances = setmetatable({}, { __mode = "k" })
+
+---The configurations that have been validated and not started yet.
+---@type table[]
+local unstarted = {}
+
+---@return table
+local function metadata()
+    local item = plugin.plugin_metadata(NAME)
+    return item and item.value or NO_METADATA
+end
+
+---May yield, to read a secret store.
+---@param conf table
+---@param shared table the plugin's metadata
+---@return ratelimitly.gateway.Limiter
+local function limiter_of(conf, shared)
+    local connection = schema.has_key(conf) and conf or shared
+    local key = connection.auth_key
+    if schema.is_reference(key) then
+        key = secret.fetch_secrets({ auth_key = key }, true).auth_key
+    end
+    local instance = instances[conf]
+    if not instance or instance.metadata ~= shared or instance.limiter.key ~= key then
+        connection = setmetatable({ auth_key = key }, { __index = connection })
+        instance = { limiter = Limiter.new(conf, connection, conf.allow_degradation), metadata = shared }
+        instances[conf] = instance
+    end
+    return instance.limiter
+end
+
+---@param premature boolean
+local function start(premature)
+    while #unstarted > 0 and not premature do
+        limiter_of(table.remove(unstarted), metadata())
+    end
+end
+
+---APISIX tells a plugin of a new configuration only by validating it. So this also has a timer start
+---the connection, which then knows its servers before the first request.
+---@param conf table
+---@param schema_type any
+---@return boolean, string?
+function _M.check_schema(conf, schema_type)
+    local problem = schema.check(conf, schema_type == core.schema.TYPE_METADATA)
+    if problem then
+        return false, problem
+    end
+    if schema.has_key(conf) and ngx.get_phase() ~= "init" and (#unstarted > 0 or ngx.timer.at(0, start)) then
+        table.insert(unstarted, conf)
+    end
+    return true
+end
+
+---The route, service, consumer or other resource that has this configuration, or else its group.
+---It names counts on the servers, so its spelling must never change.
+---@param conf table
+---@param ctx table
+---@return string
+local function owner_of(conf, ctx)
+    if conf.group then
+        return "apisix|group=" .. conf.group
+    end
+    local parent = conf._meta and conf._meta.parent
+    -- The key begins with etcd's prefix, except in standalone mode.
+    local resource = parent and parent.resource_key and parent.resource_key:match("[^/]+/[^/]+$")
+    return "apisix|" .. (resource or ctx.conf_type .. "/" .. ctx.conf_id)
+end
+
+---@param ctx table
+---@return string? service what the guard watches
+local function service_of(ctx)
+    local route = ctx.matched_route and ctx.matched_route.value
+    if not route then
+        return nil
+    elseif route.upstream_id then
+        return "apisix|upstreams/" .. route.upstream_id
+    end
+    return route.service_id and "apisix|services/" .. route.service_id or "apisix|routes/" .. route.id
+end
+
+---@param name string
+---@param prefix string?
+---@return string
+local function prefixed(name, prefix)
+    return prefix and name:gsub("RateLimit%-", prefix .. "-RateLimit-", 1) or name
+end
+
+---Like `limit-count`, it tells of no rule after the first that refused.
+---@param limits ratelimitly.apisix.Limit[]
+---@param decision ratelimitly.Decision
+---@param names table the plugin's metadata
+local function set_headers(limits, decision, names)
+    for i, quota in ipairs(decision.quotas) do
+        local prefix = limits[i].header_prefix
+        if quota.remaining then
+            core.response.set_header(
+                prefixed(names.limit_header or "X-RateLimit-Limit", prefix),
+                quota.limit,
+                prefixed(names.remaining_header or "X-RateLimit-Remaining", prefix),
+                quota.remaining,
+                prefixed(names.reset_header or "X-RateLimit-Reset", prefix),
+                quota.denied and decision.retry_after or quota.reset
+            )
+        end
+        if quota.denied then
+            return
+        end
+    end
+end
+
+---@param conf table
+---@param ctx table
+---@return integer? status
+---@return table? body
+function _M.access(conf, ctx)
+    local shared = metadata()
+    local limiter, route = limiter_of(conf, shared), tostring(ctx.route_id or "-")
+    local limits, problem = limits_of(conf, ctx)
+    if not limits then
+        return limiter:give_up(route, "invalid", tostring(problem)).refusal and 500
+    end
+
+    local owner, buckets = owner_of(conf, ctx), {}
+    for i, limit in ipairs(limits) do
+        buckets[i] = Limiter.bucket(owner, limit.key)
+    end
+    local passage = limiter:decide(route, limits, buckets, conf.guard and service_of(ctx))
+
+    if passage.decision and conf.show_limit_quota_header then
+        set_headers(limits, passage.decision, shared)
+    end
+    if passage.refusal == "limit" then
+        return conf.rejected_code, conf.rejected_msg and { error_msg = conf.rejected_msg }
+    elseif passage.refusal == "outage" then
+        return 500, { error_msg = "failed to limit count" }
+    elseif passage.bill then
+        -- A global rule and a route may each have the plugin.
+        ctx.ratelimitly_bills = ctx.ratelimitly_bills or {}
+        table.insert(ctx.ratelimitly_bills, passage.bill)
+    end
+end
+
+---@param _ table
+---@param ctx table
+function _M.log(_, ctx)
+    while ctx.ratelimitly_bills and #ctx.ratelimitly_bills > 0 do
+        Limiter.settle(table.remove(ctx.ratelimitly_bills))
+    end
+end
+
+---@return integer status
+---@return string body
+local function send_metrics()
+    local status, body, content_type = Limiter.metrics()
+    core.response.set_header("Content-Type", content_type)
+    return status, body
+end
+
+---@return table[]
+function _M.control_api()
+    return { { methods = { "GET" }, uris = { "/v1/plugin/ratelimitly/metrics" }, handler = send_metrics } }
+end
+
+---For the `public-api` plugin to expose.
+---@return table[]
+function _M.api()
+    return { { methods = { "GET" }, uri = "/apisix/ratelimitly/metrics", handler = send_metrics } }
+end
+
+return _M

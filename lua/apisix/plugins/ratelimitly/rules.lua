@@ -1,0 +1,86 @@
+-- Which limits of a configuration apply to a request, by the rules of `limit-count`.
+
+local core = require("apisix.core")
+local fields = require("resty.ratelimitly.gateway.fields")
+
+local resolve_var = core.utils.resolve_var
+
+local MOST_TOKENS = 2 ^ 32 - 1
+
+---@class ratelimitly.apisix.Limit: ratelimitly.gateway.Limit
+---@field key string whose count it is. It names state on the servers, so its spelling must never change.
+---@field header_prefix string?
+
+---@param value integer|string a number, or text with variables
+---@param ctx table
+---@return integer?
+local function whole_number(value, ctx)
+    local number = tonumber(type(value) == "string" and resolve_var(value, ctx.var) or value)
+    if number and number >= 1 and number % 1 == 0 then
+        return math.min(number, MOST_TOKENS)
+    end
+end
+
+---@param rule table
+---@param ctx table
+---@return string?
+local function rate_of(rule, ctx)
+    local count, seconds = whole_number(rule.count, ctx), whole_number(rule.time_window, ctx)
+    return count and seconds and fields.rate(count, seconds)
+end
+
+---@param template string
+---@param ctx table
+---@return string? text absent if none of its variables has a value
+local function render(template, ctx)
+    local text, _, resolved = resolve_var(template, ctx.var)
+    return text and resolved > 0 and text or nil
+end
+
+---A key is marked as one, or a header could name another client's address and spend its tokens.
+---@param conf table
+---@param ctx table
+---@return string
+local function key_of(conf, ctx)
+    local key
+    if conf.key_type == "constant" then
+        key = conf.key
+    elseif conf.key_type == "var_combination" then
+        key = render(conf.key, ctx)
+    else
+        key = ctx.var[conf.key]
+    end
+    return key ~= nil and "key=" .. tostring(key) or "ip=" .. ctx.var.remote_addr
+end
+
+local UNUSABLE = "count or time_window is not a whole number above 0"
+
+---@param conf table
+---@param ctx table
+---@return ratelimitly.apisix.Limit[]?, string?
+return function(conf, ctx)
+    if not conf.rules then
+        local rate = rate_of(conf, ctx)
+        if not rate then
+            return nil, UNUSABLE
+        end
+        return { { name = "count", key = key_of(conf, ctx), rate = rate } }
+    end
+
+    local limits = {}
+    for index, rule in ipairs(conf.rules) do
+        local key = render(rule.key, ctx)
+        if key then
+            local rate, prefix = rate_of(rule, ctx), rule.header_prefix or tostring(index)
+            if not rate then
+                return nil, ("rules[%d]: %s"):format(index, UNUSABLE)
+            end
+            key = ("rule=%d:%s"):format(#rule.key, rule.key) .. key
+            table.insert(limits, { name = "rule " .. prefix, key = key, rate = rate, header_prefix = prefix })
+        end
+    end
+    if #limits == 0 then
+        return nil, "no rule's key has a variable with a value"
+    end
+    return limits
+end

@@ -1,0 +1,259 @@
+-- What one instance of a gateway plugin does with a request. The plugins add what is their
+-- gateway's own: whose request it is, the headers, and the refusal.
+
+local clients = require("resty.ratelimitly.gateway.clients")
+local fallback = require("resty.ratelimitly.fallback")
+local fields = require("resty.ratelimitly.gateway.fields")
+local health = require("resty.ratelimitly.health")
+local log = require("resty.ratelimitly.log")
+local metrics = require("resty.ratelimitly.metrics")
+local native = require("resty.ratelimitly.native")
+local store = require("resty.ratelimitly.store")
+local upstream = require("resty.ratelimitly.upstream")
+
+local ngx = ngx
+local given = fields.given
+
+-- A longer one is hashed. A client chooses its key, and a bucket that is too long would be no limit.
+local LONGEST_BUCKET = 512
+local MOST_TOKENS = 2 ^ 32 - 1
+-- Without it, a guard would make the requests wait that `lease` and `credit` spare.
+local GUARD_CACHE = "100ms"
+
+---It must not refer to the plugin's configuration, under which the plugins keep it in a weak table.
+---@class ratelimitly.gateway.Limiter
+---@field key string? the `auth_key` that it was made with
+---@field private settings table
+---@field private client ratelimitly.Client?
+---@field private prepared table<string, ratelimitly.core.Prepared> by their limits and service
+---@field private mode { cache: string?, lease: string?, credit: integer? }
+---@field private tolerant boolean whether a request goes on when not even the fail policy can decide
+---@field private dry_run boolean
+---@field private guard string?
+---@field private cost_header string? as it is spelled in a variable's name
+local Limiter = {}
+Limiter.__index = Limiter
+
+---@class ratelimitly.gateway.Limit
+---@field name string for the counters and the log
+---@field rate string
+
+---What came of one request. Its decision holds until the caller yields.
+---@class ratelimitly.gateway.Passage
+---@field refusal "limit"|"outage"|nil absent if the request goes on
+---@field decision ratelimitly.Decision? absent if the response is to show nothing of it
+---@field bill ratelimitly.gateway.Bill? present if `settle` has something to do in the log phase
+
+---@class ratelimitly.gateway.Bill
+---@field limiter ratelimitly.gateway.Limiter
+---@field limits ratelimitly.gateway.Limit[]
+---@field buckets string[]
+---@field service string? present if its time is to be reported
+
+---@type table<string, true>
+local warned = {}
+
+---@param text string
+local function warn_once(text)
+    if not warned[text] then
+        warned[text] = true
+        ngx.log(ngx.WARN, "ratelimitly: ", text)
+    end
+end
+
+---@param conf table the plugin's configuration
+---@param connection table the fields that hold the connection settings, with the key resolved
+---@param tolerant boolean the gateway's own setting for an outage
+---@return ratelimitly.gateway.Limiter
+function Limiter.new(conf, connection, tolerant)
+    local fail = given(conf.fail)
+    if fail == "open" or fail == "close" then
+        tolerant = fail == "open"
+    elseif fail == "local" and fallback.lacking() then
+        warn_once("fail: " .. fallback.lacking() .. "; until then, an outage is handled as if `fail` were not set")
+        fail = nil
+    end
+    local settings = fields.connection(connection)
+    settings.fail = fail or (tolerant and "open" or "close")
+    if given(conf.guard) and not settings.protocol then
+        warn_once("a plugin has a guard and no `protocol`, so it uses protocol 1; set it to that of the servers")
+    end
+
+    local cost_header = given(conf.cost_header)
+    return setmetatable({
+        key = settings.auth_key,
+        settings = settings,
+        client = clients.get(settings),
+        -- Weak, because variables can make any number of rates.
+        prepared = setmetatable({}, { __mode = "v" }),
+        mode = fields.mode(conf),
+        tolerant = tolerant,
+        dry_run = given(conf.dry_run) or false,
+        guard = given(conf.guard),
+        cost_header = cost_header and cost_header:lower():gsub("%-", "_"),
+    }, Limiter)
+end
+
+---@param owner string what a count belongs to, such as a route
+---@param key string whose count it is
+---@return string bucket which names state on the servers, so its spelling must never change
+function Limiter.bucket(owner, key)
+    local bucket = #owner .. ":" .. owner .. key
+    return #bucket > LONGEST_BUCKET and ngx.sha1_bin(bucket) or bucket
+end
+
+---@private
+---@param limits ratelimitly.gateway.Limit[]
+---@param buckets string[]
+---@param tokens integer
+---@return table[]
+function Limiter:resources(limits, buckets, tokens)
+    local resources = {}
+    for i, limit in ipairs(limits) do
+        local resource = fields.mode(self.mode)
+        resource.name = limit.name
+        resource.rate = limit.rate
+        resource.bucket = buckets[i]
+        resource.tokens = tokens
+        resources[i] = resource
+    end
+    return resources
+end
+
+---@private
+---@param limits ratelimitly.gateway.Limit[]
+---@param buckets string[]
+---@param service string?
+---@return ratelimitly.core.Prepared?, string?
+function Limiter:prepare(limits, buckets, service)
+    local shape = service or ""
+    for _, limit in ipairs(limits) do
+        shape = shape .. "\n" .. limit.name .. "\n" .. limit.rate
+    end
+    local known = self.prepared[shape]
+    if known then
+        return known
+    end
+    local cache = (self.mode.lease or self.mode.credit) and GUARD_CACHE
+    local guard = service and { name = "guard", service = service, threshold = self.guard, cache = cache }
+    local request = { resources = self:resources(limits, buckets, 1), guards = { guard } }
+    local prepared, problem = self.client:prepare(request)
+    self.prepared[shape] = prepared
+    return prepared, problem
+end
+
+---@private
+---@param scope string
+---@param decision ratelimitly.Decision
+function Limiter:record(scope, decision)
+    if store.exists then
+        metrics.count_check(scope, decision, not self.dry_run)
+    end
+    if decision.outcome == "limited" or decision.outcome == "shed" then
+        local text, dry_run = native.causes[decision.outcome].text, self.dry_run and ", dry run" or ""
+        log.problem(decision.outcome, ('%s (route "%s", "%s"%s)'):format(text, scope, decision.zone, dry_run))
+    end
+end
+
+---For a request that cannot even be asked for.
+---@param scope string the route, in UTF-8
+---@param cause "invalid"|"not_running"
+---@param problem string must hold no unescaped bytes of a request
+---@return ratelimitly.gateway.Passage
+function Limiter:give_up(scope, cause, problem)
+    log.problem(cause, ('%s (route "%s")'):format(problem, scope))
+    ---@type any
+    local decision = { outcome = "invalid" }
+    if cause == "not_running" then
+        decision = { outcome = "unavailable", cause = cause }
+    end
+    self:record(scope, decision)
+    return { refusal = not (self.tolerant or self.dry_run) and "outage" or nil }
+end
+
+---May yield.
+---@param scope string the route, in UTF-8
+---@param limits ratelimitly.gateway.Limit[]
+---@param buckets string[] one for each limit
+---@param service string? what the guard watches; absent if there is no guard
+---@return ratelimitly.gateway.Passage
+function Limiter:decide(scope, limits, buckets, service)
+    local err
+    if not self.client then
+        -- A key file may have been put right since.
+        self.client, err = clients.get(self.settings)
+    end
+    if not self.client then
+        return self:give_up(scope, "not_running", fields.explain(tostring(err)))
+    end
+
+    local prepared, problem = self:prepare(limits, buckets, service)
+    if not prepared then
+        return self:give_up(scope, "invalid", fields.explain(tostring(problem)))
+    end
+    local decision = self.client:check_prepared(prepared, buckets)
+    self:record(scope, decision)
+
+    ---@type ratelimitly.gateway.Passage
+    local passage = {}
+    if decision.allowed and (service or self.cost_header) then
+        passage.bill = { limiter = self, limits = limits, buckets = buckets, service = service }
+    end
+    if not self.dry_run then
+        passage.decision = decision
+        if not decision.allowed then
+            passage.refusal = decision.outcome == "unavailable" and "outage" or "limit"
+        end
+    end
+    return passage
+end
+
+---Owes what the response's cost exceeds the one token that the request has been charged.
+---@private
+---@param bill ratelimitly.gateway.Bill
+function Limiter:charge(bill)
+    -- The backend's header counts even if another plugin keeps it from the client.
+    local text = ngx.var["upstream_http_" .. self.cost_header] or ngx.var["sent_http_" .. self.cost_header]
+    if not text or text == "" then
+        return
+    elseif not text:find("^%d+$") then
+        log.problem("invalid", ('the cost_header is "%s", not a whole number'):format(ngx.escape_uri(text:sub(1, 80))))
+        if store.exists then
+            metrics.count_unusable_final_cost(bill.limits[1].name)
+        end
+        return
+    end
+    local excess = math.min(tonumber(text) - 1, MOST_TOKENS)
+    if excess > 0 then
+        self.client:charge({ resources = self:resources(bill.limits, bill.buckets, excess) })
+    end
+end
+
+---Charges the final cost and reports the backend's time. Call it in the log phase.
+---@param bill ratelimitly.gateway.Bill
+function Limiter.settle(bill)
+    local self = bill.limiter
+    if self.cost_header then
+        self:charge(bill)
+    end
+    if bill.service then
+        local seconds = upstream.time(0, ngx.var.request_completion ~= "OK", native.milliseconds(self.guard) / 1000)
+        if seconds then
+            self.client:report({ service = bill.service }, seconds * 1000)
+        end
+    end
+end
+
+---The counters of all workers, for Prometheus.
+---@return integer status
+---@return string body
+---@return string content_type
+function Limiter.metrics()
+    if not store.exists then
+        local advice = "the counters need the shared dict ratelimitly: add `include ratelimitly-http.conf;` "
+        return ngx.HTTP_SERVICE_UNAVAILABLE, advice .. "to the http block\n", "text/plain"
+    end
+    return ngx.HTTP_OK, metrics.text(health.gather()), metrics.CONTENT_TYPE
+end
+
+return Limiter

@@ -1,0 +1,5 @@
+---@meta
+-- Kong's plugin development kit, which has no annotations of its own.
+
+---@type table
+kong = {}

@@ -1,0 +1,60 @@
+-- Plain nginx that runs a gateway's plugin through support/gateways/host.lua.
+
+local nginx = require("support.nginx")
+local pretty = require("pl.pretty")
+local system = require("support.system")
+local world = require("support.world")
+
+local CONF = [[
+worker_processes {{workers}};
+pid nginx.pid;
+error_log error.log warn;
+env RATELIMITLY_KEY;
+events {}
+http {
+    access_log off;
+    {{temp_paths}}
+    {{snippet}}
+    init_by_lua_block        { host = dofile("{{dir}}/host.lua")("{{kind}}", "{{dir}}") }
+    init_worker_by_lua_block { host.load() }
+    server {
+        listen 127.0.0.1:{{port}} reuseport;
+        location = /metrics { content_by_lua_block { host.metrics() } }
+        location = /load    { content_by_lua_block { host.load() } }
+        location = /problem { content_by_lua_block { ngx.print(host.problem() or "") } }
+        location / {
+            access_by_lua_block { host.access() }
+            log_by_lua_block    { host.log() }
+            proxy_pass {{backend}};
+        }
+    }
+}
+]]
+
+local StandIn = setmetatable({}, { __index = nginx.methods })
+StandIn.__index = StandIn
+
+local function document(routes, options)
+    return "return " .. pretty.write({ routes = routes, global = options.global, metadata = options.metadata })
+end
+
+function StandIn:configure(routes)
+    system.write(self.dir .. "/routes.lua", document(routes, self.options))
+    assert(self:get("/load").status == 200, self:log())
+end
+
+function StandIn:problem_with(config)
+    system.write(self.dir .. "/probe.lua", "return " .. pretty.write(config))
+    return self:get("/problem").body:match(".+")
+end
+
+return function(routes, options)
+    local dir = world.dir()
+    system.write(dir .. "/host.lua", system.read("t/support/gateways/host.lua"))
+    system.write(dir .. "/routes.lua", document(routes, options))
+    local values = { kind = options.kind, workers = options.workers or 1, backend = options.backend:url("") }
+    values.snippet = options.snippet and "include ratelimitly-http.conf;" or ""
+    local self = world.nginx({ dir = dir, conf = CONF, values = values, env = options.env })
+    self.options = options
+    return setmetatable(self, StandIn)
+end
