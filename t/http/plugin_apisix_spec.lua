@@ -110,6 +110,22 @@ describe("the APISIX plugin", function()
         assert.equal("4", node:get("/own").headers["x-left"])
     end)
 
+    it("takes metadata whose key is still encrypted, as it is when it comes from etcd", function()
+        local metadata = join(gateways.reach(server), { auth_key = "c2VhbGVk+/8=" })
+        local node = apisix.start({ a = { ratelimitly = apisix.daily(5) } }, { metadata = metadata })
+        node:get("/a")
+        -- Only a request finds the fault, so the metadata was not dropped.
+        node:await_log("ratelimitly: not_running: auth_key: ")
+    end)
+
+    it("names its buckets as it always will", function()
+        local rules = { { key = "$arg_user", count = 9, time_window = 86400 } }
+        local node = apisix.start({ a = ours(apisix.daily(9)), b = ours({ rules = rules }) })
+        assert.same({ 200, 200 }, { node:get("/a").status, node:get("/b?user=u").status })
+        assert.equal(1, server:used("15:apisix|routes/akey=127.0.0.1", "9r/24h"))
+        assert.equal(1, server:used("15:apisix|routes/brule=9:$arg_useru", "9r/24h"))
+    end)
+
     it("says so when neither a route nor the metadata has a key", function()
         local node = apisix.start({ a = { ratelimitly = apisix.daily(5) } })
         assert.equal(500, node:get("/a").status)
@@ -135,6 +151,7 @@ describe("the APISIX plugin", function()
             ["window_type cannot be honoured"] = join(once, { window_type = "sliding" }),
             ["unknown field leas"] = join(once, { leas = "1s" }),
             ["server needs auth_key"] = join(once, { server = server.address }),
+            ["duplicate key '$uri' in rules"] = { rules = { rules[1], join(rules[1]) } },
             ["needs count and time_window, or rules"] = { count = 1 },
             ["cannot be specified at the same time"] = join(once, { rules = rules }),
             ["rules%[1%].time_window: .* at most 1193h"] = { rules = rules },

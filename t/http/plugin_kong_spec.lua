@@ -5,14 +5,15 @@ local world = require("support.world")
 local join, kong, statuses = gateways.join, gateways.kong, gateways.statuses
 
 describe("the Kong plugin", function()
-    local connection
+    local server, connection
 
     local function ours(fields)
         return { ratelimitly = join(connection, fields) }
     end
 
     before_each(function()
-        connection = gateways.reach(world.server())
+        server = world.server()
+        connection = gateways.reach(server)
     end)
 
     after_each(world.clean_up)
@@ -102,8 +103,14 @@ describe("the Kong plugin", function()
         assert.equal("200 200 429", statuses(node, 3, "/own", nil, "127.0.0.2"))
     end)
 
+    it("names its buckets as it always will", function()
+        kong.start({ a = {} }, { global = ours({ day = 9 }) }):get("/a")
+        assert.equal(1, server:used("8:kong||||ip=127.0.0.1", "9r/24h"))
+    end)
+
     it("refuses year, sync_rate, and a longer period with a lower limit", function()
         local node = kong.start({})
+        assert.is_nil(node:problem_with(ours({ day = 1, sync_rate = -1 }).ratelimitly))
         for pattern, fields in pairs({
             ["year.*the longest window is month"] = { day = 1, year = 5 },
             ["sync_rate.*lease and credit"] = { day = 1, sync_rate = 0.1 },

@@ -84,6 +84,9 @@ for _, gateway in ipairs(gateways.both) do
             local broken = gateway.start(routes, { env = "RATELIMITLY_KEY=" .. server.key:sub(1, -2) })
             broken:get("/a")
             broken:await_log("ratelimitly: not_running: auth_key: the key's checksum is wrong")
+            local unset = gateway.start(routes):allow_log("resolve .*reference", "error updating secret")
+            unset:get("/a")
+            unset:await_log("ratelimitly: not_running: auth_key: the secret store has no such secret")
             assert.not_matches(server.key:sub(12, 40), node:log() .. broken:log(), 1, true)
         end)
 

@@ -21,9 +21,11 @@ local _M = {
     metadata_schema = schema.metadata,
 }
 
----By configuration. APISIX makes a new one for every change.
----@type table<table, { limiter: ratelimitly.gateway.Limiter, metadata: table }>
-local instances = setmetatable({}, { __mode = "k" })
+local WEAK_KEYS = { __mode = "k" }
+
+---By the table that has the connection, and then by configuration. APISIX makes new ones for every change.
+---@type table<table, table<table, ratelimitly.gateway.Limiter>>
+local limiters = setmetatable({}, WEAK_KEYS)
 
 ---The configurations that have been validated and not started yet.
 ---@type table[]
@@ -45,13 +47,14 @@ local function limiter_of(conf, shared)
     if schema.is_reference(key) then
         key = secret.fetch_secrets({ auth_key = key }, true).auth_key
     end
-    local instance = instances[conf]
-    if not instance or instance.metadata ~= shared or instance.limiter.key ~= key then
-        connection = setmetatable({ auth_key = key }, { __index = connection })
-        instance = { limiter = Limiter.new(conf, connection, conf.allow_degradation), metadata = shared }
-        instances[conf] = instance
+    limiters[connection] = limiters[connection] or setmetatable({}, WEAK_KEYS)
+    local limiter = limiters[connection][conf]
+    if not limiter or limiter.key ~= key then
+        local resolved = setmetatable({ auth_key = key }, { __index = connection })
+        limiter = Limiter.new(conf, resolved, conf.allow_degradation)
+        limiters[connection][conf] = limiter
     end
-    return instance.limiter
+    return limiter
 end
 
 ---@param premature boolean
@@ -77,6 +80,12 @@ function _M.check_schema(conf, schema_type)
     return true
 end
 
+---@param holder table? what APISIX has marked with the key of its resource
+---@return string? resource such as `routes/1`, without etcd's prefix
+local function resource_of(holder)
+    return holder and holder.resource_key and holder.resource_key:match("[^/]+/[^/]+$")
+end
+
 ---The route, service, consumer or other resource that has this configuration, or else its group.
 ---It names counts on the servers, so its spelling must never change.
 ---@param conf table
@@ -86,14 +95,11 @@ local function owner_of(conf, ctx)
     if conf.group then
         return "apisix|group=" .. conf.group
     end
-    local parent = conf._meta and conf._meta.parent
-    -- The key begins with etcd's prefix, except in standalone mode.
-    local resource = parent and parent.resource_key and parent.resource_key:match("[^/]+/[^/]+$")
-    return "apisix|" .. (resource or ctx.conf_type .. "/" .. ctx.conf_id)
+    return "apisix|" .. (resource_of(conf._meta and conf._meta.parent) or ctx.conf_type .. "/" .. ctx.conf_id)
 end
 
 ---@param ctx table
----@return string? service what the guard watches
+---@return string? service what the guard watches: the resource that declares the route's upstream
 local function service_of(ctx)
     local route = ctx.matched_route and ctx.matched_route.value
     if not route then
@@ -101,7 +107,7 @@ local function service_of(ctx)
     elseif route.upstream_id then
         return "apisix|upstreams/" .. route.upstream_id
     end
-    return route.service_id and "apisix|services/" .. route.service_id or "apisix|routes/" .. route.id
+    return "apisix|" .. (resource_of(route.upstream) or "routes/" .. route.id)
 end
 
 ---@param name string

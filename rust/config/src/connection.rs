@@ -27,6 +27,7 @@ pub fn read_key_file(path: &Path) -> Result<ApiKey, Problem> {
 #[derive(Default)]
 pub(crate) struct ConnectionDraft {
     pub key: Option<ApiKey>,
+    pub key_place: String,
     pub protocol: Option<Protocol>,
     /// nginx's own `resolver`, which counts where `dns_resolver` is absent.
     pub nginx_resolvers: Option<Resolvers>,
@@ -63,8 +64,7 @@ impl ConnectionDraft {
                 );
             }
             "auth_key" => {
-                let key = ApiKey::parse(field.text()?.trim_ascii());
-                self.key = Some(key.map_err(|e| field.problem(e))?);
+                self.key = Some(ApiKey::parse(field.text()?).map_err(|e| field.problem(e))?)
             }
             "auth_key_file" => {
                 let path = folder.join(OsStr::from_bytes(field.nonempty()?));
@@ -82,6 +82,9 @@ impl ConnectionDraft {
             "breaker" => self.breaker = field.flag()?,
             "debug" => self.debug = field.flag()?,
             _ => return Err(field.misuse("is not a connection setting")),
+        }
+        if name.starts_with("auth_key") {
+            self.key_place = field.to_string();
         }
         Ok(())
     }

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use ratelimitly_common::Connection;
 use ratelimitly_decision::{Ask, Fail, Item, Name, Plan, RetryAfter};
-use ratelimitly_proto::{ApiKey, Guard, Protocol, Rate, Resource, Tracker};
+use ratelimitly_proto::{ApiKey, Guard, Protocol, Resource, Tracker};
 
+use crate::burst::read_burst;
 use crate::connection::ConnectionDraft;
 use crate::definitions::{TRACKER_SETTINGS, read_tracker_settings, settle_buffer};
 use crate::grammar;
@@ -98,7 +99,14 @@ fn read_draft(table: &Field, folder: &Path) -> Result<(ConnectionDraft, Option<F
     table.only(&[&ConnectionDraft::SETTINGS[..], &["fail"]].concat())?;
     let mut draft = ConnectionDraft::default();
     for name in ConnectionDraft::SETTINGS {
-        table.optional(name, |field| draft.set(name, field, folder))?;
+        table.optional(name, |field| match name {
+            // A secret store often gives a key back with its newline.
+            "auth_key" => {
+                let key = Value::text(field.text()?.trim_ascii());
+                draft.set(name, &Field::directive(&key, name), folder)
+            }
+            _ => draft.set(name, field, folder),
+        })?;
     }
     Ok((draft, table.optional("fail", |fail| fail.choice(&Fail::NAMES))?))
 }
@@ -139,7 +147,7 @@ fn resource(index: usize, field: &Field, least_tokens: u32) -> Result<Item, Prob
     let bucket = field.require("bucket")?;
     let bucket = sized(&bucket, 1..=MAX_NAME)?;
     let rate = field.require("rate")?.parse(grammar::rate)?;
-    let scaled = field.optional("burst", |burst| with_burst(rate, burst))?;
+    let scaled = read_burst(field, [rate])?.and_then(|burst| rate.with_burst(burst));
     let tokens = field.optional("tokens", |tokens| tokens.number(least_tokens..=u32::MAX))?;
     Ok(Item {
         written_rate: scaled.and(Some(rate)),
@@ -148,11 +156,6 @@ fn resource(index: usize, field: &Field, least_tokens: u32) -> Result<Item, Prob
         trial: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
         ..Item::zone(index, Resource::new(bucket, scaled.unwrap_or(rate), tokens.unwrap_or(1)))
     })
-}
-
-fn with_burst(rate: Rate, burst: &Field) -> Result<Rate, Problem> {
-    let scaled = rate.with_burst(burst.number(0..=u32::MAX - 1)?);
-    scaled.ok_or_else(|| burst.problem("at this rate, must take from 1ms to 1193h to refill"))
 }
 
 /// Without a name it is called by its place, such as `resources[1]`: a bucket may hold a credential.

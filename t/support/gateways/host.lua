@@ -73,8 +73,8 @@ local function as_kong()
             local name, definition = next(field)
             if conf[name] == nil then
                 conf[name] = definition.default == nil and ngx.null or definition.default
-            elseif definition.custom_validator and conf[name] ~= ngx.null then
-                return name .. " " .. select(2, definition.custom_validator())
+            elseif definition.custom_validator and not definition.custom_validator(conf[name]) then
+                return name .. " " .. select(2, definition.custom_validator(conf[name]))
             end
         end
         return (select(2, record.custom_validator(conf)))
@@ -153,7 +153,8 @@ local function as_apisix(state)
 
     function gateway.run(phase, conf)
         local ctx = ngx.ctx
-        ctx.route_id, ctx.matched_route = ctx.route, { value = { id = ctx.route, service_id = ctx.service } }
+        local upstream = { resource_key = "/apisix/services/" .. ctx.service }
+        ctx.route_id, ctx.matched_route = ctx.route, { value = { id = ctx.route, upstream = upstream } }
         ctx.var = setmetatable({ consumer_name = consumer() }, { __index = ngx.var })
         local status, body = plugin[phase](conf, ctx)
         return status and respond(status, body and body.error_msg)

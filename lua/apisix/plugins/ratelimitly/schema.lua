@@ -123,6 +123,14 @@ local function check_shape(conf)
     elseif not conf.rules and not (conf.count and conf.time_window) then
         return "needs count and time_window, or rules"
     end
+    -- Two such rules would charge one bucket twice whenever their rates came to be the same.
+    local keys = {}
+    for _, rule in ipairs(conf.rules or {}) do
+        if keys[rule.key] then
+            return ("duplicate key '%s' in rules"):format(rule.key)
+        end
+        keys[rule.key] = true
+    end
 end
 
 ---The windows that no variable has a part in.
@@ -148,9 +156,11 @@ function _M.check(conf, is_metadata)
     if not valid then
         return err
     end
+    -- A worker validates the metadata from etcd before it decrypts the key.
+    local may_be_encrypted = is_metadata and not (conf.auth_key or ""):lower():find("rl-", 1, true)
     return find_stranger(schema, conf)
         or (not is_metadata and check_shape(conf))
-        or fields.validate(conf, known_limits(conf), _M.is_reference(conf.auth_key))
+        or fields.validate(conf, known_limits(conf), may_be_encrypted or _M.is_reference(conf.auth_key))
 end
 
 return _M

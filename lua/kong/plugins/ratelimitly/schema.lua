@@ -14,13 +14,17 @@ end
 ---A field of `rate-limiting` that has no meaning here. It may be null, as in a dump of that plugin.
 ---@param type string
 ---@param advice string
+---@param harmless any a value that asks for what this plugin does anyway
 ---@return table
-local function refused(type, advice)
+local function refused(type, advice, harmless)
     local message = "cannot be honoured: " .. advice
     return {
         description = message,
         type = type,
-        custom_validator = function()
+        custom_validator = function(value)
+            if value == harmless then
+                return true
+            end
             return nil, message
         end,
     }
@@ -101,7 +105,7 @@ local CONFIG = {
     -- Kong itself refuses `redis`, as an unknown field.
     { year = refused("number", "the longest window is month") },
     { policy = refused("string", "every node shares the count, so remove it and redis") },
-    { sync_rate = refused("number", "remove it; lease and credit spare the round trip") },
+    { sync_rate = refused("number", "remove it; lease and credit spare the round trip", -1) },
 }
 
 return {

@@ -78,15 +78,15 @@ end
 ---node that validates, such as a control plane, need not have them.
 ---@param conf table
 ---@param limits { field: string, count: integer, seconds: integer }[] those that are known by now
----@param key_is_reference boolean
+---@param key_is_opaque boolean `auth_key` is a reference to the key, or is encrypted
 ---@return string? problem
-function _M.validate(conf, limits, key_is_reference)
+function _M.validate(conf, limits, key_is_opaque)
     local settings = _M.connection(conf)
     if settings.auth_key and settings.auth_key_file then
         return "give auth_key or auth_key_file, not both"
     end
     settings.auth_key_file = nil
-    if key_is_reference then
+    if key_is_opaque then
         settings.auth_key = nil
     end
 

@@ -184,7 +184,10 @@ function Limiter:decide(scope, limits, buckets, service)
         self.client, err = clients.get(self.settings)
     end
     if not self.client then
-        return self:give_up(scope, "not_running", fields.explain(tostring(err)))
+        -- Kong leaves a reference that it cannot resolve empty, and APISIX leaves it as it is.
+        local is_unresolved = self.key and (self.key == "" or self.key:find("^%$"))
+        err = is_unresolved and "auth_key: the secret store has no such secret" or fields.explain(tostring(err))
+        return self:give_up(scope, "not_running", err)
     end
 
     local prepared, problem = self:prepare(limits, buckets, service)
