@@ -5,6 +5,7 @@ local admission = require("resty.ratelimitly.admission")
 local bills = require("resty.ratelimitly.bills")
 local health = require("resty.ratelimitly.health")
 local host = require("resty.ratelimitly.host")
+local limit_req = require("resty.ratelimitly.limit_req")
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
 local peek = require("resty.ratelimitly.peek")
@@ -62,7 +63,8 @@ end
 function _M.access(name)
     local config, scope = scope_named(name)
     phases.require("access")
-    local _, status = host.apply(config, scope, true)
+    local _, status, hold = host.apply(config, scope, true)
+    host.hold(scope, hold)
     -- Returning, or exiting with OK, would open a `satisfy any` location to anyone.
     ngx.exit(status or ngx.DECLINED)
 end
@@ -75,11 +77,23 @@ function _M.enforce(name)
     local config, scope = scope_named(name)
     phases.require("enforce")
     admission.expect_light_threads()
-    local outcome, status = host.apply(config, scope, true)
+    local outcome, status, hold = host.apply(config, scope, true)
+    host.hold(scope, hold)
     if status then
         ngx.exit(status)
     end
     return outcome
+end
+
+---Like `enforce`, but only the first scope that applies to a request counts, as under nginx's `limit_req`.
+---@param name string a scope
+function _M.limit_req(name)
+    local config, scope = scope_named(name)
+    phases.require("limit_req")
+    local status = limit_req(config, scope)
+    if status then
+        ngx.exit(status)
+    end
 end
 
 ---Decides, and leaves enforcing to the caller or to a later `access`.
@@ -90,7 +104,8 @@ function _M.check(name)
     local config, scope = scope_named(name)
     phases.require("check")
     admission.expect_light_threads()
-    local outcome, status = host.apply(config, scope, false)
+    local outcome, status, hold = host.apply(config, scope, false)
+    host.hold(scope, hold)
     return not status, outcome
 end
 

@@ -19,6 +19,7 @@ local core = {}
 ---@field name string
 ---@field utf8_name string
 ---@field asks boolean whether it has a zone or a guard
+---@field dry_run boolean
 ---@field limits_error_pages boolean
 ---@field slots integer[] the variables that it reads
 ---@field bucket_slots integer[] those of them that name its buckets
@@ -32,6 +33,7 @@ local core = {}
 ---@field connection ratelimitly.core.Connection absent only if no scope has a rule or a report
 ---@field bills boolean whether any zone has a final cost
 ---@field warnings string[]
+---@field notes string[]
 ---@field variables (string|integer)[] names and capture numbers, by slot
 ---@field trackers ratelimitly.core.Tracker[]
 ---@field scope_list ratelimitly.core.Scope[]
@@ -121,6 +123,7 @@ function ConfigHandle.begin(ticket, ledger, scope, enforce, upstreams_before, us
 ---@param ledger string?
 ---@return integer decision
 ---@return string ledger
+---@return number? hold the seconds that a zone's `delay` asks for
 function ConfigHandle.finish(ticket, ledger) end
 
 ---@param ticket integer

@@ -78,6 +78,11 @@ describe("ratelimitly doctor", function()
         )
     end)
 
+    it("suspects a newer protocol when a key of format 2 gets no reply", function()
+        local server = but(world.server({ key = world.keygen() }), { key = world.keys.minute })
+        assert_fault("Suspects: .*the key is of format 2", doctor(world.reach(server)))
+    end)
+
     it("clears the key when another server takes it, and sees a wrong server ID", function()
         local misnamed, silent = but(world.responder({ id = 9 }), { id = 1 }), world.responder({ id = 2, script = "" })
         local output, code = doctor(world.reach(silent, nil, world.dns({ servers = { misnamed, silent } })))

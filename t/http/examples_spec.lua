@@ -61,9 +61,7 @@ local function start(name)
     files["nginx.conf"] = nil
 
     local nginx = world.nginx({ conf = conf, files = files }):allow_log("ratelimitly: limited", "ratelimitly: shed")
-    if files["ratelimitly.conf"] then
-        system.run("ratelimitly check --strict " .. nginx.dir .. "/ratelimitly.conf")
-    end
+    system.run("ratelimitly check --pedantic " .. nginx.dir .. "/nginx.conf")
     return nginx, server, backend
 end
 

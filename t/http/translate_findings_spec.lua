@@ -6,15 +6,6 @@ local LIMITED = "location /a { ratelimitly zone=a; {{ok}} }"
 describe("translate", function()
     after_each(world.clean_up)
 
-    -- Each case has the text on whose line the message points, then a part of the message.
-    local function check(code, level, case)
-        local run = translation.run(case)
-        assert.equal(code, run.code, run.output)
-        local start = ("%s: %s"):format(level, case[1] and run:place(case[1]) .. ":" or "")
-        local at = assert(run.output:find(start, 1, true), start .. " is not in:\n" .. run.output)
-        translation.assert_has(run.output:match("[^\n]*", at), case[2])
-    end
-
     local refusals = {
         ["satisfy any in the location"] = {
             "satisfy",
@@ -32,33 +23,17 @@ describe("translate", function()
             "try_files /.none @name",
             server = "ratelimitly guard=g;\nlocation @child { satisfy any; }",
         },
-        ["an access handler in the same place"] = {
+        ["a handler that both ends early and may set a bucket"] = {
             "access_by_lua",
-            "needs its one access handler",
-            server = "location / { ratelimitly zone=a;\naccess_by_lua_block { return } }",
+            "write return in place of that exit",
+            http = "ratelimitly_zone user bucket=$user rate=1r/s;",
+            server = "ratelimitly zone=user;\naccess_by_lua_block { ngx.var.user = 1 ngx.exit(ngx.OK) }",
         },
-        ["an access handler in a parent"] = {
+        ["a handler whose file varies"] = {
             "access_by_lua",
-            "would be replaced by",
-            http = "access_by_lua_file a.lua;",
+            "chosen by a variable",
+            http = "access_by_lua_file $host.lua;",
             server = LIMITED,
-        },
-        ["an access handler in a child"] = {
-            "access_by_lua",
-            "would replace",
-            server = "ratelimitly zone=a; location / { location /b {\naccess_by_lua 'return'; } }",
-        },
-        ["an access handler in an if"] = {
-            "access_by_lua",
-            "rewrite_by_lua_block",
-            server = "location / { ratelimitly_report t; if ($arg_a) {\naccess_by_lua_block { return } } }",
-        },
-        ["an init handler in a file"] = { "init_by_lua", "dofile", http = "init_by_lua_file a.lua;", server = LIMITED },
-        ["a log handler in a file, above a report"] = {
-            "log_by_lua",
-            "no reports",
-            http = "log_by_lua_file a.lua;",
-            server = "location / { ratelimitly_report t; }",
         },
         ["a limit on the page of a 401"] = {
             "error_page",
@@ -114,7 +89,7 @@ describe("translate", function()
     }
     for name, case in pairs(refusals) do
         it("refuses " .. name .. ", and writes nothing", function()
-            check(1, "error", case)
+            translation.run(case):assert_finding(1, "error", case)
         end)
     end
 
@@ -193,7 +168,17 @@ describe("translate", function()
             "skip the report",
             server = "ratelimitly_report t;\nsatisfy any;",
         },
-        ["a worker handler in a file"] = { "init_worker", "first request", http = "init_worker_by_lua_file a.lua;" },
+        ["index in a pattern for folders"] = {
+            "index",
+            "location =/i.php (",
+            server = "index /i.php; location ~ [.]php(/|$) { ratelimitly zone=a; } location =/i.php { ratelimitly zone=b; }",
+        },
+        ["an import that is beside the configuration"] = {
+            "js_import",
+            "old/main.js is not copied",
+            http = "js_path /usr/share/njs;\njs_import main.js;",
+            files = { ["main.js"] = "" },
+        },
         ["an access handler that is not postponed"] = {
             "access_by",
             "authentication",
@@ -212,9 +197,25 @@ describe("translate", function()
     }
     for name, case in pairs(warnings) do
         it("warns of " .. name, function()
-            check(0, "warning", case)
+            translation.run(case):assert_finding(0, "warning", case)
         end)
     end
+
+    it("warns of no redirect that cannot happen, and of no path that still resolves", function()
+        local run = translation.run({
+            http = "js_path /usr/share/njs; js_import main.js;",
+            server = [[
+                index index.php;
+                ratelimitly zone=a;
+                location / { ratelimitly zone=b; }
+                location ~* \.(css|jpe?g)$ { }
+                location = /robots.txt { }
+                location /private { deny all; try_files $uri /index.php; }
+                location ~ \.php$ { ratelimitly zone=b; {{ok}} }
+            ]],
+        })
+        assert.same({ 0 }, { run.code, run.output:match("warning.*") })
+    end)
 
     it("is silent where nothing changes", function()
         local run = translation.run({

@@ -1,6 +1,7 @@
 local faults = require("support.faults")
 local inspect = require("support.inspect")
 local system = require("support.system")
+local translation = require("support.translation")
 local world = require("support.world")
 
 -- These hold the stated times, so they need a machine that is not overloaded.
@@ -18,6 +19,25 @@ describe("on time,", function()
             print(("        the longest stay was %.0f ms"):format(lingered * 1000))
             assert.same({ expected }, results)
             assert.is_true(lingered < 1)
+        end)
+    end
+
+    for kind, rule in pairs({ ["rl-nginx"] = "ratelimitly zone=a;", limit_req = "limit_req zone=one;" }) do
+        it("translating " .. kind .. " takes time in proportion to the locations", function()
+            local function seconds(count)
+                local locations = { "index index.php; error_page 502 /same/; location ~ [.]php$ { }" }
+                for i = 1, count do
+                    local location = "location /same/a/b/c/d/e/%d/ { %s try_files $uri /same/a/b/c/d/e/%d/; }"
+                    table.insert(locations, location:format(i, rule, i + 1))
+                end
+                local options = { server = table.concat(locations, "\n"), http = "limit_req_zone a zone=one:1m;" }
+                local run = (kind == "limit_req" and translation.run_stock or translation.run)(options)
+                assert.equal(0, run.code, run.output)
+                return run.seconds
+            end
+            local few, many = seconds(4000), seconds(16000)
+            print(("        4,000 took %.2f s and 16,000 took %.2f s"):format(few, many))
+            assert.is_true(many < 6 * few)
         end)
     end
 

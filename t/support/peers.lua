@@ -49,6 +49,14 @@ function Server:stop()
     self.process:stop()
 end
 
+-- The tokens that a bucket has spent. `rate` may be followed by further arguments of `peek`.
+function Server:used(bucket, rate)
+    local settings = "ratelimitly_auth_key_file api.key; ratelimitly_server %s; ratelimitly_policy standard unit=600ms;"
+    local file = system.write(self.dir .. "/peek.conf", settings:format(self.address))
+    local command = ("ratelimitly peek %s --bucket %s --rate %s"):format(file, system.quote(bucket), rate)
+    return tonumber(system.run(command):match("used +(%d+)"))
+end
+
 local Responder = { stop = Server.stop }
 Responder.__index = Responder
 

@@ -2,6 +2,7 @@
 
 local nginx = require("support.nginx")
 local system = require("support.system")
+local tablex = require("pl.tablex")
 local world = require("support.world")
 
 local TEMPLATE = [[
@@ -43,7 +44,7 @@ end
 -- Options: the parts `http`, `server` and `connection`, or a whole `conf`; `files`, by their path
 -- from the input's folder; `protocol` and `key`, for the responder; `flags`; `out`. Texts may use
 -- {{old}}, {{port}}, {{key}}, {{dns}} and {{ok}}, a content handler.
--- The result has `output`, `code`, and the folders `old` and `out`.
+-- The result has `output`, `code`, `seconds`, and the folders `old` and `out`.
 function _M.run(options)
     local base = world.dir()
     local self = setmetatable({ base = base, old = base .. "/old", port = system.free_port() }, Translation)
@@ -74,10 +75,53 @@ function _M.run(options)
     self.out = base .. "/" .. out
     local before = self:snapshot()
     local command = "cd %s && ratelimitly translate old/nginx.conf --out %s %s"
+    local began = system.now()
     self.output, self.code = system.try(command:format(base, system.quote(out), options.flags or ""))
+    self.seconds = system.now() - began
     assert(self:snapshot(self.code == 0 and out) == before, "more changed than a new output:\n" .. self.output)
     assert(not self.output:find(values.key:sub(-30), 1, true), "a message shows the key")
     return self
+end
+
+local STOCK = [[
+pid nginx.pid;
+error_log error.log warn;
+events { worker_connections 512; }
+http {
+    log_format limits '$request_uri $status $limit_req_status $request_time';
+    access_log access.log limits;
+    root {{old}};
+    {{temp_paths}}
+    {{http}}
+    server {
+        listen 127.0.0.1:{{port}};
+        {{server}}
+    }
+}
+]]
+
+-- Like `run`, for a configuration that uses limit_req. `peer` is a server; without it none is asked.
+function _M.run_stock(options, peer)
+    peer = peer or { key = world.keys.aes, address = "127.0.0.1:1" }
+    options = tablex.deepcopy(options)
+    options.conf, options.key, options.files = options.conf or STOCK, peer.key, options.files or {}
+    options.files.secret = peer.key
+    options.flags = options.flags or "--limit-req --key-file old/secret --server " .. peer.address
+    local self = _M.run(options)
+    if self.code == 0 then
+        -- A busy machine must cause no timeouts.
+        system.write(
+            self.out .. "/ratelimitly.conf",
+            self:read("ratelimitly.conf") .. "ratelimitly_policy standard unit=600ms;"
+        )
+    end
+    return self
+end
+
+-- Starts the input as it is, on a port of its own.
+function Translation:start_input()
+    local conf = system.read(self.old .. "/nginx.conf"):gsub("127.0.0.1:" .. self.port, "127.0.0.1:{{port}}")
+    return world.nginx({ conf = conf })
 end
 
 -- Every name and checksum below the base folder, but for the folder `except`.
@@ -97,17 +141,30 @@ function Translation:place(text)
     return "old/nginx.conf:" .. select(2, before:gsub("\n", "")) + 1
 end
 
--- Starts a responder, its DNS, and nginx with a prefix that is not the output's folder.
+-- `case` has the text on whose line the message points, then a part of the message.
+function Translation:assert_finding(code, level, case)
+    assert(self.code == code, self.output)
+    local start = ("%s: %s"):format(level, case[1] and self:place(case[1]) .. ":" or "")
+    local at = assert(self.output:find(start, 1, true), start .. " is not in:\n" .. self.output)
+    _M.assert_has(self.output:match("[^\n]*", at), case[2])
+end
+
+-- Starts a responder, its DNS, and nginx.
 function Translation:start()
     assert(self.code == 0, self.output)
     self.responder = world.responder({ protocol = self.protocol })
     world.dns({ port = self.dns_port, servers = { self.responder } })
+    return self:start_nginx()
+end
+
+-- Its prefix is not the output's folder.
+function Translation:start_nginx()
     local prefix = world.dir()
     self.nginx = world.own(nginx.new(prefix, { port = self.port }))
     os.remove(prefix .. "/ratelimitly-http.conf")
-    local command = "scripts/nginx -p %s -c %s -e error.log"
-    local process =
-        system.spawn(command:format(prefix, system.quote(self.out .. "/nginx.conf")), prefix .. "/error.log")
+    local command = "env RATELIMITLY_PREFIX=%s scripts/nginx -p %s -c %s -e error.log"
+    command = command:format(world.readable_prefix(), prefix, system.quote(self.out .. "/nginx.conf"))
+    local process = system.spawn(command, prefix .. "/error.log")
     self.nginx.process = process
     system.await("nginx to start", function()
         assert(process:alive(), process:output())

@@ -40,7 +40,7 @@ end
 ---@param config ratelimitly.Config
 ---@param waiter ratelimitly.Waiter
 ---@param ledger string? as it stood before the wait
----@return integer, string
+---@return integer, string, number?
 local function await_answers(config, waiter, ledger)
     if shared then
         ledgers.write(config.handle.lead(waiter.ticket, ledger))
@@ -63,6 +63,7 @@ end
 ---@param scope ratelimitly.Scope
 ---@param enforce boolean whether the caller will send the refusal
 ---@return ratelimitly.core.Decision
+---@return number? hold the seconds that a zone's `delay` asks for
 function _M.decide(config, scope, enforce)
     local before = ledgers.read()
     if before and shared then
@@ -74,14 +75,15 @@ function _M.decide(config, scope, enforce)
 
     local waiter = waiters.acquire()
     local index, ledger, queued = config.handle.begin(waiter.ticket, before, scope.index, enforce, upstreams, usable)
+    local hold
     if not index then
-        index, ledger = await_answers(config, waiter, before)
+        index, ledger, hold = await_answers(config, waiter, before)
     elseif queued then
         pump.flush()
     end
     waiters.release(waiter)
     ledgers.write(ledger)
-    return config.decisions[index]
+    return config.decisions[index], hold
 end
 
 return _M

@@ -50,6 +50,7 @@ function Config.load(source)
         config.servers_key = "servers:" .. config.connection.dns_name
     end
     log.lines(ngx.WARN, config.warnings)
+    log.lines(ngx.NOTICE, config.notes)
     return config
 end
 

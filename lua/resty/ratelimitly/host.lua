@@ -70,17 +70,18 @@ local function record(scope, decision)
     end
 end
 
----Applies a scope to the request, short of sending the refusal. May yield.
+---Applies a scope to the request, short of holding it or sending the refusal. May yield.
 ---@param config ratelimitly.Config
 ---@param scope ratelimitly.Scope
 ---@param enforce boolean whether the caller will send the refusal
 ---@return string outcome
 ---@return integer? status present if the request is not to go on
+---@return number? hold the seconds that a zone's `delay` asks for
 function _M.apply(config, scope, enforce)
     if ngx.is_subrequest or (enforce and not scope.limits_error_pages and refused_elsewhere()) then
         return "-"
     end
-    local decision = admission.decide(config, scope, enforce)
+    local decision, hold = admission.decide(config, scope, enforce)
     record(scope, decision)
 
     set_variables(decision)
@@ -90,7 +91,16 @@ function _M.apply(config, scope, enforce)
     if enforce and decision.status and decision.tells_wait and decision.retry_after then
         ngx.header["Retry-After"] = decision.retry_after
     end
-    return decision.outcome, decision.status
+    return decision.outcome, decision.status, not decision.status and hold or nil
+end
+
+---Sleeps in the request itself, so nginx ends the wait whenever it ends the request.
+---@param scope ratelimitly.Scope
+---@param seconds number? as `apply` gave them
+function _M.hold(scope, seconds)
+    if seconds and not scope.dry_run then
+        ngx.sleep(seconds)
+    end
 end
 
 return _M

@@ -25,6 +25,11 @@ local RULES = {
         phases = set_of("server_rewrite rewrite access precontent content"),
         complaint = "enforce() belongs in the access, precontent or content phase, not in %s",
     },
+    -- In the access phase, returning would open a `satisfy any` location.
+    limit_req = {
+        phases = set_of("server_rewrite rewrite"),
+        complaint = "limit_req() belongs in the rewrite phase, not in %s",
+    },
     check = {
         phases = YIELDING,
         complaint = "check() must yield, which the %s phase does not allow",
@@ -38,7 +43,7 @@ local RULES = {
 local _M = {}
 
 ---Raises, for the caller's caller, in a phase that does not allow the call.
----@param call "access"|"enforce"|"check"|"peek"
+---@param call "access"|"enforce"|"limit_req"|"check"|"peek"
 function _M.require(call)
     local phase = get_phase()
     if not RULES[call].phases[phase] then

@@ -3,24 +3,24 @@
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use ratelimitly_decision::{Figures, Hold, Item, Mode, Plan};
+use ratelimitly_decision::{Deposit, Figures, Item, Mode, Plan};
 use ratelimitly_proto::{Id, Resource};
 
 use crate::account::Prompt;
 use crate::debt::MAX_PAYMENT;
 use crate::{Accounts, MAX_ACCOUNTS, RESERVED_ACCOUNTS};
 
-const MAX_HOLDS: usize = 65_536;
+const MAX_DEPOSITS: usize = 65_536;
 /// A request that has not taken up its decision by then was killed while it waited.
 const UNCLAIMED: Duration = Duration::from_secs(1);
-/// After this, or the bucket's window if that is longer, a hold's bill is taken to be lost.
+/// After this, or the bucket's window if that is longer, a deposit's bill is taken to be lost.
 const UNBILLED: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub(crate) struct Holds {
+pub(crate) struct Deposits {
     /// Each with its bucket, and when it ends by itself. It does not while its plan is on the wire.
-    running: HashMap<Hold, (Id, Option<Instant>)>,
-    issued: Hold,
+    running: HashMap<Deposit, (Id, Option<Instant>)>,
+    issued: Deposit,
 }
 
 impl Accounts {
@@ -44,20 +44,20 @@ impl Accounts {
         }
     }
 
-    /// Keeps the holds of a plan whose request has its decision, until they are released.
-    pub fn keep_holds(&mut self, plan: &Plan, now: impl Fn() -> Instant) {
+    /// Keeps the deposits of a plan whose request has its decision, until they are released.
+    pub fn keep_deposits(&mut self, plan: &Plan, now: impl Fn() -> Instant) {
         for item in &plan.items {
-            if let Some((hold, resource)) = item.hold.zip(item.resource()) {
+            if let Some((deposit, resource)) = item.deposit.zip(item.resource()) {
                 let window = Duration::from_millis(resource.rate.window_ms.into());
-                self.holds.end_at(hold, now() + window.max(UNBILLED));
+                self.deposits.end_at(deposit, now() + window.max(UNBILLED));
             }
         }
     }
 
-    /// Ends a hold, unless it has ended.
-    pub fn release(&mut self, hold: Hold) {
-        if let Some((bucket, _)) = self.holds.running.remove(&hold) {
-            self.buckets[&bucket].holds -= 1;
+    /// Ends a deposit, unless it has ended.
+    pub fn release(&mut self, deposit: Deposit) {
+        if let Some((bucket, _)) = self.deposits.running.remove(&deposit) {
+            self.buckets[&bucket].deposits -= 1;
         }
     }
 
@@ -74,34 +74,35 @@ impl Accounts {
 
     /// Counts the item's request as a token of its bucket, which has an account. Returns whether
     /// there was room to.
-    pub(crate) fn hold(&mut self, item: &mut Item, bucket: Id) -> bool {
-        let has_room = self.holds.running.len() < MAX_HOLDS;
+    pub(crate) fn deposit(&mut self, item: &mut Item, bucket: Id) -> bool {
+        let has_room = self.deposits.running.len() < MAX_DEPOSITS;
         if has_room {
-            self.holds.issued += 1;
-            self.holds.running.insert(self.holds.issued, (bucket, None));
-            self.buckets[&bucket].holds += 1;
-            item.hold = Some(self.holds.issued);
+            self.deposits.issued += 1;
+            self.deposits.running.insert(self.deposits.issued, (bucket, None));
+            self.buckets[&bucket].deposits += 1;
+            item.deposit = Some(self.deposits.issued);
         }
         has_room
     }
 
-    pub(crate) fn sweep_holds(&mut self, now: Instant) {
-        let ended = self.holds.running.extract_if(|_, (_, end)| end.is_some_and(|end| end <= now));
-        ended.for_each(|(_, (bucket, _))| self.buckets[&bucket].holds -= 1);
+    pub(crate) fn sweep_deposits(&mut self, now: Instant) {
+        let ended =
+            self.deposits.running.extract_if(|_, (_, end)| end.is_some_and(|end| end <= now));
+        ended.for_each(|(_, (bucket, _))| self.buckets[&bucket].deposits -= 1);
     }
 
-    /// Denials that a flood has left in the table must not keep a debt or a hold out of it.
+    /// Denials that a flood has left in the table must not keep a debt or a deposit out of it.
     pub(crate) fn open_reserved(&mut self, resource: Resource) -> Option<usize> {
         self.open_within(resource, MAX_ACCOUNTS + RESERVED_ACCOUNTS)
     }
 }
 
-impl Holds {
-    pub fn await_claim(&mut self, hold: Hold, now: Instant) {
-        self.end_at(hold, now + UNCLAIMED);
+impl Deposits {
+    pub fn await_claim(&mut self, deposit: Deposit, now: Instant) {
+        self.end_at(deposit, now + UNCLAIMED);
     }
 
-    fn end_at(&mut self, hold: Hold, end: Instant) {
-        self.running.entry(hold).and_modify(|running| running.1 = Some(end));
+    fn end_at(&mut self, deposit: Deposit, end: Instant) {
+        self.running.entry(deposit).and_modify(|running| running.1 = Some(end));
     }
 }

@@ -43,8 +43,8 @@ impl Accounts {
     /// Gives a zone the figures of its account.
     pub(crate) fn show(&mut self, item: &mut Item, now: Instant) {
         if let Some((resource, account)) = self.account_of(item) {
-            // A request's own hold takes nothing from what its client has left.
-            let balance = account.balance(now) + f64::from(item.hold.is_some());
+            // A request's own deposit takes nothing from what its client has left.
+            let balance = account.balance(now) + f64::from(item.deposit.is_some());
             let used = (f64::from(resource.rate.limit) - balance.floor()) as u32;
             item.figures = Some(Figures::Bucket(resource.answer(used, 0)));
         }

@@ -13,7 +13,7 @@
 //!
 //! 1. Give each plan to [`Accounts::review`]. Ask the servers for what it leaves open, and then
 //!    give the plan to [`Accounts::settle`]. Repeat the last two while it has parts.
-//! 2. When the request has its decision, call [`Accounts::keep_holds`]. When it is over, call
+//! 2. When the request has its decision, call [`Accounts::keep_deposits`]. When it is over, call
 //!    [`Accounts::owe`] and [`Accounts::release`] for its bills.
 //! 3. Call [`Accounts::sweep`] a few times a second.
 //! 4. After any call, send what [`Accounts::poll_payment`] gives, and bring each payment back to
@@ -37,7 +37,7 @@ use indexmap::IndexMap;
 use ratelimitly_proto::{Id, Quotas, Rate, Resource};
 
 use crate::account::Account;
-use crate::bills::Holds;
+use crate::bills::Deposits;
 pub use crate::claims::Claims;
 use crate::conditions::Conditions;
 use crate::guards::Guards;
@@ -45,7 +45,7 @@ pub use crate::payments::Payment;
 
 /// With this many accounts, further buckets ask and wait.
 pub const MAX_ACCOUNTS: usize = 65_536;
-/// There is room for this many more, for debts and holds alone.
+/// There is room for this many more, for debts and deposits alone.
 pub const RESERVED_ACCOUNTS: usize = 16_384;
 
 /// The accounts of one worker under one key.
@@ -53,7 +53,7 @@ pub const RESERVED_ACCOUNTS: usize = 16_384;
 pub struct Accounts {
     buckets: IndexMap<Id, Account, RandomState>,
     guards: Guards,
-    holds: Holds,
+    deposits: Deposits,
     /// There has been a final cost, so any bucket may be in debt, whatever its zone's mode.
     has_billed: bool,
     conditions: Conditions,

@@ -76,7 +76,7 @@ impl Accounts {
     /// Pays the debts that have come due, and forgets what need not be remembered.
     pub fn sweep(&mut self, now: Instant) {
         self.guards.sweep(now);
-        self.sweep_holds(now);
+        self.sweep_deposits(now);
         for _ in 0..self.buckets.len().min(SWEPT_AT_ONCE) {
             if self.cursor >= self.buckets.len() {
                 self.cursor = 0;

@@ -112,7 +112,8 @@ impl Accounts {
         }
         let (resource, account) = self.account_of(item)?;
         let claim = if item.is_look() {
-            (account.is_leased(0, now) && self.hold(item, resource.id)).then_some(Claim::Trusted)?
+            (account.is_leased(0, now) && self.deposit(item, resource.id))
+                .then_some(Claim::Trusted)?
         } else {
             Claim::Leased(account.take_leased(resource.tokens, now)?)
         };
@@ -143,8 +144,8 @@ impl Accounts {
             return true;
         }
         for (index, _) in claims.list.drain(first..) {
-            if let Some(hold) = plan.items[index].hold.take() {
-                self.release(hold);
+            if let Some(deposit) = plan.items[index].deposit.take() {
+                self.release(deposit);
             } else if let Some((resource, account)) = self.account_of(&plan.items[index]) {
                 account.return_credit(resource.tokens);
             }
@@ -162,7 +163,7 @@ impl Accounts {
             && self
                 .account_of(item)
                 .is_some_and(|(_, account)| account.take_credit(resource.tokens, now))
-            && (!item.is_look() || self.hold(item, resource.id))
+            && (!item.is_look() || self.deposit(item, resource.id))
     }
 
     fn note_asked(&mut self, item: &Item, now: Instant) -> Option<u32> {

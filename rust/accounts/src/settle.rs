@@ -59,11 +59,11 @@ impl Accounts {
             }
         }
         for item in &mut plan.items {
-            if let Some(hold) = item.hold.take_if(|_| !goes_on && !item.trial) {
+            if let Some(deposit) = item.deposit.take_if(|_| !goes_on && !item.trial) {
                 item.state = uncharged;
-                self.release(hold);
-            } else if let Some(hold) = item.hold {
-                self.holds.await_claim(hold, now);
+                self.release(deposit);
+            } else if let Some(deposit) = item.deposit {
+                self.deposits.await_claim(deposit, now);
             }
         }
     }
@@ -94,10 +94,10 @@ impl Accounts {
         now: Instant,
     ) {
         // The servers know nothing of this worker's requests in progress, or of its debts.
-        let must_hold = item.is_look() && item.state == State::Granted(By::Server);
-        let index = if must_hold { self.open_reserved(resource) } else { self.open(resource) };
+        let must_deposit = item.is_look() && item.state == State::Granted(By::Server);
+        let index = if must_deposit { self.open_reserved(resource) } else { self.open(resource) };
         let Some(index) = index else {
-            if must_hold {
+            if must_deposit {
                 item.state = State::Unanswered(Cause::Overload);
             }
             return;
@@ -116,7 +116,7 @@ impl Accounts {
         }
 
         let (balance, owed) = (account.balance(now), account.owed());
-        if must_hold && balance < 1.0 {
+        if must_deposit && balance < 1.0 {
             deny(item, By::Server, balance, account);
         } else if usage.deficit > 0 && owed > 0 {
             let in_bucket = need(resource.tokens) - f64::from(usage.deficit);
@@ -124,7 +124,7 @@ impl Accounts {
         } else {
             let used = usage.used.saturating_add(owed);
             item.figures = Some(Figures::Bucket(Usage { used, ..usage }));
-            if must_hold && !self.hold(item, resource.id) {
+            if must_deposit && !self.deposit(item, resource.id) {
                 item.state = State::Unanswered(Cause::Overload);
             }
         }

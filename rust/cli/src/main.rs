@@ -4,6 +4,7 @@
 mod check;
 mod dns;
 mod doctor;
+mod handler;
 mod keys;
 mod peek;
 mod serve;
@@ -33,13 +34,13 @@ enum Command {
     Key(keys::KeySource),
     /// Run the single-host decision server
     Serve(serve::Serve),
-    /// Check a directive file or a whole rl-nginx nginx.conf
+    /// Check a directive file, or an nginx.conf and what it loads
     Check(check::Check),
     /// Try the key, DNS and each server with real exchanges, and say what is wrong
     Doctor(doctor::Doctor),
     /// Show a bucket's used and remaining tokens, and charge nothing
     Peek(peek::Peek),
-    /// Turn an rl-nginx nginx.conf into one that runs on this project
+    /// Turn an nginx.conf that uses rl-nginx or limit_req into one that runs on this project
     Translate(translate::Translate),
 }
 

@@ -30,6 +30,9 @@ pub struct Peek {
     /// The zone's rate, which is part of the bucket's identity
     #[arg(long, value_parser = |text: &str| parse_rate(text.as_bytes()).map_err(|rate| format!("must be {rate}")))]
     rate: Rate,
+    /// The zone's burst, which is part of it too
+    #[arg(long, value_name = "N")]
+    burst: Option<u32>,
 }
 
 impl Peek {
@@ -39,6 +42,8 @@ impl Peek {
             (1..=MAX_NAME).contains(&bucket.len()),
             crate::Usage("--bucket must be 1 to 1024 bytes")
         );
+        let rate = self.burst.map_or(Some(self.rate), |burst| self.rate.with_burst(burst));
+        let rate = rate.ok_or(crate::Usage("--burst must refill within 1193h at this rate"))?;
         let config = Config::from_document(&Document::read(&self.file)?)?;
         let connection = config.connection.context("the configuration has no key")?;
         let servers = match &connection.servers {
@@ -47,13 +52,13 @@ impl Peek {
         };
 
         let (mut hub, link) = (Hub::default(), Link::new(connection, servers));
-        let resource = Resource::new(bucket, self.rate, 1);
+        let resource = Resource::new(bucket, rate, 1);
         let mut answer = read(&mut hub, &link, resource);
         for _ in 1..TRIES {
             answer = answer.or_else(|_| read(&mut hub, &link, resource));
         }
         let used = answer.map_err(|cause| anyhow!("{}: {}", cause.name(), cause.text()))?.used;
-        let remaining = self.rate.limit.saturating_sub(used);
+        let remaining = rate.limit.saturating_sub(used);
         Ok(writeln!(stdout(), "used      {used}\nremaining {remaining}")?)
     }
 }

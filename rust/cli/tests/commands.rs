@@ -51,10 +51,10 @@ fn check_passes_both_kinds_of_file() {
     for text in [directives, nginx] {
         let files = [("f.conf", &text[..]), ("a.zones", "ratelimitly_zone z bucket=b rate=1r/s;")];
         let ok = "f.conf: ok (zones: 1, guards: 0, scopes: 1)\n";
-        assert_eq!(
-            run(&mut ratelimitly("check --strict f.conf"), &files),
-            (0, ok.into(), "".into())
-        );
+        let (code, out, notes) = run(&mut ratelimitly("check --strict f.conf"), &files);
+        assert_eq!((code, &out[..], notes.lines().count()), (0, ok, 1));
+        assert!(notes.starts_with("note: f.conf:1: "), "{notes}");
+        fails(&mut ratelimitly("check --pedantic f.conf"), &files, 1, "the key is of format 2");
     }
 }
 
@@ -74,7 +74,7 @@ fn check_fails_on_an_error_and_when_strict_on_a_warning() {
     let doubtful = files("ratelimitly_zone z bucket=b rate=1r/h;");
     let (code, out, warnings) = run(&mut ratelimitly("check f.conf"), &doubtful);
     assert!(
-        code == 0 && out.contains(": ok") && warnings.starts_with("warning: a.zones:1: "),
+        code == 0 && out.contains(": ok") && warnings.contains("\nwarning: a.zones:1: "),
         "{warnings}"
     );
     fails(&mut ratelimitly("check --strict f.conf"), &doubtful, 1, &warnings);

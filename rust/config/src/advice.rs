@@ -26,11 +26,8 @@ pub(crate) fn warnings(
     };
 
     for (zone, place) in defined.zones.0.values() {
-        let window = zone
-            .rate
-            .fixed()
-            .map(|rate| rate.window_ms)
-            .filter(|&ms| !key.quotas.allows_window(ms));
+        let window =
+            zone.wire_rate().map(|rate| rate.window_ms).filter(|&ms| !key.quotas.allows_window(ms));
         let over_quota = window.zip(key.quotas.window_ms).map(|(window, quota)| {
             format!("the window of {window}ms exceeds the key's quota of {quota}ms; its requests will fail")
         });

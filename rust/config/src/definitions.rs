@@ -4,6 +4,7 @@ use bstr::BString;
 use indexmap::{IndexMap, IndexSet};
 use ratelimitly_proto::{ApiKey, Protocol, Resource, TrackerSettings};
 
+use crate::burst::{read_burst, read_delay};
 use crate::grammar;
 use crate::mode::{ModeDraft, read_guard_mode};
 use crate::model::{GuardDef, Invalid, MAX_NAME, Source, TrackerDef, Zone};
@@ -25,13 +26,24 @@ pub(crate) struct Definitions {
 /// The definitions of one kind, in order, each with the place where it was made.
 pub(crate) struct Registry<T>(pub IndexMap<BString, (T, String)>);
 
+const ZONE_SETTINGS: [&str; 10] = [
+    "bucket",
+    "key",
+    "rate",
+    "burst",
+    "delay",
+    "cost",
+    "final_cost",
+    "local_rate",
+    "invalid",
+    "dry_run",
+];
 pub(crate) const TRACKER_SETTINGS: [&str; 5] =
     ["service", "ttl", "max_samples", "buffer_size", "min_sample_threshold"];
 
 impl Definitions {
     pub fn zone(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
-        let settings = ["bucket", "rate", "cost", "final_cost", "local_rate", "invalid", "dry_run"];
-        field.only(&[&settings[..], &ModeDraft::SETTINGS].concat())?;
+        field.only(&[&ZONE_SETTINGS[..], &ModeDraft::SETTINGS].concat())?;
         let mode = ModeDraft::read(field)?;
         let known = &mut self.variables;
         let bucket = read_name(&field.require("bucket")?, known)?;
@@ -44,16 +56,25 @@ impl Definitions {
             read => Ok(read),
         })?;
         let cost = cost.unwrap_or(Dynamic::Fixed(1));
+        let local_rate =
+            field.optional("local_rate", |rate| Dynamic::read(rate, grammar::rate, known))?;
+        let key = field.optional("key", |key| key.nonempty().and(Template::read(key, known)))?;
+        let rates = [rate.fixed(), local_rate.as_ref().and_then(Dynamic::fixed)];
+        let burst = read_burst(field, rates.into_iter().flatten())?;
+        let is_plain = key.is_none() && burst.is_none();
+        let fixed = || Some(Resource::new(bucket.fixed()?, rate.fixed()?, cost.fixed()?));
         let zone = Zone {
             name: name.into(),
-            fixed: (|| Some(Resource::new(bucket.fixed()?, rate.fixed()?, cost.fixed()?)))(),
-            local_rate: field
-                .optional("local_rate", |rate| Dynamic::read(rate, grammar::rate, known))?,
+            fixed: fixed().filter(|_| is_plain),
+            delay: read_delay(field, burst, mode.finish(0))?,
             invalid: field.optional("invalid", |invalid| invalid.choice(&Invalid::NAMES))?,
             dry_run: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
             mode: mode.finish(0),
             bucket,
+            key,
             rate,
+            local_rate,
+            burst,
             cost,
             final_cost,
         };

@@ -7,6 +7,7 @@ use bstr::ByteSlice;
 
 use crate::definitions::Definitions;
 use crate::draft::Draft;
+use crate::instead;
 use crate::model::Config;
 use crate::problem::{Problem, quoted, suggestion};
 use crate::resolvers::Resolvers;
@@ -157,7 +158,8 @@ impl Reader<'_> {
             if first.contains(&b'=') {
                 return Err(self.problem(directive, "needs a name first, without \"=\""));
             }
-            let value = if name == "group" { group(rest) } else { named(rest).map(Value::Map) };
+            let value =
+                if name == "group" { group(rest) } else { named(name, rest).map(Value::Map) };
             let value = value.map_err(|why| Problem::new(&place, why))?;
             return define(&mut self.draft.defined, first, &Field::directive(&value, &place));
         }
@@ -170,8 +172,8 @@ impl Reader<'_> {
         }
         let value = match name {
             "dns_resolver" => Ok(list(arguments)),
-            "status" => named(arguments).map(Value::Map),
-            "policy" => named(rest).and_then(|named| with(named, "kind", Value::text(first))),
+            "status" => named(name, arguments).map(Value::Map),
+            "policy" => named(name, rest).and_then(|named| with(named, "kind", Value::text(first))),
             _ => Ok(Value::text(self.one_argument(directive)?)),
         };
         let place = self.place(directive);
@@ -204,7 +206,7 @@ impl Reader<'_> {
         let guards =
             arguments.iter().filter_map(|word| word.strip_prefix(b"guard=")).map(Value::text);
         let place = self.place(directive);
-        let value = named(arguments.iter().filter(|word| !word.starts_with(b"guard=")))
+        let value = named("rule", arguments.iter().filter(|word| !word.starts_with(b"guard=")))
             .and_then(|named| with(named, "guard", Value::List(guards.collect())))
             .map_err(|why| Problem::new(&place, why))?;
         self.draft.add_rule(scope, &Field::directive(&value, &place))
@@ -258,11 +260,11 @@ impl Reader<'_> {
         let known = setting_names()
             .map(directive_name)
             .chain(["scope", "include", "resolver"].map(String::from));
-        let message = format!(
-            "unknown directive {}{}",
-            quoted(directive.name()),
-            suggestion(directive.name(), known)
-        );
+        let hint = match instead::of_name(directive.name()) {
+            Some(advice) => format!("; {advice}"),
+            None => suggestion(directive.name(), known),
+        };
+        let message = format!("unknown directive {}{hint}", quoted(directive.name()));
         Problem::new(self.document.place(directive), message)
     }
 
@@ -316,12 +318,14 @@ fn group(words: &[Word]) -> Result<Value, String> {
     words.iter().map(zone).collect::<Result<_, _>>().map(Value::List)
 }
 
-/// Reads `name=value` arguments, each name at most once.
-fn named<'w>(words: impl IntoIterator<Item = &'w Word>) -> Result<Named, String> {
+/// Reads the `name=value` arguments of a setting, each name at most once.
+fn named<'w>(setting: &str, words: impl IntoIterator<Item = &'w Word>) -> Result<Named, String> {
     let mut names = HashSet::new();
     let entry = |word: &'w Word| {
         let (name, value) = word.split_once_str("=").ok_or_else(|| {
-            format!("{} is not NAME=VALUE; is a \";\" or a quote missing?", quoted(word))
+            let advice = instead::of_bare_word(setting, word);
+            let advice = advice.as_deref().unwrap_or("is a \";\" or a quote missing?");
+            format!("{} is not NAME=VALUE; {advice}", quoted(word))
         })?;
         if !word.quoted && matches!(value, [b'"' | b'\'', ..]) {
             let name = name.escape_ascii();

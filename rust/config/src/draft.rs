@@ -10,6 +10,7 @@ use crate::connection::ConnectionDraft;
 use crate::definitions::{Definitions, Registry, settle_buffer};
 use crate::mode::read_cache;
 use crate::model::Config;
+use crate::notes;
 use crate::problem::Problem;
 use crate::scopes::{self, MAX_SCOPES, ScopeDraft};
 use crate::value::Field;
@@ -20,7 +21,7 @@ pub(crate) struct Draft {
     pub defined: Definitions,
     pub scopes: Registry<ScopeDraft>,
     top: ScopeDraft,
-    fail: Fail,
+    pub fail: Fail,
     cache_ms: u32,
 }
 
@@ -87,6 +88,7 @@ impl Draft {
                 tracker.service.fixed().map(|service| Tracker::new(service, tracker.settings));
         }
 
+        let notes = notes::notes(&self, &scopes);
         let mut warnings = advice::warnings(&self.connection, &self.defined, &self.scopes, &scopes);
         Ok(Config {
             connection: self.connection.finish(&mut warnings).map(Into::into),
@@ -97,6 +99,7 @@ impl Draft {
             scopes,
             variables: self.defined.variables,
             warnings,
+            notes,
         })
     }
 }

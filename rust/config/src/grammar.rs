@@ -28,9 +28,14 @@ pub fn rate(text: &[u8]) -> Result<Rate, &'static str> {
         let limit = decimal(limit).filter(|&limit| limit > 0)?;
         Some(Rate { limit, window_ms: count.max(1).checked_mul(unit_ms)? })
     };
-    read().ok_or(
-        "a rate such as 100r/s, 5r/10m or 1000r/h (1 to 4294967295 requests, in at most 1193h)",
-    )
+    read().ok_or(match text.last() {
+        Some(b'd' | b'w') if text.contains_str("r/") => {
+            "a rate: a window is in s, m or h, so write r/24h for a day and r/168h for a week"
+        }
+        _ => {
+            "a rate such as 100r/s, 5r/10m or 1000r/h (1 to 4294967295 requests, in at most 1193h)"
+        }
+    })
 }
 
 /// A duration in milliseconds, as nginx reads one.

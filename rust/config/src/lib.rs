@@ -4,14 +4,17 @@
 //! place. `docs/configuration.md` describes the settings.
 
 mod advice;
+mod burst;
 mod connection;
 mod definitions;
 mod directives;
 mod draft;
 mod grammar;
+mod instead;
 pub mod library;
 mod mode;
 mod model;
+mod notes;
 mod problem;
 mod recent;
 mod render;
@@ -29,7 +32,8 @@ pub use grammar::{duration as parse_duration, rate as parse_rate};
 pub use model::{
     Config, ErrorPages, GuardDef, Invalid, MAX_NAME, Scope, Source, Status, TrackerDef, Zone,
 };
-pub use problem::{Problem, printable, quoted};
+pub use notes::NEWER_KEY;
+pub use problem::{Problem, printable, quoted, suggestion};
 pub use ratelimitly_decision::{Fail, Headers};
 pub use render::{Renderer, Scratch, Unusable};
 pub use template::{Dynamic, Template, Variable, Variables};

@@ -8,6 +8,7 @@ use ratelimitly_common::Connection;
 use ratelimitly_decision::{Fail, Headers, Mode, Name, Refusal, RetryAfter};
 use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
 
+use crate::burst;
 use crate::problem::Problem;
 use crate::template::{Dynamic, Template, Variable};
 
@@ -27,6 +28,8 @@ pub struct Config {
     /// Every variable that a template uses. Its index here is its slot.
     pub variables: IndexSet<Variable>,
     pub warnings: Vec<Problem>,
+    /// What may be meant, but is more often a trap.
+    pub notes: Vec<Problem>,
 }
 
 /// What to do when a value renders unusable.
@@ -66,14 +69,18 @@ pub struct Status {
 pub struct Zone {
     pub name: BString,
     pub bucket: Template,
+    /// Follows the bucket, at any length. If it renders empty, the zone does not apply.
+    pub key: Option<Template>,
     pub rate: Dynamic<Rate>,
+    pub burst: Option<u32>,
+    pub delay: Option<u32>,
     pub cost: Dynamic<u32>,
     pub final_cost: Option<Dynamic<u32>>,
     pub local_rate: Option<Dynamic<Rate>>,
     pub invalid: Option<Invalid>,
     pub dry_run: bool,
     pub mode: Mode,
-    /// The block, worked out once, if nothing in it varies.
+    /// The block, worked out once, if nothing in it varies and it has no key or burst.
     pub fixed: Option<Resource>,
 }
 
@@ -127,7 +134,8 @@ impl Config {
     pub fn slots(&self, scope: &Scope) -> IndexSet<usize> {
         let zones = scope.zones.iter().map(|&zone| &self.zones[zone]).flat_map(|zone| {
             let local_rate = zone.local_rate.as_ref().and_then(Dynamic::template);
-            [Some(&zone.bucket), zone.rate.template(), zone.cost.template(), local_rate]
+            let key = zone.key.as_ref();
+            [Some(&zone.bucket), key, zone.rate.template(), zone.cost.template(), local_rate]
         });
         let guards = scope.guards.iter().map(|&guard| &self.guards[guard]).flat_map(|guard| {
             [Some(&self.trackers[guard.tracker].service), guard.threshold_ms.template()]
@@ -138,12 +146,18 @@ impl Config {
     /// The slots of those that name the buckets of `scope`.
     pub fn bucket_slots(&self, scope: &Scope) -> IndexSet<usize> {
         let zones = scope.zones.iter().map(|&zone| &self.zones[zone]);
-        let templates = zones.flat_map(|zone| [Some(&zone.bucket), zone.rate.template()]);
+        let templates =
+            zones.flat_map(|zone| [Some(&zone.bucket), zone.key.as_ref(), zone.rate.template()]);
         templates.flatten().flat_map(Template::slots).collect()
     }
 }
 
 impl Zone {
+    /// The bucket on the wire, unless the rate is a template.
+    pub fn wire_rate(&self) -> Option<Rate> {
+        burst::scale(self.rate.fixed()?, self.burst)
+    }
+
     pub fn final_cost_slots(&self) -> impl Iterator<Item = usize> {
         self.final_cost.iter().filter_map(Dynamic::template).flat_map(Template::slots)
     }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use percent_encoding::{CONTROLS, percent_encode};
 use ratelimitly_common::{Cause, redact};
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[error("{text}")]
 pub struct Problem {
     text: String,
@@ -42,10 +42,7 @@ pub fn printable(name: &[u8]) -> String {
 }
 
 /// Ends a message about an unknown name with the nearest right one, if any is near.
-pub(crate) fn suggestion<T: AsRef<[u8]>>(
-    name: &[u8],
-    known: impl IntoIterator<Item = T>,
-) -> String {
+pub fn suggestion<T: AsRef<[u8]>>(name: &[u8], known: impl IntoIterator<Item = T>) -> String {
     let text = |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(64)]).into_owned();
     let name = text(name);
     known

@@ -5,6 +5,8 @@ use std::hash::BuildHasher;
 use foldhash::fast::RandomState;
 use ratelimitly_proto::{Rate, Resource};
 
+use crate::model::MAX_NAME;
+
 const SLOTS: usize = 1024;
 
 /// A bucket has one slot, and takes it from whichever had it before.
@@ -22,6 +24,10 @@ impl Default for RecentBuckets {
 impl RecentBuckets {
     /// The same as [`Resource::new`].
     pub(crate) fn resource(&mut self, bucket: &[u8], rate: Rate, tokens: u32) -> Resource {
+        // A key may be as long as a client likes.
+        if bucket.len() > MAX_NAME {
+            return Resource::new(bucket, rate, tokens);
+        }
         let hash = self.hasher.hash_one((bucket, rate.limit, rate.window_ms));
         let slot = &mut self.slots[hash as usize % SLOTS];
         if let Some((text, known)) = slot

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use ratelimitly_decision::{Ask, Item, Name, Plan};
-use ratelimitly_proto::{Guard, Resource, Tracker};
+use ratelimitly_proto::{Guard, Rate, Resource, Tracker};
 
+use crate::burst::{self, TOO_SLOW};
 use crate::grammar::{self, Grammar};
 use crate::model::{Config, GuardDef, Invalid, MAX_LABEL, MAX_NAME, Scope, TrackerDef, Zone};
 use crate::problem::quoted;
@@ -22,6 +23,7 @@ pub struct Renderer<'a, V> {
 #[derive(Default)]
 pub struct Scratch {
     text: Vec<u8>,
+    key: Vec<u8>,
     recent: RecentBuckets,
 }
 
@@ -55,20 +57,25 @@ impl<'a, V: Variables> Renderer<'a, V> {
         for &index in scope.zones.iter() {
             let zone = &self.config.zones[index];
             let invalid = zone.invalid.unwrap_or(scope.invalid);
-            let item = item(Name::Zone(index), self.tokens(zone, invalid), invalid);
+            let name = Name::Zone(index);
+            let item = self.zone(name, zone, invalid).unwrap_or_else(|why| why.item(name, invalid));
             let (trial, mode, retry_after) = (zone.dry_run, zone.mode, scope.retry_after);
             plan.items.push(Item { trial, mode, retry_after, ..item });
         }
         for &index in scope.guards.iter() {
             let guard = &self.config.guards[index];
-            let item = item(Name::Guard(index), self.guard(guard).map(Ask::Latency), scope.invalid);
+            let name = Name::Guard(index);
+            let item = match self.guard(guard) {
+                Ok(guard) => Item::open(name, Ask::Latency(guard)),
+                Err(unusable) => unusable.item(name, scope.invalid),
+            };
             plan.items.push(Item { mode: guard.mode, ..item });
         }
         scope.label.render(&mut self.variables, &mut plan.label);
         if plan.label.len() > MAX_LABEL {
             let fault = Fault::Size { size: plan.label.len(), limit: MAX_LABEL };
             let unusable = fault.of("the label of scope", &scope.name);
-            plan.items.push(item(Name::Label, Err(unusable), scope.invalid));
+            plan.items.push(unusable.item(Name::Label, scope.invalid));
             plan.label.clear();
         }
     }
@@ -82,8 +89,11 @@ impl<'a, V: Variables> Renderer<'a, V> {
                 continue;
             }
             let invalid = zone.invalid.unwrap_or(scope.invalid);
-            match self.bucket(zone, invalid, 0) {
-                Ok(resource) => plan.items.push(Item::zone(index, resource)),
+            match self.bucket(zone, invalid, Some(0)) {
+                Ok(Some((resource, written_rate))) => {
+                    plan.items.push(Item { written_rate, ..Item::zone(index, resource) })
+                }
+                Ok(None) => {}
                 Err(_) if invalid == Invalid::Skip => {}
                 Err(unusable) => return Err(unusable),
             }
@@ -107,33 +117,56 @@ impl<'a, V: Variables> Renderer<'a, V> {
         Ok(Tracker::new(&self.scratch.text, tracker.settings))
     }
 
-    fn tokens(&mut self, zone: &'a Zone, invalid: Invalid) -> Result<Ask, Unusable<'a>> {
-        let resource = self.resource(zone, invalid)?;
+    fn zone(&mut self, name: Name, zone: &'a Zone, invalid: Invalid) -> Result<Item, Unusable<'a>> {
+        let rendered = match zone.fixed {
+            Some(fixed) => Some((fixed, None)),
+            None => self.bucket(zone, invalid, None)?,
+        };
+        let Some((resource, written_rate)) = rendered else { return Ok(Item::skipped(name)) };
         // A local rate that does not render gives way to the rate.
-        let local_rate =
-            zone.local_rate.as_ref().and_then(|rate| self.value(rate, grammar::rate).ok());
-        Ok(Ask::Tokens { resource, local_rate: local_rate.unwrap_or(resource.rate) })
+        let local_rate = zone.local_rate.as_ref().and_then(|rate| self.rate(rate, zone).ok());
+        let local_rate = local_rate.map_or(resource.rate, |(_, scaled)| scaled);
+        let item = Item::open(name, Ask::Tokens { resource, local_rate });
+        Ok(Item { written_rate, delay: zone.delay, ..item })
     }
 
-    fn resource(&mut self, zone: &'a Zone, invalid: Invalid) -> Result<Resource, Unusable<'a>> {
-        if let Some(fixed) = zone.fixed {
-            return Ok(fixed);
-        }
-        let grammar = if zone.final_cost.is_some() { grammar::tokens } else { grammar::cost };
-        let cost = self.value(&zone.cost, grammar);
-        self.bucket(zone, invalid, cost.map_err(|fault| fault.of("the cost of zone", &zone.name))?)
-    }
-
+    /// The zone's block, at its own cost unless `tokens` are given, and its written rate if the block
+    /// has another. `None` if its key is empty.
     fn bucket(
         &mut self,
         zone: &'a Zone,
         invalid: Invalid,
-        cost: u32,
-    ) -> Result<Resource, Unusable<'a>> {
+        tokens: Option<u32>,
+    ) -> Result<Option<(Resource, Option<Rate>)>, Unusable<'a>> {
+        if let Some(key) = &zone.key {
+            key.render(&mut self.variables, &mut self.scratch.key);
+            if self.scratch.key.is_empty() {
+                return Ok(None);
+            }
+        }
         let of = |part| move |fault: Fault| fault.of(part, &zone.name);
-        let rate = self.value(&zone.rate, grammar::rate).map_err(of("the rate of zone"))?;
+        let grammar = if zone.final_cost.is_some() { grammar::tokens } else { grammar::cost };
+        let tokens = match tokens {
+            Some(tokens) => tokens,
+            None => self.value(&zone.cost, grammar).map_err(of("the cost of zone"))?,
+        };
+        let (written, rate) = self.rate(&zone.rate, zone).map_err(of("the rate of zone"))?;
         self.name(&zone.bucket, invalid != Invalid::Fail).map_err(of("the bucket of zone"))?;
-        Ok(self.scratch.recent.resource(&self.scratch.text, rate, cost))
+
+        let Scratch { text, key, recent } = &mut *self.scratch;
+        if zone.key.is_some() {
+            text.extend_from_slice(key);
+        }
+        Ok(Some((recent.resource(text, rate, tokens), zone.burst.and(Some(written)))))
+    }
+
+    /// One of the zone's rates, as it is written and as its burst scales it.
+    fn rate(&mut self, rate: &Dynamic<Rate>, zone: &Zone) -> Result<(Rate, Rate), Fault> {
+        let written = self.value(rate, grammar::rate)?;
+        match burst::scale(written, zone.burst) {
+            Some(scaled) => Ok((written, scaled)),
+            None => Err(Fault::Grammar { text: self.scratch.text.clone(), expected: TOO_SLOW }),
+        }
     }
 
     fn guard(&mut self, guard: &'a GuardDef) -> Result<Guard, Unusable<'a>> {
@@ -167,11 +200,12 @@ impl<'a, V: Variables> Renderer<'a, V> {
     }
 }
 
-fn item(name: Name, rendered: Result<Ask, Unusable>, invalid: Invalid) -> Item {
-    match rendered {
-        Ok(ask) => Item::open(name, ask),
-        Err(_) if invalid == Invalid::Skip => Item::skipped(name),
-        Err(unusable) => Item::unusable(name, invalid == Invalid::Deny, unusable.to_string()),
+impl Unusable<'_> {
+    fn item(self, name: Name, invalid: Invalid) -> Item {
+        match invalid {
+            Invalid::Skip => Item::skipped(name),
+            _ => Item::unusable(name, invalid == Invalid::Deny, self.to_string()),
+        }
     }
 }
 

@@ -68,6 +68,9 @@ impl ScopeDraft {
             "error_pages" => self.error_pages = Some(field.choice(&ErrorPages::NAMES)?),
             "status" => {
                 const KINDS: [&str; 3] = ["limited", "shed", "unavailable"];
+                if let Value::Number(code) = field.value {
+                    return Err(field.misuse(format!("write {{ limited = {code} }} instead")));
+                }
                 field.only(&KINDS)?;
                 for (status, kind) in self.status.iter_mut().zip(KINDS) {
                     // Anything lower would let the request through, or redirect it to nowhere.

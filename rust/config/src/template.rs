@@ -1,5 +1,6 @@
 //! nginx's complex values: text with variables, rendered for each request.
 
+use std::fmt;
 use std::io::Write;
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -24,22 +25,51 @@ pub trait Variables {
     fn append(&mut self, slot: usize, out: &mut Vec<u8>);
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Template(Vec<Part>);
 
 /// A value that is parsed at load if it can be, and otherwise for each request.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Dynamic<T> {
     Fixed(T),
     Rendered(Template),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Part {
     Text(Vec<u8>),
     Variable(usize),
     /// `$ratelimitly_client`, made from the `$remote_addr` in this slot.
     Client(usize),
+}
+
+impl Variable {
+    /// Whether a client chooses its bytes, and so can make it too long or leave it out.
+    pub(crate) fn is_the_clients(&self) -> bool {
+        const PREFIXES: [&str; 3] = ["http_", "arg_", "cookie_"];
+        #[rustfmt::skip]
+        const NAMES: [&str; 14] = [
+            "args", "query_string", "uri", "document_uri", "request_uri", "request", "request_method",
+            "request_filename", "fastcgi_script_name", "fastcgi_path_info", "host", "remote_user",
+            "content_type", "content_length",
+        ];
+        match self {
+            Self::Named(name) => {
+                NAMES.contains(&&name[..]) || PREFIXES.iter().any(|start| name.starts_with(start))
+            }
+            Self::Capture(_) => true,
+        }
+    }
+}
+
+/// With its `$`.
+impl fmt::Display for Variable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Named(name) => write!(f, "${name}"),
+            Self::Capture(number) => write!(f, "${number}"),
+        }
+    }
 }
 
 impl Template {

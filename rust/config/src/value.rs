@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use zeroize::Zeroizing;
 
-use crate::grammar;
 use crate::problem::{Problem, quoted, suggestion};
+use crate::{grammar, instead};
 
 /// A setting before it is checked. Any text may be a key, so all of it is zeroized.
 pub enum Value {
@@ -151,11 +151,12 @@ impl<'a> Field<'a> {
         match self.entries()?.find(|(key, _)| !known.iter().any(|known| known.as_bytes() == *key)) {
             None => Ok(()),
             Some((key, _)) => {
-                let hint = match suggestion(key, known) {
-                    hint if hint.is_empty() => {
+                let hint = match (instead::of_name(key), suggestion(key, known)) {
+                    (Some(advice), _) => format!("; {advice}"),
+                    (None, hint) if hint.is_empty() => {
                         format!("; the settings here are: {}", known.join(", "))
                     }
-                    hint => hint,
+                    (None, hint) => hint,
                 };
                 Err(self.misuse(format!("unknown setting {}{hint}", quoted(key))))
             }

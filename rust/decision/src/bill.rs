@@ -4,7 +4,7 @@ use ratelimitly_proto::{Id, Rate, Resource};
 use serde::{Deserialize, Serialize};
 
 use crate::fallback::Fail;
-use crate::item::{Ask, By, Hold, Item, Name, State};
+use crate::item::{Ask, By, Deposit, Item, Name, State};
 use crate::ledger::Ledger;
 use crate::plan::Plan;
 
@@ -22,7 +22,7 @@ pub struct Bill {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Creditor {
     Servers {
-        hold: Option<Hold>,
+        deposit: Option<Deposit>,
     },
     /// The host's own count, under `fail local`.
     Host,
@@ -49,7 +49,7 @@ impl Bill {
             State::Granted(By::Local(_)) if item.charged_locally => return None,
             State::Granted(By::Local(_)) => (Creditor::Host, local_rate),
             State::Granted(_) | State::Unanswered(_) => {
-                (Creditor::Servers { hold: item.hold }, resource.rate)
+                (Creditor::Servers { deposit: item.deposit }, resource.rate)
             }
             _ => return None,
         };

@@ -15,6 +15,8 @@ pub struct Item {
     pub ask: Ask,
     /// The rate as it was written, for a zone whose `burst` has put another on the wire.
     pub written_rate: Option<Rate>,
+    /// A zone's `delay`: how many of the tokens taken before a request's own do not hold it.
+    pub delay: Option<u32>,
     pub mode: Mode,
     pub retry_after: RetryAfter,
     pub state: State,
@@ -27,11 +29,11 @@ pub struct Item {
     /// An earlier scope took its tokens under `fail local`.
     pub charged_locally: bool,
     /// For a zone that costs nothing: the token that the request stands for while it is in progress.
-    pub hold: Option<Hold>,
+    pub deposit: Option<Deposit>,
 }
 
 /// A number by which the worker's accounts know one request in progress.
-pub type Hold = u64;
+pub type Deposit = u64;
 
 /// How a denied zone's wait is worked out. No reply says when a bucket refills.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -118,6 +120,7 @@ impl Item {
             name,
             ask,
             written_rate: None,
+            delay: None,
             mode: Mode::default(),
             retry_after: RetryAfter::default(),
             state: State::Open,
@@ -125,7 +128,7 @@ impl Item {
             trial: false,
             recalled: false,
             charged_locally: false,
-            hold: None,
+            deposit: None,
         }
     }
 

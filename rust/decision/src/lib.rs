@@ -7,7 +7,7 @@
 //! 3. The worker's accounts, in a crate of their own, answer what they can.
 //! 4. Each of the plan's [`Part`]s goes on the wire, and [`Plan::answer`] takes what came back.
 //! 5. [`fall_back`] applies `fail local` to what got no answer.
-//! 6. [`Ledger::conclude`] records the plan and gives the [`Decision`].
+//! 6. [`Ledger::conclude`] records the plan and gives the [`Decision`], and [`Pacing`] any hold.
 //! 7. After the response, it settles the ledger's [`Bill`]s.
 //!
 //! For the client library each check is a request of its own, which starts with an empty ledger.
@@ -19,6 +19,7 @@ mod headers;
 mod item;
 mod ledger;
 mod outcome;
+mod pacing;
 mod plan;
 mod quota;
 
@@ -26,7 +27,8 @@ pub use bill::{Bill, Creditor};
 pub use decision::{Decision, Denial, Visit};
 pub use fallback::{Charge, Fail, fall_back};
 pub use headers::{Headers, Quota};
-pub use item::{Ask, By, Figures, Hold, Item, Mode, Name, RetryAfter, State};
+pub use item::{Ask, By, Deposit, Figures, Item, Mode, Name, RetryAfter, State};
 pub use ledger::{Ledger, Report, Ticket};
 pub use outcome::{Outcome, Refusal};
+pub use pacing::Pacing;
 pub use plan::{Part, Plan};

@@ -14,7 +14,7 @@ pub enum Protocol {
 }
 
 /// So many tokens in a window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rate {
     pub limit: u32,
     pub window_ms: u32,
@@ -22,13 +22,17 @@ pub struct Rate {
 
 impl Rate {
     /// The bucket that holds `burst` + 1 tokens and refills at this rate, as nearly as a window of
-    /// whole milliseconds allows. `None` if no window is short or long enough.
+    /// whole milliseconds allows. `None` if no window is long enough.
     pub fn with_burst(self, burst: u32) -> Option<Self> {
         let limit = burst.checked_add(1)?;
         let (tokens_ms, per_window) =
             (u64::from(limit) * u64::from(self.window_ms), u64::from(self.limit));
         let window_ms = u32::try_from((tokens_ms + per_window / 2) / per_window).ok()?;
-        (window_ms > 0).then_some(Self { limit, window_ms })
+        Some(Self { limit, window_ms: window_ms.max(1) })
+    }
+
+    pub fn per_second(self) -> f64 {
+        1000.0 * f64::from(self.limit) / f64::from(self.window_ms)
     }
 }
 

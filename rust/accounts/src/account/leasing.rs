@@ -12,7 +12,7 @@ const NEARLY_FULL: f64 = 0.9;
 impl Account {
     /// Whether the lease has what a request needs.
     pub fn is_leased(&self, cost: u32, now: Instant) -> bool {
-        self.held(now) >= if cost == 0 { self.holds + 1 } else { cost }
+        self.held(now) >= if cost == 0 { self.deposits + 1 } else { cost }
     }
 
     /// Sets tokens aside for a request, until [`Self::spend_leased`] or [`Self::return_leased`].

@@ -23,7 +23,7 @@ const LEAST_PAUSE: Duration = Duration::from_millis(20);
 pub(crate) struct Account {
     pub rate: Rate,
     /// The requests in progress that cost nothing. Each counts as a token.
-    pub holds: u32,
+    pub deposits: u32,
     /// Of the latest request. Zones that share a bucket may differ in it.
     mode: Mode,
     /// That of the latest request with a lease.
@@ -56,7 +56,7 @@ impl Account {
     pub fn new(rate: Rate) -> Self {
         Self {
             rate,
-            holds: 0,
+            deposits: 0,
             mode: Mode::default(),
             term: Duration::ZERO,
             level: None,
@@ -154,7 +154,7 @@ impl Account {
     /// Whether it holds nothing but figures.
     pub fn is_idle(&self, now: Instant) -> bool {
         self.requests == 0
-            && self.holds == 0
+            && self.deposits == 0
             && self.debt.tokens == 0
             && self.paying.is_none()
             && !self.was_denied(now)
@@ -188,7 +188,7 @@ impl Account {
     }
 
     fn spoken_for(&self) -> f64 {
-        self.asked as f64 + f64::from(self.holds)
+        self.asked as f64 + f64::from(self.deposits)
     }
 
     fn in_bucket(&self, now: Instant) -> f64 {

@@ -14,7 +14,7 @@ impl Account {
     /// Returns whether the cost is now owed.
     pub fn take_credit(&mut self, cost: u32, now: Instant) -> bool {
         let trusted = !self.debt.in_default && self.denial_age(cost, now).is_none();
-        let used = self.debt.tokens as f64 + f64::from(self.holds);
+        let used = self.debt.tokens as f64 + f64::from(self.deposits);
         let within = used + need(cost) <= self.mode.credit.into();
         let allowed = trusted && within && self.available(now) >= need(cost);
         if allowed {
@@ -59,7 +59,7 @@ impl Account {
     /// it has become payable, and requests in progress may well end without taking anything.
     pub fn wait_beyond_balance(&self) -> f64 {
         let lag = if self.is_in_arrears() { self.refill(REPAYMENT_LAG) } else { 0.0 };
-        lag - f64::from(self.holds)
+        lag - f64::from(self.deposits)
     }
 
     /// While the servers are silent, a final cost is forgiven by the refill that a full bucket

@@ -257,7 +257,7 @@ fn a_scope_with_a_zone_that_costs_nothing_is_granted_or_refused_whole() {
 }
 
 #[test]
-fn a_hold_ends_by_itself_if_its_request_was_killed_or_is_never_billed() {
+fn a_deposit_ends_by_itself_if_its_request_was_killed_or_is_never_billed() {
     let mut fleet = fleet(1, 0);
     let item = logins(Mode { billed: true, ..CREDIT });
     for _ in 0..5 {

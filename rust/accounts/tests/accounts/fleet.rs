@@ -235,7 +235,7 @@ impl Fleet {
             self.start_response(index, item.clone());
         }
         let worker = &mut self.workers[index];
-        worker.accounts.keep_holds(&plan, || now);
+        worker.accounts.keep_deposits(&plan, || now);
         for item in plan.items.iter().filter(|_| goes_on(&plan)) {
             let Ask::Tokens { resource, .. } = item.ask else { continue };
             self.credit = self.credit.max(item.mode.credit);
@@ -268,8 +268,8 @@ impl Fleet {
         worker.in_progress -= u64::from(final_cost);
         let tokens = final_cost.saturating_sub(resource.tokens);
         worker.accounts.owe(Resource { tokens, ..resource }, item.mode, now);
-        if let Some(hold) = item.hold {
-            worker.accounts.release(hold);
+        if let Some(deposit) = item.deposit {
+            worker.accounts.release(deposit);
         }
         self.pay(index);
     }

@@ -11,8 +11,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ratelimitly_client::ServerList;
 use ratelimitly_common::{Connection, Servers, redact};
-use ratelimitly_config::Config;
 use ratelimitly_config::syntax::Document;
+use ratelimitly_config::{Config, NEWER_KEY};
+use ratelimitly_proto::ApiKey;
 
 use crate::dns;
 use examine::{Examination, examine};
@@ -85,17 +86,18 @@ impl Doctor {
             );
             let trouble = match examination {
                 Examination::Answered(findings) => {
-                    findings.iter().try_for_each(|finding| report.add(&subject, finding.clone()))?;
+                    findings
+                        .iter()
+                        .try_for_each(|finding| report.add(&subject, finding.clone()))?;
                     continue;
                 }
                 Examination::Unusable(why) => why.clone(),
-                Examination::Silent if answered(None) => "no reply, although the key and the clock work elsewhere. \
+                Examination::Silent if answered(None) => {
+                    "no reply, although the key and the clock work elsewhere. \
                     Suspects: this server is down; UDP to this address is blocked"
-                    .into(),
-                Examination::Silent => "no reply, and a server never answers what it cannot authenticate. \
-                    Suspects: a wrong or revoked key; UDP blocked in either direction; the server is down; \
-                    a clock that is wrong by more than the shifts that were tried"
-                    .into(),
+                        .into()
+                }
+                Examination::Silent => unanswered(key),
             };
             // One working address is enough for a server: many hosts have no route to the other family.
             let finding = if answered(Some(*id)) {
@@ -120,6 +122,13 @@ impl Report {
         };
         Ok(writeln!(stdout(), "{mark:<8} {subject}: {}", redact(&text))?)
     }
+}
+
+fn unanswered(key: &ApiKey) -> String {
+    let text = "no reply, and a server never answers what it cannot authenticate. \
+        Suspects: a wrong or revoked key; UDP blocked in either direction; the server is down; \
+        a clock that is wrong by more than the shifts that were tried";
+    if key.format == 2 { format!("{text}; {NEWER_KEY}") } else { text.into() }
 }
 
 /// Empty if DNS failed, which is then in the report.

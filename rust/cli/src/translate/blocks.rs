@@ -1,10 +1,10 @@
 //! The blocks of `http` that requests pass through, each with the scope that applies in it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use ratelimitly_config::syntax::{Body, Dialect, Directive, Document, flatten};
-use ratelimitly_config::{Config, Scope, is_ours};
+use ratelimitly_config::{Config, Scope};
 
 /// `http` first, then its blocks in the order in which they open.
 pub struct Blocks<'a>(Vec<Block<'a>>);
@@ -17,55 +17,54 @@ pub struct Block<'a> {
     pub name: Option<String>,
     /// Its own scope or the inherited one.
     pub scope: Option<&'a Scope>,
+    /// Its place among all the blocks.
+    pub index: usize,
+    by_name: HashMap<&'a [u8], Vec<&'a Directive>>,
     parent: Option<usize>,
     children: Vec<usize>,
 }
 
-/// The `http` block of a configuration that has something to translate.
-pub fn http(document: &Document) -> Result<&Directive> {
-    let file = document.files[0].path.display();
-    let http = flatten(&document.directives).find(|directive| directive.name() == b"http");
-    let http = http.filter(|_| document.dialect == Dialect::Nginx);
-    let http =
-        http.with_context(|| format!("{file}: has no http block; give the main nginx.conf"))?;
-    let uses_module = everything(&document.directives).any(|directive| is_ours(directive.name()));
-    ensure!(uses_module, "{file}: has no ratelimitly directive, so there is nothing to translate");
-    Ok(http)
-}
-
-/// Every directive at any depth, `include`s among them.
-pub fn everything(directives: &[Directive]) -> Box<dyn Iterator<Item = &Directive> + '_> {
-    Box::new(directives.iter().flat_map(|directive| {
-        let inner = match &directive.body {
-            Body::Block(inner) | Body::Included { directives: inner, .. } => &inner[..],
-            _ => &[],
-        };
-        std::iter::once(directive).chain(everything(inner))
-    }))
-}
-
-/// Whether the first argument of `directive` is `value`, in any case, as nginx has it.
-pub fn says(directive: &Directive, value: &str) -> bool {
-    directive.arguments().first().is_some_and(|word| word.eq_ignore_ascii_case(value.as_bytes()))
+/// The scopes' names so far, and the last number that each stem has had.
+#[derive(Default)]
+struct Names {
+    taken: HashSet<String>,
+    numbers: HashMap<String, usize>,
 }
 
 impl<'a> Blocks<'a> {
-    /// `config` was read from the document of `http`, so it has its scopes in the same order.
-    pub fn read(http: &'a Directive, config: &'a Config) -> Result<Self> {
+    pub fn read(document: &'a Document) -> Result<Self> {
+        let file = document.files[0].path.display();
+        let http = flatten(&document.directives).find(|directive| directive.name() == b"http");
+        let http = http.filter(|http| {
+            document.dialect == Dialect::Nginx && matches!(http.body, Body::Block(_))
+        });
+        let http =
+            http.with_context(|| format!("{file}: has no http block; give the main nginx.conf"))?;
         let mut blocks = Self(Vec::new());
         blocks.add(http, None);
-        let (mut scopes, mut taken) = (config.scopes.iter(), HashSet::new());
-        for index in 1..blocks.0.len() {
-            let block = &blocks.0[index];
-            if block.directives.iter().any(|directive| is_ours(directive.name())) {
-                let name = blocks.fresh_name(block, &mut taken);
-                blocks.0[index].name = Some(name);
-                blocks.0[index].scope = Some(scopes.next().context("a block has no scope")?);
-            } else {
-                blocks.0[index].scope = blocks.parent(block).and_then(|parent| parent.scope);
+        Ok(blocks)
+    }
+
+    /// Names the blocks that are to have a scope of their own.
+    pub fn name(&mut self, has_scope: impl Fn(&Self, &Block<'a>) -> bool) {
+        let mut names = Names::default();
+        for index in 0..self.0.len() {
+            if has_scope(self, &self.0[index]) {
+                self.0[index].name = Some(names.fresh(self.stem(&self.0[index])));
             }
         }
-        Ok(blocks)
+    }
+
+    /// `config` has a scope for each named block, in the same order.
+    pub fn take_scopes(&mut self, config: &'a Config) -> Result<()> {
+        let mut scopes = config.scopes.iter();
+        for index in 0..self.0.len() {
+            self.0[index].scope = match self.0[index].name {
+                Some(_) => Some(scopes.next().context("a block has no scope")?),
+                None => self.parent(&self.0[index]).and_then(|parent| parent.scope),
+            };
+        }
+        Ok(())
     }
 
     pub fn http(&self) -> &Block<'a> {
@@ -95,6 +94,11 @@ impl<'a> Blocks<'a> {
         levels.find(|found| !found.is_empty()).unwrap_or_default()
     }
 
+    /// The Lua handler of a phase that applies in `block`.
+    pub fn inherited_handler(&self, block: &Block<'a>, phase: &str) -> Option<&'a Directive> {
+        self.outwards(block).find_map(|block| block.handler(phase))
+    }
+
     /// Whether a request can be served under this block's own settings.
     pub fn serves(&self, block: &Block) -> bool {
         let catch_all = |child: &Block| matches!(child.location(), Some((b"" | b"^~", b"/")));
@@ -105,7 +109,10 @@ impl<'a> Blocks<'a> {
         let Body::Block(inner) = &head.body else { return };
         let index = self.0.len();
         let (directives, children) = (flatten(inner).collect(), Vec::new());
-        self.0.push(Block { head, directives, name: None, scope: None, parent, children });
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        flatten(inner).for_each(|each| by_name.entry(each.name()).or_default().push(each));
+        let (name, scope) = (None, None);
+        self.0.push(Block { head, directives, name, scope, index, by_name, parent, children });
         if let Some(parent) = parent {
             self.0[parent].children.push(index);
         }
@@ -117,7 +124,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// A name that means something in metrics, such as `example_com_api`.
-    fn fresh_name(&self, block: &Block<'a>, taken: &mut HashSet<String>) -> String {
+    fn stem(&self, block: &Block<'a>) -> String {
         const MAX_WORDS: usize = 6;
         const MAX_WORD: usize = 16;
         let server = self.outwards(block).find_map(|block| block.all("server_name").next());
@@ -128,13 +135,17 @@ impl<'a> Blocks<'a> {
         let words =
             [server, path].into_iter().flat_map(|text| text.split(|b| !b.is_ascii_alphanumeric()));
         let words = words.filter(|word| (1..=MAX_WORD).contains(&word.len())).take(MAX_WORDS);
-        let mut stem = words.map(String::from_utf8_lossy).collect::<Vec<_>>().join("_");
-        if stem.is_empty() {
-            stem = String::from_utf8_lossy(block.head.name()).into();
-        }
-        let (mut name, mut number) = (stem.clone(), 1);
-        while !taken.insert(name.clone()) {
-            number += 1;
+        let stem = words.map(String::from_utf8_lossy).collect::<Vec<_>>().join("_");
+        if stem.is_empty() { String::from_utf8_lossy(block.head.name()).into() } else { stem }
+    }
+}
+
+impl Names {
+    fn fresh(&mut self, stem: String) -> String {
+        let number = self.numbers.entry(stem.clone()).or_insert(1);
+        let mut name = stem.clone();
+        while !self.taken.insert(name.clone()) {
+            *number += 1;
             name = format!("{stem}_{number}");
         }
         name
@@ -148,7 +159,7 @@ impl<'a> Block<'a> {
 
     /// Its own directives of this name.
     pub fn all(&self, name: &str) -> impl Iterator<Item = &'a Directive> {
-        self.directives.iter().copied().filter(move |directive| directive.name() == name.as_bytes())
+        self.by_name.get(name.as_bytes()).into_iter().flatten().copied()
     }
 
     /// Its own Lua handler for a phase, whether a block, a file or a string.

@@ -1,13 +1,13 @@
-//! Directives that keep Lua's access handler from running, or that mean something else in the
-//! new folder.
+//! Directives that stand in the way of any translation, or that mean something else in the new folder.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
-use ratelimitly_config::syntax::Directive;
+use ratelimitly_config::syntax::{Directive, everything};
 
-use super::Findings;
-use super::blocks::{Block, Blocks, everything, says};
+use super::blocks::Blocks;
+use super::findings::Findings;
 
 /// Endings of the directives whose relative paths start at the folder of `nginx.conf`.
 const BESIDE_THE_CONFIGURATION: [&str; 12] = [
@@ -25,75 +25,42 @@ const BESIDE_THE_CONFIGURATION: [&str; 12] = [
     "js_import",
 ];
 
-pub fn find(blocks: &Blocks, findings: &mut Findings) {
-    for block in blocks.iter() {
-        if block.is_active() && blocks.serves(block) {
-            satisfy_any(blocks, block, findings);
-            let caching = blocks.inherited(block, "lua_code_cache");
-            for directive in caching.into_iter().filter(|off| says(off, "off")) {
-                let message = "gives each request a Lua state of its own, but ratelimitly keeps \
-                    its client in the worker's; set it to on";
-                findings.refuse(directive, message);
-            }
+pub fn find_uncached_code(blocks: &Blocks, findings: &mut Findings) {
+    for block in blocks.iter().filter(|block| block.is_active() && blocks.serves(block)) {
+        let caching = blocks.inherited(block, "lua_code_cache");
+        for directive in caching.into_iter().filter(|off| off.says("off")) {
+            let message = "gives each request a Lua state of its own, but ratelimitly keeps \
+                its client in the worker's; set it to on";
+            findings.refuse(directive, message);
         }
-        if block.reports() {
-            for directive in block.directives.iter().filter(|directive| answers_early(directive)) {
-                let message = "answers before Lua's access handler, so these requests are not \
-                    reported; to report them, answer from a named location that try_files leads to";
-                findings.warn(directive, message);
-            }
-        }
-    }
-    for directive in blocks.http().all("access_by_lua_no_postpone").filter(|on| says(on, "on")) {
-        let message = "lets limits be charged for requests that then fail authentication; \
-            remove it to keep them free";
-        findings.warn(directive, message);
-    }
-    for directive in everything(&findings.document.directives) {
-        relative_path(directive, findings);
-    }
-}
-
-fn satisfy_any(blocks: &Blocks, block: &Block, findings: &mut Findings) {
-    for satisfy in blocks.inherited(block, "satisfy").into_iter().filter(|any| says(any, "any")) {
-        let lost = if block.limits() { "limits" } else { "report" };
-        let message = format!(
-            "with \"any\", a client that passes another check would skip the {lost} of {}; set \
-             `satisfy all;` there, or move its ratelimitly directives and its content to a named \
-             location that has `satisfy all;` and no checks, and reach it with `try_files /.none @name;`",
-            findings.describe(block.head)
-        );
-        match block.limits() {
-            true => findings.refuse(satisfy, message),
-            false => findings.warn(satisfy, message),
-        }
-    }
-}
-
-fn answers_early(directive: &Directive) -> bool {
-    match (directive.name(), directive.arguments()) {
-        (b"return", _) => true,
-        (b"rewrite", [_, _, flag]) if matches!(&**flag, b"redirect" | b"permanent") => true,
-        (b"rewrite", [_, target, ..]) => ["http://", "https://", "$scheme"]
-            .iter()
-            .any(|start| target.starts_with(start.as_bytes())),
-        _ => false,
     }
 }
 
 /// Such files are not copied: they hold secrets, and other programs renew them in place.
-fn relative_path(directive: &Directive, findings: &mut Findings) {
-    let Some(path) = directive.arguments().last() else { return };
+pub fn find_relative_paths(findings: &mut Findings) {
+    let document = findings.document;
+    let has_js_folder = everything(&document.directives).any(|directive| {
+        matches!(&directive.words[..], [name, folder] if **name == *b"js_path" && folder.starts_with(b"/"))
+    });
+    for directive in everything(&document.directives) {
+        let Some(old) = old_path(directive, findings) else { continue };
+        // An import that is not beside the configuration was found through `js_path`, and still is.
+        if !(directive.name() == b"js_import" && has_js_folder && !old.exists()) {
+            let message = format!(
+                "a relative path now starts at the new folder, and {} is not copied; copy it, or give its full path",
+                old.display()
+            );
+            findings.warn(directive, message);
+        }
+    }
+}
+
+/// Where a directive's path led, if it is one that starts at the folder of `nginx.conf`.
+fn old_path(directive: &Directive, findings: &Findings) -> Option<PathBuf> {
+    let path = directive.arguments().last().filter(|path| !path.is_empty())?;
     let named =
         BESIDE_THE_CONFIGURATION.iter().any(|name| directive.name().ends_with(name.as_bytes()));
     let elsewhere =
         ["/", "data:", "engine:", "store:"].iter().any(|start| path.starts_with(start.as_bytes()));
-    if named && !elsewhere && !path.is_empty() {
-        let old = findings.document.folder(directive).join(OsStr::from_bytes(path));
-        let message = format!(
-            "a relative path now starts at the new folder, and {} is not copied; copy it, or give its full path",
-            old.display()
-        );
-        findings.warn(directive, message);
-    }
+    (named && !elsewhere).then(|| findings.document.folder(directive).join(OsStr::from_bytes(path)))
 }

@@ -136,7 +136,7 @@ fn below_root(path: &Path) -> PathBuf {
 }
 
 /// Spells bytes as one word of nginx's syntax.
-fn word(bytes: &[u8]) -> Vec<u8> {
+pub fn word(bytes: &[u8]) -> Vec<u8> {
     if bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-*".contains(byte)) {
         return bytes.into();
     }

@@ -7,12 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::Result;
 use bstr::ByteSlice;
 use ratelimitly_config::Problem;
-use ratelimitly_config::syntax::{Body, Directive, Document};
+use ratelimitly_config::syntax::{Body, Directive, Document, everything};
 use zeroize::Zeroizing;
 
-use super::blocks::{Blocks, everything};
+use super::blocks::Blocks;
+use super::findings::Findings;
 use super::sources::{Sources, Text};
-use super::{Findings, add_once};
 
 pub fn gives_key(directive: &Directive) -> bool {
     matches!(directive.name(), b"ratelimitly_auth_key" | b"ratelimitly_auth_key_file")
@@ -44,14 +44,12 @@ pub fn find_strays(sources: &Sources, findings: &mut Findings) {
             });
             let place = source.place(key.start);
             if holder.is_none() && file < document.files.len() {
-                add_once(
-                    &mut findings.warnings,
-                    Problem::new(place, "the key in this comment is left out of the copy"),
-                );
+                let message = "the key in this comment is left out of the copy";
+                findings.warnings.insert(Problem::new(place, message));
             } else if !holder.is_some_and(gives_key) {
                 let message =
                     "this line holds a key, which may be copied only to the key file; take it out";
-                add_once(&mut findings.errors, Problem::new(place, message));
+                findings.errors.insert(Problem::new(place, message));
             }
         }
     }

@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bstr::ByteSlice;
-use ratelimitly_config::syntax::{Body, Directive, Document, MAX_DEPTH, MAX_INCLUDES, expand};
+use ratelimitly_config::syntax::{
+    Body, Directive, Document, MAX_DEPTH, MAX_INCLUDES, everything, expand,
+};
+use regex::bytes::Regex;
 use zeroize::Zeroizing;
-
-use super::blocks::everything;
 
 pub type Text = Zeroizing<Vec<u8>>;
 pub type Edit = (Range<usize>, Vec<u8>);
@@ -21,6 +23,8 @@ pub struct Source {
     pub text: Text,
     pub includes: Vec<Include>,
     edits: Vec<Edit>,
+    /// The uses of a variable, and what they are to become.
+    renaming: Option<(Rc<Regex>, String)>,
 }
 
 pub struct Include {
@@ -65,15 +69,31 @@ impl Sources {
         source.edits.push((if alone { line } else { start..end + spaces }, Vec::new()));
     }
 
+    /// Puts other text in place of some of a file's.
+    pub fn replace(&mut self, file: usize, span: Range<usize>, text: &[u8]) {
+        let source = &mut self.0[file];
+        source.edits.push((span, text.lines().collect::<Vec<_>>().join(source.newline())));
+    }
+
+    /// Renames a variable wherever nginx or Lua reads it, in the edits' text too.
+    pub fn rename_variable(&mut self, old: &str, new: &str) {
+        let pattern = format!(r#"(?i-u)(\$\{{?|\bvar\.|\bvar\[["']){old}\b"#);
+        let uses = Rc::new(Regex::new(&pattern).expect("a variable's name is a plain word"));
+        for source in &mut self.0 {
+            source.renaming = Some((uses.clone(), format!("${{1}}{new}")));
+        }
+    }
+
     /// Makes `line` the first thing in a block of directives or of Lua.
-    pub fn prepend(&mut self, block: &Directive, line: &str) {
+    pub fn prepend(&mut self, block: &Directive, line: &[u8]) {
         let source = &mut self.0[block.file];
+        let line = &line.lines().collect::<Vec<_>>().join(source.newline());
         let next_line = source.line_end(block.head_end);
         let rest = source.text[block.head_end..next_line].trim_ascii();
         let comment = rest.starts_with(b"#") && matches!(block.body, Body::Block(_));
         let (at, text) = match rest.is_empty() || comment {
             true => (next_line, source.whole_line(block, line)),
-            false => (block.head_end, format!(" {line}").into()),
+            false => (block.head_end, [b" ", &line[..]].concat()),
         };
         source.edits.push((at..at, text));
     }
@@ -85,7 +105,7 @@ impl Sources {
         let line_start = source.line_start(brace);
         let at = if is_blank(&source.text[line_start..brace]) { line_start } else { brace };
         let mut text = source.newline().to_vec();
-        text.extend(lines.iter().flat_map(|line| source.whole_line(block, line)));
+        text.extend(lines.iter().flat_map(|line| source.whole_line(block, line.as_bytes())));
         source.edits.push((at..at, text));
     }
 
@@ -141,19 +161,22 @@ impl Source {
             done = span.end;
         }
         text.extend(&self.text[done..]);
-        text
+        match &self.renaming {
+            Some((uses, new)) => uses.replace_all(&text, new.as_bytes()).into_owned().into(),
+            None => text,
+        }
     }
 
     fn new(path: &Path, text: Text) -> Self {
-        Self { path: path.into(), text, includes: Vec::new(), edits: Vec::new() }
+        Self { path: path.into(), text, includes: Vec::new(), edits: Vec::new(), renaming: None }
     }
 
     /// `line`, indented like the contents of `block`.
-    fn whole_line(&self, block: &Directive, line: &str) -> Vec<u8> {
+    fn whole_line(&self, block: &Directive, line: &[u8]) -> Vec<u8> {
         let contents =
             self.text[block.head_end..block.span.end].lines().skip(1).find(|line| !is_blank(line));
         let indent = contents.unwrap_or_default().iter().take_while(|byte| b" \t".contains(byte));
-        indent.chain(line.as_bytes()).chain(self.newline()).copied().collect()
+        indent.chain(line).chain(self.newline()).copied().collect()
     }
 
     fn newline(&self) -> &'static [u8] {

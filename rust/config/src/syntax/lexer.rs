@@ -2,7 +2,7 @@
 
 use zeroize::Zeroizing;
 
-use super::{MAX_WORD, Word, lua_block};
+use super::{MAX_WORD, Word, lua};
 
 pub(super) enum Token {
     Word(Word),
@@ -45,7 +45,7 @@ impl<'a> Lexer<'a> {
 
     /// Moves past the `}` that ends the Lua code whose `{` was the latest token.
     pub fn skip_lua(&mut self) -> Result<(), String> {
-        let length = lua_block::length(&self.text[self.position..]);
+        let length = lua::block_length(&self.text[self.position..]);
         self.position += length.ok_or("this block of Lua code is never closed")?;
         Ok(())
     }

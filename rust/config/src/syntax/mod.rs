@@ -2,7 +2,7 @@
 
 mod includes;
 mod lexer;
-mod lua_block;
+pub mod lua;
 mod parser;
 
 use std::fs::File;
@@ -128,6 +128,11 @@ impl Directive {
     pub fn arguments(&self) -> &[Word] {
         &self.words[1..]
     }
+
+    /// Whether its first argument is `value`, in any case, as nginx has it.
+    pub fn says(&self, value: &str) -> bool {
+        self.arguments().first().is_some_and(|word| word.eq_ignore_ascii_case(value.as_bytes()))
+    }
 }
 
 impl Deref for Word {
@@ -146,8 +151,19 @@ pub fn flatten(directives: &[Directive]) -> Box<dyn Iterator<Item = &Directive> 
     }))
 }
 
+/// Every directive at any depth, `include`s among them.
+pub fn everything(directives: &[Directive]) -> Box<dyn Iterator<Item = &Directive> + '_> {
+    Box::new(directives.iter().flat_map(|directive| {
+        let inner = match &directive.body {
+            Body::Block(inner) | Body::Included { directives: inner, .. } => &inner[..],
+            _ => &[],
+        };
+        std::iter::once(directive).chain(everything(inner))
+    }))
+}
+
 /// Reads a file of at most `limit` bytes and drops a UTF-8 byte-order mark.
-pub(crate) fn read_text(path: &Path, limit: usize) -> Result<Zeroizing<Vec<u8>>, Problem> {
+pub fn read_text(path: &Path, limit: usize) -> Result<Zeroizing<Vec<u8>>, Problem> {
     let read = || {
         let file = File::open(path)?;
         // Sized up front: growing would leave copies of a key in freed memory.

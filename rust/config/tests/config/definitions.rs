@@ -147,7 +147,7 @@ fn refuses_faulty_zones() {
         (&["bucket=a$", "rate=1r/s"], "bucket", "without a variable name"),
         (&["bucket=${}", "rate=1r/s"], "bucket", "without a variable name"),
         (&["bucket=b", "rate=${a"], "rate", "without its \"}\""),
-        (&["bucket=b", "rate=1r/s", "burst=5"], "", "unknown setting \"burst\""),
+        (&["bucket=b", "rate=1r/s", "brust=5"], "", "unknown setting \"brust\""),
         (&["bucket=b", "rate=1r/s", "cost=0"], "cost", "unless the zone has a final_cost"),
         (&["bucket=b", "rate=1r/s", "cost=4294967296"], "cost", "to 4294967295"),
         (&["bucket=b", "rate=1r/s", "final_cost=some"], "final_cost", "to 4294967295"),

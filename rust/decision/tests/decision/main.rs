@@ -2,5 +2,6 @@
 
 mod fallback;
 mod ledger;
+mod pacing;
 mod quota;
 mod support;

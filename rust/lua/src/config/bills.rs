@@ -38,10 +38,10 @@ impl ConfigHandle {
                     charge.raw_set("releases", bill.cost_nothing())?;
                     charges.raw_push(charge)?;
                 }
-                (Creditor::Servers { hold }, Some(channel)) => {
+                (Creditor::Servers { deposit }, Some(channel)) => {
                     self.worker.desk.borrow_mut().owe(channel, excess, zone.mode);
-                    if let Some(hold) = hold {
-                        channel.accounts.borrow_mut().release(hold);
+                    if let Some(deposit) = deposit {
+                        channel.accounts.borrow_mut().release(deposit);
                     }
                 }
                 (Creditor::Servers { .. }, None) => {}

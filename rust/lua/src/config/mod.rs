@@ -10,7 +10,7 @@ use std::time::Instant;
 use mlua::{Function, Lua, LuaString, Result, Table};
 use ratelimitly_client::ServerList;
 use ratelimitly_config::{Config, Renderer, Scratch, Thresholds};
-use ratelimitly_decision::{Ledger, Report, Ticket, Visit, fall_back};
+use ratelimitly_decision::{Ledger, Pacing, Report, Ticket, Visit, fall_back};
 use ratelimitly_proto::Sample;
 
 use crate::convert::{self, Values};
@@ -31,6 +31,7 @@ pub struct ConfigHandle {
     charge: Function,
     decisions: Decisions,
     thresholds: Thresholds,
+    pacing: Pacing,
     /// That of the request at hand. These three are kept for their memory.
     ledger: Ledger,
     ledger_bytes: Vec<u8>,
@@ -40,10 +41,11 @@ pub struct ConfigHandle {
 /// A ledger as its variable holds it, or `None` while that is empty.
 type LedgerText = Option<LuaString>;
 
-/// A decision's index in the `decisions` table, and the request's ledger.
-type Concluded = (usize, LuaString);
+/// A decision's index in the `decisions` table, the request's ledger, and any hold in seconds.
+type Concluded = (usize, LuaString, Option<f64>);
 
-/// The same unless the request must wait, and whether anything has been queued.
+/// The first two of those unless the request must wait, and whether anything has been queued.
+/// Only a request that has waited can be held.
 type Begun = (Option<usize>, Option<LuaString>, bool);
 
 /// A request as it comes to a scope.
@@ -60,6 +62,7 @@ impl ConfigHandle {
         Ok(Self {
             decisions: Decisions::new(lua, &config)?,
             thresholds: Thresholds::new(&config),
+            pacing: Pacing::default(),
             config,
             worker,
             channel: None,
@@ -184,12 +187,14 @@ impl ConfigHandle {
         let inquiry = &mut *shared.borrow_mut();
         self.ledger.note_answered(ticket);
         inquiry.plan.give_up();
-        self.conclude(lua, inquiry)
+        let (decision, ledger) = self.conclude(lua, inquiry)?;
+        let hold = self.pacing.hold(&inquiry.plan, Instant::now);
+        Ok((decision, ledger, hold.map(|hold| hold.as_secs_f64())))
     }
 
-    fn conclude(&mut self, lua: &Lua, inquiry: &mut Inquiry) -> Result<Concluded> {
+    fn conclude(&mut self, lua: &Lua, inquiry: &mut Inquiry) -> Result<(usize, LuaString)> {
         if let Some(channel) = &self.channel {
-            channel.accounts.borrow_mut().keep_holds(&inquiry.plan, Instant::now);
+            channel.accounts.borrow_mut().keep_deposits(&inquiry.plan, Instant::now);
         }
         fall_back(&mut inquiry.plan, inquiry.visit.fail, |charges| {
             describe::charge_locally(lua, &self.charge, charges)

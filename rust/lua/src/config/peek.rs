@@ -27,7 +27,7 @@ impl ConfigHandle {
     /// What `peek` returns.
     pub(super) fn peeked(&self, lua: &Lua, plan: &Plan) -> Result<Table> {
         describe::list(lua, &plan.items, |item| {
-            let rate = item.resource().map(|resource| resource.rate);
+            let rate = item.shown_rate();
             table!(lua, {
                 zone: self.config.name_of(item.name).to_owned(),
                 limit: rate.map(|rate| rate.limit),

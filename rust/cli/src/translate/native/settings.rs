@@ -4,9 +4,10 @@ use ratelimitly_config::syntax::{Directive, Document};
 use ratelimitly_config::{Config, is_ours};
 use ratelimitly_proto::Protocol;
 
-use super::blocks::{Block, Blocks, says};
-use super::sources::Sources;
-use super::{Findings, KEY, secrets};
+use crate::translate::blocks::{Block, Blocks};
+use crate::translate::findings::Findings;
+use crate::translate::sources::Sources;
+use crate::translate::{KEY, SETTINGS_HEAD, secrets};
 
 /// The number of the protocol to write, and why.
 pub fn protocol(
@@ -31,7 +32,7 @@ pub fn protocol(
             }
             (2, "as --protocol says")
         }
-        (None, Some(written)) => (if says(written, "2") { 2 } else { 1 }, "as the input says"),
+        (None, Some(written)) => (if written.says("2") { 2 } else { 1 }, "as the input says"),
         _ if old_key => (1, "the key is of format 0"),
         _ if !buffered.is_empty() => (1, "a tracker sets buffer_size, which protocol 2 lacks"),
         _ => (
@@ -48,10 +49,7 @@ pub fn extract(
     sources: &mut Sources,
 ) -> Vec<u8> {
     let mut writer = Writer { document, blocks, text: Vec::new() };
-    writer.line(
-        0,
-        b"# nginx -t does not read this file. Run `ratelimitly check` on it before a reload.",
-    );
+    writer.line(0, SETTINGS_HEAD.as_bytes());
     writer.line(0, format!("ratelimitly_protocol {protocol};").as_bytes());
     for directive in &blocks.http().directives {
         match directive.name() {

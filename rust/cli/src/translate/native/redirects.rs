@@ -3,32 +3,33 @@
 //! The native module decides once, after `try_files`. Lua decides before it, and again in each
 //! location on the way. So a request can meet more limits, and on one kind of error page fewer.
 
-use std::collections::BTreeSet;
-
 use bstr::ByteSlice;
-use ratelimitly_config::ErrorPages;
 use ratelimitly_config::syntax::Directive;
-use ratelimitly_config::{Config, Scope, Variable};
+use ratelimitly_config::{ErrorPages, Scope};
 
-use super::Findings;
-use super::blocks::{Block, Blocks, says};
-use super::locations::Router;
+use crate::translate::blocks::{Block, Blocks};
+use crate::translate::findings::Findings;
+use crate::translate::locations::{Router, Routers, may_end_in_a_slash};
+use crate::translate::variables::Variables;
 
 /// Variables that `try_files` changes.
 const PATH_VARIABLES: [&str; 4] =
     ["uri", "document_uri", "request_filename", "fastcgi_script_name"];
 
-pub fn find(blocks: &Blocks, config: &Config, findings: &mut Findings) {
+pub fn find(blocks: &Blocks, variables: &Variables, findings: &mut Findings) {
+    let routers = Routers::new(blocks);
     for block in blocks.iter().filter(|block| blocks.serves(block) || block.is("if")) {
-        let Some(router) = Router::around(blocks, block) else { continue };
+        let Some(router) = routers.around(block) else { continue };
         for directive in blocks.inherited(block, "error_page") {
-            page_of_a_denial(directive, block, &router, findings);
+            page_of_a_denial(directive, block, router, findings);
         }
         let decides =
             blocks.serves(block) && block.is_active() && block.all("return").next().is_none();
         let Some(scope) = block.scope.filter(|_| decides) else { continue };
-        let from = Origin { blocks, config, router, block, scope };
-        for directive in block.all("try_files") {
+        let from = Origin { variables, router, block, scope };
+        // The access phase ends such a request, though its error page may follow.
+        let gets_content = !denies_all(blocks, block);
+        for directive in block.all("try_files").filter(|_| gets_content) {
             from.try_files(directive, findings);
         }
         for directive in blocks.inherited(block, "error_page") {
@@ -42,7 +43,8 @@ pub fn find(blocks: &Blocks, config: &Config, findings: &mut Findings) {
                 _ => {}
             }
         }
-        if !block.directives.iter().any(|directive| makes_content(directive.name())) {
+        let has_handler = block.directives.iter().any(|directive| makes_content(directive.name()));
+        if gets_content && !has_handler && may_end_in_a_slash(block) {
             let folder = match block.location() {
                 Some((b"" | b"^~" | b"=", path)) => path.strip_suffix(b"/").unwrap_or(path),
                 _ => b"",
@@ -89,13 +91,15 @@ fn makes_content(name: &[u8]) -> bool {
     name.ends_with(b"_pass") || name.starts_with(b"content_by_lua")
 }
 
-/// The variables in one of nginx's complex values, in lower case.
-fn names_in(value: &[u8]) -> impl Iterator<Item = String> {
-    value.split_str("$").skip(1).map(|rest| {
-        let rest = rest.strip_prefix(b"{").unwrap_or(rest).iter();
-        let name = rest.take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'_');
-        name.map(|byte| char::from(byte.to_ascii_lowercase())).collect()
-    })
+/// Whether the `allow` and `deny` rules that apply let nobody in.
+fn denies_all<'a>(blocks: &Blocks<'a>, block: &Block<'a>) -> bool {
+    let has_rules = |block: &&Block| block.all("allow").chain(block.all("deny")).next().is_some();
+    let owner = blocks.outwards(block).find(has_rules);
+    let any_will_do = blocks.inherited(block, "satisfy").iter().any(|satisfy| satisfy.says("any"));
+    !any_will_do
+        && owner.is_some_and(|owner| {
+            owner.all("allow").next().is_none() && owner.all("deny").any(|deny| deny.says("all"))
+        })
 }
 
 /// Whether entering a location gives a variable its value, by `set` or by a capture.
@@ -104,14 +108,13 @@ fn defines(location: &Block, name: &str) -> bool {
         let group = if name.parse::<u8>().is_ok() { "(".into() } else { format!("<{name}>") };
         modifier.starts_with(b"~") && pattern.to_ascii_lowercase().contains_str(group)
     });
-    captures || location.all("set").any(|set| says(set, &format!("${name}")))
+    captures || location.all("set").any(|set| set.says(&format!("${name}")))
 }
 
 /// A block with a scope, which requests leave for another of its server.
 struct Origin<'a> {
-    blocks: &'a Blocks<'a>,
-    config: &'a Config,
-    router: Router<'a>,
+    variables: &'a Variables<'a>,
+    router: &'a Router<'a>,
     block: &'a Block<'a>,
     scope: &'a Scope,
 }
@@ -129,7 +132,7 @@ impl Origin<'_> {
             ));
         }
         let targets = self.router.targets(fallback);
-        for name in self.variables().iter().filter(|_| self.block.limits()) {
+        for name in self.variables.of(self.scope).iter().filter(|_| self.block.limits()) {
             if PATH_VARIABLES.contains(&&name[..])
                 || targets.iter().any(|target| defines(target, name))
             {
@@ -154,27 +157,6 @@ impl Origin<'_> {
             );
             findings.warn(directive, message);
         }
-    }
-
-    /// The names of the variables that the scope's rules read, directly or through a `map`.
-    fn variables(&self) -> BTreeSet<String> {
-        let name = |slot| match &self.config.variables[slot] {
-            Variable::Named(name) => name.clone(),
-            Variable::Capture(number) => number.to_string(),
-        };
-        let mut pending: Vec<_> = self.config.slots(self.scope).into_iter().map(name).collect();
-        let mut names = BTreeSet::new();
-        while let Some(name) = pending.pop() {
-            for map in self.blocks.http().all("map").filter(|_| !names.contains(&name)) {
-                if let [source, result] = map.arguments()
-                    && names_in(result).any(|result| result == name)
-                {
-                    pending.extend(names_in(source));
-                }
-            }
-            names.insert(name);
-        }
-        names
     }
 
     /// For `index` and `error_page`, which act when the native module has decided.

@@ -1,0 +1,137 @@
+//! Moves the limits of nginx's own `limit_req`.
+//!
+//! That module runs after the rewrite phase and before authentication. Lua's rewrite handler is
+//! the last thing before it, so the limits move there.
+
+mod hazards;
+mod limits;
+mod settings;
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use bstr::ByteSlice;
+use ratelimitly_config::syntax::{Directive, Document, MAX_BYTES, everything, read_text};
+use ratelimitly_config::{Config, is_ours, read_key_file};
+use ratelimitly_proto::Protocol;
+use zeroize::Zeroizing;
+
+use super::blocks::{Block, Blocks};
+use super::findings::Findings;
+use super::hazards::find_uncached_code;
+use super::sharing::Calls;
+use super::sources::Sources;
+use super::variables::Variables;
+use super::{KEY, Moved, SETTINGS, hooks};
+use limits::Limits;
+
+const CALLS: Calls = Calls { phase: "rewrite", alone: "limit_req", shared: "limit_req" };
+const INHERITED: [&str; 3] = ["limit_req", "limit_req_status", "limit_req_dry_run"];
+const SUMMARY: [&str; 2] = [
+    "N hosts used to admit N times each rate, and now admit it once: raise the rates in \
+     ratelimitly.conf if they were one host's share",
+    "the error log no longer has a \"limiting requests\" line for each refusal; point fail2ban and \
+     its like at $ratelimitly_limit_req_status in an access log",
+];
+
+/// What the command line says of the servers.
+pub struct Connection<'a> {
+    pub key_file: &'a Path,
+    pub server: Option<SocketAddr>,
+    pub protocol: Protocol,
+}
+
+/// `path` is where the settings will be.
+pub fn translate(
+    connection: &Connection,
+    path: &Path,
+    sources: &mut Sources,
+    findings: &mut Findings,
+) -> Result<Moved> {
+    let document = findings.document;
+    let mut blocks = Blocks::read(document)?;
+    require_stock(document)?;
+    read_key_file(connection.key_file)?;
+    let key = read_text(connection.key_file, MAX_BYTES)?;
+
+    let limits = Limits::read(&blocks, findings);
+    if !findings.errors.is_empty() {
+        findings.report()?;
+    }
+    blocks.name(|blocks, block| {
+        INHERITED.iter().any(|name| block.all(name).next().is_some())
+            && !blocks.inherited(block, "limit_req").is_empty()
+    });
+    let write = |key: &[u8]| settings::write(document, &blocks, &limits, connection, key);
+    let settings = write(format!("ratelimitly_auth_key_file {KEY};").as_bytes());
+    // The key's file is not there yet.
+    let with_key =
+        write(&Zeroizing::new([b"ratelimitly_auth_key ", key.trim_ascii(), b";"].concat()));
+    let config = Config::from_document(&Document::parse(Path::new(SETTINGS), with_key.into())?)?;
+    blocks.take_scopes(&config)?;
+
+    let directives = blocks.iter().flat_map(|block| &block.directives);
+    directives
+        .filter(|each| each.name().starts_with(b"limit_req"))
+        .for_each(|each| sources.remove(each));
+    sources.rename_variable("limit_req_status", "ratelimitly_limit_req_status");
+    hooks::start(&blocks, path, None, sources, findings);
+    CALLS.insert(&blocks, &Variables::new(document, &blocks, &config), sources, findings);
+    for block in blocks.iter().filter(|block| block.name.is_some()) {
+        watch_clients(&blocks, block, &config, sources, findings);
+    }
+
+    find_uncached_code(&blocks, findings);
+    hazards::find(&blocks, findings);
+    Ok(Moved { settings, config, key: Some(key), summary: SUMMARY.map(String::from).into() })
+}
+
+fn require_stock(document: &Document) -> Result<()> {
+    let file = document.files[0].path.display();
+    let names = || everything(&document.directives).map(Directive::name);
+    ensure!(
+        !names().any(is_ours),
+        "{file}: uses rl-nginx; translate it without --limit-req, which leaves limit_req as it is"
+    );
+    ensure!(
+        !document.files.iter().any(|source| source.text.contains_str("$ratelimitly_ledger")),
+        "{file}: uses this project already, which loads one configuration; add zones with burst to that by hand"
+    );
+    ensure!(
+        names().any(|name| name == b"limit_req"),
+        "{file}: has no limit_req, so there is nothing to translate"
+    );
+    Ok(())
+}
+
+/// nginx ends a request that it holds when the client leaves. Lua does so only if it is told to watch.
+fn watch_clients<'a>(
+    blocks: &Blocks<'a>,
+    block: &Block<'a>,
+    config: &Config,
+    sources: &mut Sources,
+    findings: &mut Findings,
+) {
+    let mut zones = block.scope.into_iter().flat_map(|scope| scope.zones.iter());
+    if !zones.any(|&zone| config.zones[zone].delay.is_some()) || is_dry_run(blocks, block) {
+        return;
+    }
+    match blocks.inherited(block, "lua_check_client_abort").first() {
+        None => sources.prepend(block.head, b"lua_check_client_abort on;"),
+        Some(off) if off.says("off") => findings.warn(
+            off,
+            "lets a delayed request go on after its client has left; set it to on to end it",
+        ),
+        Some(_) => {}
+    }
+}
+
+fn is_dry_run<'a>(blocks: &Blocks<'a>, block: &Block<'a>) -> bool {
+    blocks.inherited(block, "limit_req_dry_run").iter().any(|on| on.says("on"))
+}
+
+fn status(directive: &Directive) -> Option<u16> {
+    let [code] = directive.arguments() else { return None };
+    code.to_str().ok()?.parse().ok().filter(|code| (400..=599).contains(code))
+}

@@ -1,0 +1,74 @@
+//! The text of `ratelimitly.conf` for a configuration that used `limit_req`.
+
+use ratelimitly_config::syntax::Document;
+
+use super::Connection;
+use super::limits::{Limit, Limits, plain};
+use crate::translate::SETTINGS_HEAD;
+use crate::translate::blocks::{Block, Blocks};
+use crate::translate::layout::word;
+
+const POLICY: &str = "
+# In an outage, each host holds the limits by itself, and requests do not wait.
+ratelimitly_fail    local;
+ratelimitly_breaker on;
+# A worker refuses a flood by itself. A client that keeps to its rate is served at most this late.
+ratelimitly_cache   100ms;
+# limit_req applies to error pages too.
+ratelimitly_error_pages limit;
+";
+
+/// `key` is the directive that gives the key.
+pub fn write(
+    document: &Document,
+    blocks: &Blocks,
+    limits: &Limits,
+    connection: &Connection,
+    key: &[u8],
+) -> Vec<u8> {
+    let protocol = connection.protocol as u8;
+    let mut text = [SETTINGS_HEAD.as_bytes(), b"\n", key].concat();
+    text.extend(format!("\nratelimitly_protocol {protocol};\n").bytes());
+    match (connection.server, blocks.http().all("resolver").next()) {
+        (Some(server), _) => text.extend(format!("ratelimitly_server {server};\n").bytes()),
+        // Lua cannot read nginx's resolver, so it stands in both files.
+        (None, Some(resolver)) => text
+            .extend(document.files[resolver.file].text[resolver.span.clone()].iter().chain(b"\n")),
+        (None, None) => {}
+    }
+    text.extend(POLICY.bytes().chain(*b"\n"));
+    for (limit, name) in &limits.zones {
+        text.extend(zone(limit, name));
+    }
+    for block in blocks.iter() {
+        if let Some(name) = &block.name {
+            text.extend(scope(blocks, block, name, limits).bytes());
+        }
+    }
+    text
+}
+
+/// The bucket names counts on the servers, so its spelling must never change.
+fn zone(limit: &Limit, name: &str) -> Vec<u8> {
+    let Limit { zone, burst, delay } = limit;
+    let head = format!("ratelimitly_zone {name} bucket=limit_req|{}| ", plain(zone.name));
+    let unit = if zone.rate.window_ms == 1000 { 's' } else { 'm' };
+    let delay = delay.map_or_else(String::new, |delay| format!(" delay={delay}"));
+    let tail = format!(" rate={}r/{unit} burst={burst}{delay};\n", zone.rate.limit);
+    [head.as_bytes(), &word(&[b"key=", zone.key].concat()), tail.as_bytes()].concat()
+}
+
+/// The three directives are inherited one by one, so each scope says all that applies in it.
+fn scope<'a>(blocks: &Blocks<'a>, block: &Block<'a>, name: &str, limits: &Limits) -> String {
+    let mut lines = Vec::new();
+    for directive in blocks.inherited(block, "limit_req") {
+        lines.extend(limits.of(directive).map(|(_, zone)| format!("ratelimitly zone={zone};")));
+    }
+    let statuses = blocks.inherited(block, "limit_req_status");
+    let status = statuses.first().and_then(|directive| super::status(directive)).unwrap_or(503);
+    lines.push(format!("ratelimitly_status limited={status} unavailable={status};"));
+    if super::is_dry_run(blocks, block) {
+        lines.push("ratelimitly_dry_run on;".into());
+    }
+    format!("\nscope {name} {{\n    {}\n}}\n", lines.join("\n    "))
+}

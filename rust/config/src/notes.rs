@@ -1,0 +1,121 @@
+//! Notes: what works as it is written, but seldom as it was meant.
+
+use std::collections::HashMap;
+
+use ratelimitly_decision::Fail;
+use ratelimitly_proto::ApiKey;
+
+use crate::definitions::Definitions;
+use crate::draft::Draft;
+use crate::model::{Invalid, Scope, TrackerDef, Zone};
+use crate::problem::{Problem, quoted};
+use crate::template::{Template, Variable};
+
+/// Why servers may be silent for a key of format 2.
+pub const NEWER_KEY: &str = "the key is of format 2, whose servers may expect a newer protocol \
+    than the 1 and 2 that this client speaks";
+
+/// The local server keeps no more samples than this for a tracker.
+const LOCAL_SAMPLES: u32 = 1024;
+
+/// `scopes` are those of the draft, with what they inherit.
+pub(crate) fn notes(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
+    let (defined, key) = (&draft.defined, draft.connection.key.as_ref());
+    let mut notes = Vec::new();
+    let mut note = |place: &str, message: Option<String>| {
+        notes.extend(message.map(|message| Problem::new(place, message)));
+    };
+
+    if key.is_some_and(|key| key.format == 2) {
+        let advice = format!("{NEWER_KEY}; try it with `ratelimitly doctor`");
+        note(&draft.connection.key_place, Some(advice));
+    }
+    let mut counts = HashMap::new();
+    for (zone, place) in defined.zones.0.values() {
+        // Zones that differ in cost or delay are the way to draw on one count in two ways.
+        let count = (&zone.bucket, &zone.key, &zone.rate, zone.burst);
+        let first =
+            *counts.entry((count, &zone.cost, &zone.final_cost, zone.delay)).or_insert(zone);
+        note(place, (first.name != zone.name).then(|| shares_a_count(first)));
+        note(place, never_passes(zone));
+        note(place, is_rounded(zone));
+    }
+    for (tracker, place) in defined.trackers.0.values() {
+        note(place, key.and_then(|key| never_trips(tracker, key)));
+    }
+    let switch = |index: usize| client_switch(&scopes[index], defined);
+    for (index, (written, place)) in draft.scopes.0.values().enumerate() {
+        let is_news = |variable: &&Variable| written.parent.and_then(switch) != Some(variable);
+        let variable = switch(index).filter(|_| draft.fail == Fail::Open).filter(is_news);
+        note(place, variable.map(switches_off));
+    }
+    notes
+}
+
+fn shares_a_count(first: &Zone) -> String {
+    format!(
+        "has the bucket and the rate of zone {}, so they share one count; put a word of its own in \
+         each bucket, or use one zone",
+        quoted(&first.name)
+    )
+}
+
+fn never_passes(zone: &Zone) -> Option<String> {
+    let size = zone.burst.map(|burst| burst + 1).or(zone.rate.fixed().map(|rate| rate.limit))?;
+    let cost = zone.cost.fixed().filter(|&cost| cost > size)?;
+    Some(format!(
+        "a request costs {cost} and the bucket holds {size}, so none can ever pass; use a longer \
+         window or a larger burst"
+    ))
+}
+
+fn is_rounded(zone: &Zone) -> Option<String> {
+    let (written, wire) = (zone.rate.fixed()?.per_second(), zone.wire_rate()?.per_second());
+    ((wire / written - 1.0).abs() > 0.01).then(|| {
+        format!(
+            "the window is rounded to whole milliseconds, so the bucket refills at {wire:.1} a \
+             second, not {written:.1}; a larger burst comes nearer"
+        )
+    })
+}
+
+fn never_trips(tracker: &TrackerDef, key: &ApiKey) -> Option<String> {
+    let settings = tracker.settings;
+    let kept = settings.buffer_size.unwrap_or(u32::MAX).min(key.quotas.buffer_size);
+    let (kept, needed) = (kept.min(LOCAL_SAMPLES), settings.min_samples);
+    (kept < needed).then(|| {
+        format!(
+            "a guard needs {needed} samples and only {kept} are kept, so on the local server none \
+             can ever trip; lower min_sample_threshold"
+        )
+    })
+}
+
+/// A variable with which a client can make one of the scope's values unusable, and that under `invalid fail`.
+fn client_switch<'a>(scope: &Scope, defined: &'a Definitions) -> Option<&'a Variable> {
+    if scope.dry_run || scope.items() == 0 {
+        return None;
+    }
+    let mut templates: Vec<Option<&Template>> = Vec::new();
+    for (zone, _) in scope.zones.iter().map(|&zone| &defined.zones.0[zone]) {
+        if !zone.dry_run && zone.invalid.unwrap_or(scope.invalid) == Invalid::Fail {
+            templates.extend([Some(&zone.bucket), zone.rate.template(), zone.cost.template()]);
+        }
+    }
+    if scope.invalid == Invalid::Fail {
+        for (guard, _) in scope.guards.iter().map(|&guard| &defined.guards.0[guard]) {
+            let (tracker, _) = &defined.trackers.0[guard.tracker];
+            templates.extend([Some(&tracker.service), guard.threshold_ms.template()]);
+        }
+        templates.push(Some(&scope.label));
+    }
+    let slots = templates.into_iter().flatten().flat_map(Template::slots);
+    slots.map(|slot| &defined.variables[slot]).find(|variable| variable.is_the_clients())
+}
+
+fn switches_off(variable: &Variable) -> String {
+    format!(
+        "a client can switch this scope off by making {variable} too long or malformed, under fail \
+         open and invalid fail; set invalid to deny"
+    )
+}

@@ -1,0 +1,217 @@
+-- nginx's own limit_req is the oracle: each seeded configuration gets the same traffic as it is and translated.
+local system = require("support.system")
+local tablex = require("pl.tablex")
+local translation = require("support.translation")
+local world = require("support.world")
+
+-- `LIMIT_REQ_SEEDS=200 make specs SPECS=t/http/limit_req_spec.lua` tries more.
+local SEEDS = tonumber(os.getenv("LIMIT_REQ_SEEDS")) or 12
+local SLACK = 0.2
+
+-- math.random also picks the harness's ports, which must not repeat.
+local function dice(seed)
+    local state = seed * 7919
+    local function roll(count)
+        state = (state * 48271 + 1) % 2147483647
+        return state % count + 1
+    end
+    return roll, function(choices)
+        return choices[roll(#choices)]
+    end
+end
+
+local KEYS = {
+    "$binary_remote_addr",
+    "$arg_user",
+    "$arg_user$arg_team",
+    '"$arg_user ${arg_team}x"',
+    "$http_x_long",
+    "$unless_listed",
+    "$server_name",
+    "$uri",
+    "all",
+}
+
+local HTTP = [[
+    geo $listed { default 0; 127.0.0.3 1; }
+    map $listed $unless_listed { 0 $binary_remote_addr; 1 ""; }
+    limit_conn_zone $binary_remote_addr zone=connections:1m;
+    limit_conn connections 400;
+]]
+
+-- Each LIMITS becomes some of the three directives, or none.
+local SERVER = [[
+    server_name example;
+    LIMITS
+    location /plain { LIMITS {{ok}} location /plain/inner { LIMITS {{ok}} } }
+    location /auth { LIMITS auth_basic x; auth_basic_user_file {{old}}/users; {{ok}} }
+    location /any { LIMITS satisfy any; allow 127.0.0.2; deny all; {{ok}} }
+    location /denied { LIMITS deny all; error_page 403 /page; }
+    location /paged { LIMITS error_page 429 503 /page; {{ok}} }
+    location /page { LIMITS {{ok}} }
+    location /try { LIMITS try_files /.none @fallback; }
+    location @fallback { LIMITS {{ok}} }
+    location /jump { LIMITS rewrite ^ /plain last; }
+    location /return { LIMITS return 204; }
+    location /if { LIMITS if ($arg_team) { set $unused 1; } limit_except POST { allow all; } }
+    location /lua { LIMITS rewrite_by_lua_block { if ngx.var.arg_team == "b" then return ngx.exit(410) end } {{ok}} }
+]]
+local PATHS =
+    { "plain", "plain/inner", "auth", "any", "denied", "paged", "try", "jump", "return", "if", "lua", "trial", "none" }
+
+-- Rates are so low that no token refills during a spec. So only a dry run may delay, and a zone has
+-- one burst throughout, because a translation counts different ones apart.
+local function slow_configuration(roll, pick)
+    local bursts, http = {}, { HTTP }
+    for zone = 1, 4 do
+        bursts[zone] = pick({ 0, 1, 3, 8, 20 })
+        table.insert(http, ("limit_req_zone %s zone=z%d:1m rate=%dr/m;"):format(pick(KEYS), zone, roll(2)))
+    end
+    local function limits(most)
+        local lines, dry_run = {}, roll(5) == 1
+        local first = roll(#bursts)
+        for zone = first, math.min(#bursts, first + most - 1) do
+            local delay = pick({ "nodelay", "delay=20" })
+            local burst = bursts[zone] > 0 and ("burst=%d %s"):format(bursts[zone], delay) or ""
+            table.insert(lines, ("limit_req zone=z%d %s;"):format(zone, burst))
+        end
+        lines[#lines + 1] = (dry_run or roll(5) == 1) and ("limit_req_dry_run %s;"):format(dry_run and "on" or "off")
+            or nil
+        lines[#lines + 1] = roll(4) == 1 and ("limit_req_status %d;"):format(pick({ 429, 418, 503 })) or nil
+        return table.concat(lines, " ")
+    end
+    table.insert(http, limits(roll(2) - 1))
+    local server = SERVER:gsub("LIMITS", function()
+        return limits(roll(4) - 1)
+    end)
+    local trial = "limit_req_zone $arg_user zone=trial:1m rate=1r/m;"
+    local tried = "location /trial { limit_req zone=trial burst=3 %s; limit_req_dry_run on; {{ok}} }"
+    return {
+        http = table.concat(http, "\n") .. trial,
+        server = server .. tried:format(pick({ "", "delay=1", "nodelay" })),
+        files = { users = "user:{PLAIN}right" },
+    }
+end
+
+-- The access log, by each request's number.
+local function logged(nginx, count)
+    return system.await("the access log", function()
+        local entries = {}
+        for n, status, limit, time in system.read(nginx.dir .. "/access.log"):gmatch("n=(%d+)%S* (%d+) (%S+) (%S+)\n") do
+            entries[tonumber(n)] = { result = status .. " " .. limit, time = tonumber(time) }
+        end
+        return tablex.size(entries) == count and entries
+    end)
+end
+
+local function start_both(options)
+    local run = translation.run_stock(options, world.server())
+    assert.equal(0, run.code, run.output)
+    return run:start_input():allow_log("."), run:start_nginx().nginx:allow_log("."), run
+end
+
+describe("a configuration and its translation from limit_req", function()
+    local seen = {}
+
+    after_each(world.clean_up)
+
+    for seed = 1, SEEDS do
+        it("give the same statuses and $limit_req_status, with seed " .. seed, function()
+            local roll, pick = dice(seed)
+            local stock, ours, run = start_both(slow_configuration(roll, pick))
+            local paths = {}
+            for n = 1, 300 do
+                local path = "/%s?n=%d&user=%s&team=%s"
+                paths[n] = path:format(pick(PATHS), n, pick({ "", "a", "b", "ab" }), pick({ "", "", "b" }))
+                local long = pick({ "", "short", ("x"):rep(3000) .. roll(2) })
+                local headers = { ["X-Long"] = long, Authorization = pick({ "Basic dXNlcjpyaWdodA==", "Basic eDp4" }) }
+                local from = "127.0.0." .. roll(3)
+                stock:get(paths[n], headers, from)
+                ours:get(paths[n], headers, from)
+            end
+            local expected, found = logged(stock, #paths), logged(ours, #paths)
+            for n, path in ipairs(paths) do
+                assert.equal(expected[n].result, found[n].result, path .. "\n" .. system.read(run.old .. "/nginx.conf"))
+                seen[expected[n].result] = true
+            end
+            assert.same({}, ours:log_lines("lua entry thread aborted"))
+            assert.matches(
+                "ok %(zones",
+                system.run("ratelimitly check --pedantic " .. system.quote(run.out .. "/nginx.conf"))
+            )
+        end)
+    end
+
+    it("have between them met every kind of result", function()
+        for _, result in ipairs({
+            "200 PASSED",
+            "200 -",
+            "401 PASSED",
+            "503 REJECTED",
+            "418 REJECTED",
+            "200 REJECTED_DRY_RUN",
+            "200 DELAYED_DRY_RUN",
+        }) do
+            assert.is_true(seen[result], result)
+        end
+    end)
+
+    it("hold requests for the same times", function()
+        local roll, pick = dice(1)
+        local http, server, count = {}, {}, 12
+        for i = 1, count do
+            local limits = {}
+            for zone = 1, i % 3 == 0 and 2 or 1 do
+                local name = ("z%d_%d"):format(i, zone)
+                table.insert(
+                    http,
+                    ("limit_req_zone all zone=%s:1m rate=%s;"):format(name, pick({ "1r/s", "2r/s", "120r/m" }))
+                )
+                limits[zone] = ("limit_req zone=%s burst=%d %s;"):format(
+                    name,
+                    roll(4),
+                    pick({ "", "", "delay=1", "delay=2", "nodelay" })
+                )
+            end
+            server[i] = ("location = /%d { %s {{ok}} }"):format(i, table.concat(limits))
+        end
+        local stock, ours = start_both({ http = table.concat(http, "\n"), server = table.concat(server, "\n") })
+
+        -- Each location gets two waves. The second comes a quarter of a second from any token's refill.
+        local waves, sent, connections, began = {}, 0, {}, system.now()
+        for _, start in ipairs({ 0, 1.25 }) do
+            system.sleep(math.max(0, began + start - system.now()))
+            for i = 1, count do
+                table.insert(waves, {})
+                for _ = 1, roll(6) do
+                    sent = sent + 1
+                    table.insert(waves[#waves], sent)
+                    table.insert(connections, stock:connect():send(("/%d?n=%d"):format(i, sent)))
+                    table.insert(connections, ours:connect():send(("/%d?n=%d"):format(i, sent)))
+                end
+            end
+        end
+        local expected, found, longest = logged(stock, sent), logged(ours, sent), 0
+        for _, connection in ipairs(connections) do
+            connection:close()
+        end
+
+        -- The requests of a wave may be decided in any order.
+        local function in_order(entries, wave)
+            local sorted = tablex.index_by(entries, wave)
+            table.sort(sorted, function(a, b)
+                return a.result < b.result or (a.result == b.result and a.time < b.time)
+            end)
+            return sorted
+        end
+        for number, wave in ipairs(waves) do
+            local ours_in_order = in_order(found, wave)
+            for i, entry in ipairs(in_order(expected, wave)) do
+                assert.equal(entry.result, ours_in_order[i].result, "wave " .. number)
+                assert.near(entry.time, ours_in_order[i].time, SLACK, "wave " .. number)
+                longest = math.max(longest, entry.time)
+            end
+        end
+        assert.is_true(longest > 1)
+    end)
+end)

@@ -1,0 +1,153 @@
+-- What `translate --limit-req` writes and says. limit_req_spec.lua compares its behaviour with nginx's.
+local system = require("support.system")
+local translation = require("support.translation")
+local world = require("support.world")
+
+local assert_has = translation.assert_has
+
+local ZONE = "limit_req_zone $binary_remote_addr zone=one:1m rate=1r/m;"
+local LIMITED = "location /a { limit_req zone=one burst=2 nodelay; {{ok}} }"
+
+describe("translate --limit-req", function()
+    after_each(world.clean_up)
+
+    it("shares a limit among hosts, under a name that will never change, and falls back to each host", function()
+        local server = world.server()
+        local options =
+            { http = "limit_req_zone $arg_user zone=a|b:1m rate=1r/m;", server = LIMITED:gsub("=one", "=a|b") }
+        local first, second = translation.run_stock(options, server), translation.run_stock(options, server)
+        assert_has(first.output, "N hosts used to admit N times each rate, and now admit it once")
+        local hosts = { first:start_nginx().nginx, second:start_nginx().nginx }
+        local function statuses(user)
+            local list = {}
+            for i = 1, 8 do
+                list[i] = hosts[i % 2 + 1]:allow_log("ratelimitly: "):get("/a?user=" .. user).status
+            end
+            return table.concat(list, " ")
+        end
+        assert.equal("200 200 200 503 503 503 503 503", statuses("u"))
+        assert.equal(3, server:used("limit_req|a%7Cb|u", "1r/m --burst 2"))
+        server:stop()
+        assert.equal("200 200 200 200 200 200 503 503", statuses("v"))
+    end)
+
+    it("keeps limit_conn and all other text, and renames the variable wherever it is read", function()
+        local run = translation.run_stock({
+            out = "new",
+            files = { ["logs.conf"] = "map $LIMIT_REQ_STATUS $refused { REJECTED 1; default ${limit_req_status}x; }" },
+            conf = [[
+events {}
+http {
+    include logs.conf;
+    limit_conn_zone $binary_remote_addr zone=addr:1m;
+    server {
+        server_name shop;
+        limit_conn addr 5; # stays
+        limit_req_status 429;
+        location /buy {
+            limit_req zone=one burst=5;
+            limit_req zone=two;
+            log_by_lua_block { print(ngx.var.limit_req_status, ngx.var.limit_req_status_2) }
+        }
+    }
+    limit_req_zone "$host ;" zone=one:1m rate=30r/m sync;
+    limit_req_zone $uri zone=two:1m;
+}
+]],
+        })
+        assert_has(
+            run:read("logs.conf"),
+            "map $ratelimitly_limit_req_status $refused { REJECTED 1; default ${ratelimitly_limit_req_status}x; }"
+        )
+        assert_has(
+            run:read("nginx.conf"),
+            [[
+    limit_conn_zone $binary_remote_addr zone=addr:1m;
+    server {
+        server_name shop;
+        limit_conn addr 5; # stays
+        location /buy {
+            rewrite_by_lua_block { require("resty.ratelimitly").limit_req("shop_buy") }
+            lua_check_client_abort on;
+            log_by_lua_block { print(ngx.var.ratelimitly_limit_req_status, ngx.var.limit_req_status_2) }
+        }
+    }
+]]
+        )
+        local settings = run:read("ratelimitly.conf"):gsub(" +", " ")
+        for _, line in ipairs({
+            "ratelimitly_protocol 2;",
+            "ratelimitly_fail local;",
+            "ratelimitly_breaker on;",
+            "ratelimitly_cache 100ms;",
+            'ratelimitly_zone one bucket=limit_req|one| "key=$host ;" rate=30r/m burst=5 delay=0;',
+            'ratelimitly_zone two bucket=limit_req|two| "key=$uri" rate=1r/s burst=0;',
+            "ratelimitly_status limited=429 unavailable=429;",
+        }) do
+            assert_has(settings, line)
+        end
+        assert.equal("600\n", system.run("stat -c %a " .. run.out .. "/api.key"))
+    end)
+
+    for name, case in pairs({
+        ["an unknown zone"] = { "zone=two", 'named "two"', server = "limit_req zone=two;" },
+        ["an unknown argument"] = { "forbid", "take it out", server = "limit_req zone=one forbid_action=@a;" },
+        ["a rate of none"] = {
+            "rate=0",
+            "whole number",
+            server = LIMITED,
+            http = "limit_req_zone a zone=one:1m rate=0r/s;",
+        },
+        ["a burst that never refills"] = { "burst=99999", "smaller", server = "limit_req zone=one burst=99999;" },
+        ["a status that refuses nothing"] = {
+            "status 200",
+            "400 to 599",
+            server = LIMITED .. "\nlimit_req_status 200;",
+        },
+        ["realip in a location"] = {
+            "set_real",
+            "move it to the server",
+            server = "limit_req zone=one; location / {\nset_real_ip_from ::1; }",
+        },
+        ["a limit that only a subrequest meets"] = {
+            "auth_request",
+            "put that limit_req in the first too",
+            server = LIMITED .. "location /b {\nauth_request /a; }",
+        },
+        ["Lua that is not postponed"] = {
+            "no_postpone",
+            "remove it",
+            server = LIMITED,
+            http = ZONE .. "\nrewrite_by_lua_no_postpone on;",
+        },
+        ["lua_code_cache off"] = { "lua_code", "set it to on", server = LIMITED .. "\nlua_code_cache off;" },
+        ["rl-nginx"] = { nil, "without --limit-req", server = LIMITED .. "ratelimitly_label a;" },
+        ["a file without limit_req"] = { nil, "nothing to translate" },
+        ["no flag"] = { nil, "add --limit-req", server = LIMITED, flags = "" },
+        ["a bad key"] = { nil, "old/nginx.conf: ", server = LIMITED, flags = "--limit-req --key-file old/nginx.conf" },
+    }) do
+        it("refuses " .. name, function()
+            case.http = case.http or ZONE
+            translation.run_stock(case):assert_finding(1, "error", case)
+        end)
+    end
+
+    for name, case in pairs({
+        ["two bursts of one zone"] = {
+            "burst=9",
+            "the same burst",
+            server = LIMITED .. "location /b {\nlimit_req zone=one burst=9; }",
+        },
+        ["a log level"] = { "log_level", "access log", server = LIMITED .. "\nlimit_req_log_level info;" },
+        ["a hold that no client can end"] = {
+            "abort",
+            "set it to on",
+            server = "limit_req zone=one burst=1;\nlua_check_client_abort off;",
+        },
+    }) do
+        it("warns of " .. name, function()
+            case.http = ZONE
+            translation.run_stock(case):assert_finding(0, "warning", case)
+        end)
+    end
+end)
