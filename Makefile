@@ -15,7 +15,7 @@ TOOLS   := PATH="$$PATH:$(CURDIR)/build/tools/bin"
 MODULES := $(shell cd lua && find resty kong apisix -name "*.lua")
 SCRIPTS := .ci/run $(wildcard scripts/*)
 
-.PHONY: build install stage demo run test specs soak gateways bench lint format rock clean
+.PHONY: build install stage demo run test specs packages soak gateways bench lint format rock clean
 
 build:
 	@scripts/need build
@@ -27,7 +27,7 @@ install: build
 	sed 's/@VERSION@/$(VERSION)/' lua/resty/ratelimitly/native.lua > "$(DESTDIR)$(LUADIR)/resty/ratelimitly/native.lua"
 	install -m 755 "$(RELEASE)/libratelimitly_core.so" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly/core.so"
 	install -m 755 "$(RELEASE)/ratelimitly" "$(DESTDIR)$(BINDIR)/"
-	install -m 644 nginx-conf/*.conf "$(DESTDIR)$(CONFDIR)/"
+	install -m 644 nginx-conf/*.conf deploy/* "$(DESTDIR)$(CONFDIR)/"
 
 # The demo, the specs and the benchmark all run an installed copy.
 stage:
@@ -39,18 +39,22 @@ demo run: stage
 	@$(STAGED) scripts/demo $@
 
 test:
-	@scripts/need build test rock
+	@scripts/need build test
 	cargo test --workspace --locked
 	@$(MAKE) --no-print-directory specs
 	$(STAGED) scripts/luajit t/run_inside.lua
 
 # `make specs SPECS=t/http/limits_spec.lua` runs one file; SPECS takes any arguments of busted.
 specs: stage
-	@scripts/need test rock
+	@scripts/need test
 ifndef SPECS
 	$(STAGED) scripts/specs t/http/*_spec.lua
 endif
 	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/command)
+
+packages: stage
+	@scripts/need test rock
+	$(STAGED) scripts/luajit t/run.lua t/packages
 
 soak: stage
 	@scripts/need test

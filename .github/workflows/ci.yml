@@ -20,6 +20,7 @@ jobs:
       - uses: Swatinem/rust-cache@v2
       - uses: mamba-org/setup-micromamba@v2
       - run: make test
+      - run: make packages
       - run: make lint
       - run: make rock
       - uses: actions/upload-artifact@v4

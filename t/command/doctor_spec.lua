@@ -48,7 +48,7 @@ describe("ratelimitly doctor", function()
     end
 
     it("tells a skewed clock", function()
-        local output, code = doctor(world.reach(world.server()), "DONT_FAKE_MONOTONIC=1 faketime -f +10m")
+        local output, code = doctor(world.reach(world.server()), system.fake_clock("FAKETIME=+10m"))
         assert_fault("clock is about %d+ s ahead of the server's", output, code)
         assert.near(600, tonumber(output:match("about (%d+) s")), 10)
     end)

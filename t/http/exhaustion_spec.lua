@@ -10,13 +10,9 @@ describe("the client", function()
     for _, step in ipairs({ "+3600", "-3600" }) do
         it("keeps its deadlines when the wall clock steps by " .. step .. " s", function()
             local clock = system.write(world.dir() .. "/clock", "+0")
-            local library = system.run("faketime -m -f +0 printenv LD_PRELOAD"):match("%S+")
             local responder = world.responder({ script = "" })
             local nginx = faults.nginx(world.reach(responder, "single_round unit=1s"), {
-                env = ("LD_PRELOAD=%s FAKETIME_TIMESTAMP_FILE=%s FAKETIME_NO_CACHE=1 DONT_FAKE_MONOTONIC=1"):format(
-                    system.quote(library),
-                    clock
-                ),
+                env = system.fake_clock("FAKETIME_NO_CACHE=1 FAKETIME_TIMESTAMP_FILE=" .. clock),
                 main = "env FAKETIME_TIMESTAMP_FILE; env FAKETIME_NO_CACHE; env DONT_FAKE_MONOTONIC;",
             })
             nginx:allow_log("ratelimitly: timeout")

@@ -48,7 +48,7 @@ describe("the manual's", function()
         assert.equal("429 limited", nginx:result("/api"))
     end)
 
-    it("key rotation takes a reload, and a malformed key changes nothing", function()
+    it("reload with a malformed key changes nothing", function()
         local server = world.server()
         local nginx = world.nginx({
             files = { ["api.key"] = server.key },
@@ -60,12 +60,6 @@ describe("the manual's", function()
         system.write(nginx.dir .. "/api.key", "rl-aes1cut")
         nginx.process:signal("HUP")
         nginx:await_log("api%.key")
-        assert.equal("200 allowed", nginx:result("/api"))
-
-        server:stop()
-        server.key = system.run("ratelimitly keygen")
-        server:start()
-        nginx:reload({ files = { ["api.key"] = server.key } })
         assert.equal("200 allowed", nginx:result("/api"))
     end)
 

@@ -104,8 +104,8 @@ describe("the Kong plugin", function()
     end)
 
     it("names its buckets as it always will", function()
-        kong.start({ a = {} }, { global = ours({ day = 9 }) }):get("/a")
-        assert.equal(1, server:used("8:kong||||ip=127.0.0.1", "9r/24h"))
+        kong.start({ a = {} }, { global = ours({ day = 9 }) }):get("/a", nil, "127.0.0.2")
+        assert.equal(1, server:used("8:kong||||ip=127.0.0.2", "9r/24h"))
     end)
 
     it("refuses year, sync_rate, and a longer period with a lower limit", function()

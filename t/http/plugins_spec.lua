@@ -209,7 +209,7 @@ for _, gateway in ipairs(gateways.both) do
                 { { guard = "fast" }, "guard: .-fast.- is not a duration" },
                 { { server = "nowhere" }, "server: " },
                 { { delivery = { unit = "1m" } }, "delivery: the horizon" },
-                { { auth_key_file = "api.key" }, "not both" },
+                { { auth_key_file = "api.key" }, "only one of" },
                 { { auth_key = world.keys.minute }, field .. ": the window of 86400000ms exceeds the key's quota" },
                 { { auth_key = connection.auth_key:sub(1, -2) }, "auth_key: the key's checksum is wrong" },
             }) do

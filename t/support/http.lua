@@ -68,4 +68,10 @@ function Connection:close()
     self.tcp:close()
 end
 
+-- The value of one series in Prometheus text, or nil.
+function _M.metric(text, series)
+    local _, last = text:find("\n" .. series .. " ", 1, true)
+    return last and tonumber(text:match("%S+", last))
+end
+
 return _M

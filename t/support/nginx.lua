@@ -181,9 +181,7 @@ end
 
 -- The value of one series of the metrics, or nil.
 function Nginx:metric(series)
-    local text = self:scrape().body
-    local _, last = text:find("\n" .. series .. " ", 1, true)
-    return last and tonumber(text:match("%S+", last))
+    return http.metric(self:scrape().body, series)
 end
 
 function Nginx:await_metric(series, value)

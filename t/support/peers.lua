@@ -1,5 +1,6 @@
 -- What nginx talks to: the local server, the scriptable responder, a relay and dnsmasq.
 
+local http = require("support.http")
 local json = require("dkjson")
 local system = require("support.system")
 
@@ -29,20 +30,54 @@ end
 local Server = {}
 Server.__index = Server
 
--- `ratelimitly serve`. Options: key, ip, port, id, protocol (2 unless told), and `env` to put before it.
+-- `ratelimitly serve`. Options: key, ip, port, id, protocol (2 unless told), `env` to put before it,
+-- `next_key` for a second key file, and `state` to keep one in the file `self.state`.
 function _M.server(dir, options)
     local self = setmetatable(endpoint(options), Server)
     self.dir, self.key, self.protocol = dir, options.key, options.protocol or 2
-    self.env = options.env or ""
+    self.env, self.next_key, self.state = options.env or "", options.next_key, options.state and dir .. "/state"
     self:start()
     return self
 end
 
+function Server:command()
+    local command = "env %s ratelimitly serve --listen %s --protocol %d --server-id %d --metrics 127.0.0.1:0"
+    local words = { command:format(self.env, system.quote(self.address), self.protocol, self.id) }
+    table.insert(words, "--key-file " .. system.write(self.dir .. "/api.key", self.key))
+    if self.next_key then
+        table.insert(words, "--key-file " .. system.write(self.dir .. "/next.key", self.next_key))
+    end
+    if self.state then
+        table.insert(words, "--state " .. self.state)
+    end
+    return table.concat(words, " ")
+end
+
 function Server:start()
-    local key_file = system.write(self.dir .. "/api.key", self.key)
-    local command = "env %s ratelimitly serve --listen %s --protocol %d --server-id %d --key-file %s"
-    command = command:format(self.env, system.quote(self.address), self.protocol, self.id, key_file)
-    self.process = start(command, self.dir, "listening")
+    self.process = start(self:command(), self.dir, "listening.*\n")
+    self.metrics_port = tonumber(self.process:output():match("metrics on 127.0.0.1:(%d+)"))
+end
+
+function Server:get(path)
+    local connection = assert(http.connect(self.metrics_port))
+    local response = connection:get(path)
+    connection:close()
+    return response
+end
+
+function Server:scrape()
+    return self:get("/metrics").body
+end
+
+-- The value of a series, named without its `ratelimitly_server_`.
+function Server:metric(series)
+    return http.metric(self:scrape(), "ratelimitly_server_" .. series)
+end
+
+function Server:await_log(pattern)
+    return system.await("the server to log " .. pattern, function()
+        return self.process:output():match(pattern)
+    end)
 end
 
 function Server:stop()
@@ -53,7 +88,8 @@ end
 function Server:used(bucket, rate)
     local settings = "ratelimitly_auth_key_file api.key; ratelimitly_server %s; ratelimitly_policy standard unit=600ms;"
     local file = system.write(self.dir .. "/peek.conf", settings:format(self.address))
-    local command = ("ratelimitly peek %s --bucket %s --rate %s"):format(file, system.quote(bucket), rate)
+    local command = "env %s ratelimitly peek %s --bucket %s --rate %s"
+    command = command:format(self.env, file, system.quote(bucket), rate)
     return tonumber(system.run(command):match("used +(%d+)"))
 end
 
@@ -133,9 +169,9 @@ function Dns:publish(options)
     self.process = start(command:format(self.ip, self.port, conf), self.dir, "started")
 end
 
--- How many SRV queries have come since it last started.
-function Dns:queries()
-    return select(2, self.process:output():gsub("query%[SRV%]", ""))
+-- How many queries of a type, SRV unless told, have come since it last started.
+function Dns:queries(kind)
+    return select(2, self.process:output():gsub("query%[" .. (kind or "SRV") .. "%]", ""))
 end
 
 return _M

@@ -5,7 +5,7 @@ local socket = require("socket")
 
 ffi.cdef("int kill(int pid, int signal); int fcntl(int fd, int command, ...);")
 
-local SIGNALS = { HUP = 1, QUIT = 3, KILL = 9, TERM = 15, CONT = 18, STOP = 19 }
+local SIGNALS = { HUP = 1, INT = 2, QUIT = 3, KILL = 9, TERM = 15, CONT = 18, STOP = 19 }
 
 local _M = { now = socket.gettime, sleep = socket.sleep }
 
@@ -111,6 +111,12 @@ function _M.cpu_us(pid)
         total = total + line:match("%d+") / 1000
     end
     return total
+end
+
+-- The variables under which a command's wall clock obeys libfaketime's `settings`.
+function _M.fake_clock(settings)
+    local library = _M.run("faketime -m -f +0 printenv LD_PRELOAD"):match("%S+")
+    return ("%s DONT_FAKE_MONOTONIC=1 LD_PRELOAD=%s"):format(settings, _M.quote(library))
 end
 
 function _M.children(parent)

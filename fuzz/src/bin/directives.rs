@@ -22,8 +22,8 @@ impl Variables for Same<'_> {
 }
 
 fuzz_target!(|input: &[u8]| {
-    // `parse` follows no include, which leaves this one way for the input to name a file.
-    if input.contains_str("auth_key_file") {
+    // `parse` follows no include, which leaves these ways for the input to read anything.
+    if input.contains_str("auth_key_") {
         return;
     }
     let key = key_text(Auth::Aes);

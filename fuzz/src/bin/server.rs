@@ -2,10 +2,14 @@
 
 #![no_main]
 
+use std::net::{IpAddr, Ipv4Addr};
+
 use libfuzzer_sys::fuzz_target;
 use ratelimitly_fuzz::{peer, seal, with_true_size};
 use ratelimitly_proto::{Envelope, Header, MAX_DATAGRAM, RequestId, Response};
 use ratelimitly_server::{Decider, Now};
+
+const FROM: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 /// A request ID, the milliseconds since the datagram before, and the bytes.
 type Arrival<'a> = (u8, u16, &'a [u8]);
@@ -13,7 +17,7 @@ type Arrival<'a> = (u8, u16, &'a [u8]);
 fuzz_target!(|input: (u8, Vec<Arrival<'_>>)| {
     let (key, protocol) = peer(input.0);
     let (envelope, sender) = (Envelope::new(&key), key.id);
-    let mut decider = Decider::new(key, protocol, 1);
+    let mut decider = Decider::new(vec![key], protocol, 1);
     let mut now = Now { monotonic_ms: 0, unix_ms: 1 << 40 };
 
     for (id, elapsed_ms, bytes) in input.1 {
@@ -21,12 +25,12 @@ fuzz_target!(|input: (u8, Vec<Arrival<'_>>)| {
         decider.expire(now.monotonic_ms);
         let request_id = RequestId([id; 16]);
         let header = Header { sender, request_id, unix_ms: now.unix_ms, keep_port: false };
-        let _ = decider.handle(&mut bytes.to_vec(), now);
+        let _ = decider.handle(&mut bytes.to_vec(), FROM, now);
 
         for pdu in [bytes, &with_true_size(bytes)] {
             let mut reply = Vec::new();
             let mut datagram = seal(&envelope, &header, pdu);
-            let Some(write) = decider.handle(&mut datagram, now) else { continue };
+            let Some(write) = decider.handle(&mut datagram, FROM, now) else { continue };
             write(&mut reply);
             assert!(reply.len() <= MAX_DATAGRAM);
             let (header, response) = envelope.open(&mut reply).unwrap();
@@ -34,6 +38,8 @@ fuzz_target!(|input: (u8, Vec<Arrival<'_>>)| {
             response.read_response(protocol, &mut Response::default()).unwrap();
         }
     }
-    decider.expire(now.monotonic_ms + (1 << 40));
-    assert_eq!(decider.held(), [0; 3], "everything is forgotten in the end");
+    while decider.expire(now.monotonic_ms + (1 << 40)) {}
+    let stats = decider.stats();
+    let held = [stats.buckets, stats.trackers, stats.replies].map(|held| held.count);
+    assert_eq!(held, [0; 3], "everything is forgotten in the end");
 });

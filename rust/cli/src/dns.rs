@@ -1,13 +1,11 @@
 //! Discovery for a command, which can simply wait for it.
 
-use std::net::SocketAddr;
-
 use anyhow::{Result, anyhow};
 use ratelimitly_client::{Discovery, Found, ServerList};
+use ratelimitly_common::Servers;
 
-pub fn look_up(name: &str, resolvers: &[SocketAddr]) -> Result<Found> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime
-        .block_on(async { Discovery::new(name, resolvers)?.look_up(&ServerList::default()).await })
-        .map_err(|error| anyhow!("{error} (asked {resolvers:?})"))
+#[tokio::main(flavor = "current_thread")]
+pub async fn look_up(servers: &Servers) -> Result<Found> {
+    let found = async { Discovery::new(servers)?.look_up(&ServerList::default()).await };
+    found.await.map_err(|error| anyhow!("{error} (asked {:?})", servers.resolvers()))
 }

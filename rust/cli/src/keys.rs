@@ -1,14 +1,13 @@
 //! `keygen` and `key`, and where every command gets its key.
 
 use std::io::{Write, stdout};
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use rand::RngExt;
 use rand::rngs::StdRng;
-use ratelimitly_config::read_key_file;
+use ratelimitly_config::{read_key_file, read_key_variable};
 use ratelimitly_proto::{ApiKey, Auth};
 use zeroize::Zeroizing;
 
@@ -40,14 +39,16 @@ enum Kind {
 
 impl KeySource {
     pub fn read(&self) -> Result<ApiKey> {
-        if let Some(path) = &self.key_file {
-            return Ok(read_key_file(path)?);
+        match &self.key_file {
+            Some(path) => Ok(read_key_file(path)?),
+            None => from_environment(),
         }
-        let text = std::env::var_os(KEY_VARIABLE)
-            .filter(|text| !text.is_empty())
-            .ok_or(Usage("give --key-file or set RATELIMITLY_AUTH_KEY"))?;
-        ApiKey::parse(Zeroizing::new(text.into_vec()).trim_ascii()).context(KEY_VARIABLE)
     }
+}
+
+pub fn from_environment() -> Result<ApiKey> {
+    let key = read_key_variable(KEY_VARIABLE.as_ref());
+    key.ok_or(Usage("give --key-file or set RATELIMITLY_AUTH_KEY"))?.context(KEY_VARIABLE)
 }
 
 impl Keygen {

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use ratelimitly_client::{Hub, Link, ServerList};
-use ratelimitly_common::{Cause, Servers};
+use ratelimitly_client::{Hub, Link};
+use ratelimitly_common::Cause;
 use ratelimitly_config::syntax::Document;
 use ratelimitly_config::{Config, MAX_NAME, parse_rate};
 use ratelimitly_proto::{Rate, Resource, Usage};
@@ -46,10 +46,7 @@ impl Peek {
         let rate = rate.ok_or(crate::Usage("--burst must refill within 1193h at this rate"))?;
         let config = Config::from_document(&Document::read(&self.file)?)?;
         let connection = config.connection.context("the configuration has no key")?;
-        let servers = match &connection.servers {
-            Servers::Fixed(_) => ServerList::default(),
-            Servers::Discovered { name, resolvers } => dns::look_up(name, resolvers)?.servers,
-        };
+        let servers = dns::look_up(&connection.servers)?.servers;
 
         let (mut hub, link) = (Hub::default(), Link::new(connection, servers));
         let resource = Resource::new(bucket, rate, 1);

@@ -52,8 +52,8 @@ impl Link {
     pub fn new(connection: Arc<Connection>, known: ServerList) -> Self {
         let servers = match connection.servers {
             Servers::Fixed(address) => Supply::Ready(ServerList::fixed(address)),
-            Servers::Discovered { .. } if known.is_empty() => Supply::Awaited,
-            Servers::Discovered { .. } => Supply::Ready(known),
+            _ if known.is_empty() => Supply::Awaited,
+            _ => Supply::Ready(known),
         };
         let state = State {
             exchange: Exchange::new(connection.clone(), servers, fresh_rng()),

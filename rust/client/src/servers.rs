@@ -22,16 +22,20 @@ pub struct ServerList(Arc<[Server]>);
 
 impl ServerList {
     pub fn fixed(address: SocketAddr) -> Self {
-        Self([Server { id: None, addresses: vec![address] }].into())
+        Self::from_iter([(None, address)])
     }
 
     /// Reads what `Display` wrote, passing over anything else.
     pub fn parse(text: &str) -> Self {
-        let endpoint = |word: &str| {
-            let (id, address) = word.split_once('=')?;
-            Some((id.parse().ok()?, address.parse().ok()?))
+        let endpoint = |word: &str| match word.split_once('=') {
+            Some((id, address)) => Some((Some(id.parse().ok()?), address.parse().ok()?)),
+            None => Some((None, word.parse().ok()?)),
         };
         text.split(' ').filter_map(endpoint).collect()
+    }
+
+    pub(crate) fn addresses_of(&self, id: Option<u64>) -> &[SocketAddr] {
+        self.iter().find(|server| server.id == id).map_or(&[], |server| &server.addresses)
     }
 
     pub(crate) fn rank(&self, id: u64) -> Option<usize> {
@@ -39,14 +43,14 @@ impl ServerList {
     }
 }
 
-impl FromIterator<(u64, SocketAddr)> for ServerList {
-    fn from_iter<I: IntoIterator<Item = (u64, SocketAddr)>>(endpoints: I) -> Self {
+impl FromIterator<(Option<u64>, SocketAddr)> for ServerList {
+    fn from_iter<I: IntoIterator<Item = (Option<u64>, SocketAddr)>>(endpoints: I) -> Self {
         let mut by_id = BTreeMap::<_, BTreeSet<_>>::new();
         for (id, address) in endpoints {
             by_id.entry(id).or_default().insert(address);
         }
         let servers = by_id.into_iter().take(MAX_SERVERS).map(|(id, addresses)| Server {
-            id: Some(id),
+            id,
             addresses: addresses.into_iter().take(MAX_ADDRESSES).collect(),
         });
         Self(servers.collect())
@@ -61,8 +65,8 @@ impl std::ops::Deref for ServerList {
     }
 }
 
-/// `ID=ADDRESS` for each address, with spaces between. Workers of different versions pass this
-/// to each other across a reload.
+/// `ID=ADDRESS` or `ADDRESS` for each address, with spaces between. Workers of different versions
+/// pass this to each other across a reload.
 impl fmt::Display for ServerList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut separator = "";

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use ratelimitly_common::{Cause, Servers, redact};
 use ratelimitly_udp::{Inbox, RecvMeta};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::backoff::Backoff;
 use crate::discovery::Discovery;
@@ -21,6 +21,7 @@ use crate::ports::{Port, Ports};
 
 /// Reads of one port in one turn. Past this, a flood must let deadlines and other links have theirs.
 const READS_PER_TURN: usize = 256;
+const SILENCE_CHECK: Duration = Duration::from_secs(2);
 
 thread_local! {
     /// One for all links.
@@ -175,10 +176,10 @@ impl Task {
     }
 
     async fn discover(&self) -> Infallible {
-        let Servers::Discovered { name, resolvers } = &self.link.connection.servers else {
+        if let Servers::Fixed(_) = self.link.connection.servers {
             return std::future::pending().await;
-        };
-        let discovery = Discovery::new(name, resolvers);
+        }
+        let discovery = Discovery::new(&self.link.connection.servers);
         let (mut backoff, mut output) = (Backoff::default(), Output::default());
         loop {
             let known = self.link.lock().exchange.servers();
@@ -218,8 +219,21 @@ impl Task {
             // Queued requests may be in flight now, and the host has new servers to publish.
             self.link.wake.notify_one();
             self.mailbox.beat();
-            sleep(pause).await;
+            self.rest(pause).await;
         }
+    }
+
+    /// A host that has gone silent may have moved, as a container does, long before its TTL ends.
+    async fn rest(&self, pause: Duration) {
+        let Servers::Named { .. } = self.link.connection.servers else { return sleep(pause).await };
+        let began = Instant::now();
+        let silence = async {
+            sleep(SILENCE_CHECK).await;
+            while !self.link.lock().exchange.is_unanswered(began, Instant::now()) {
+                sleep(SILENCE_CHECK).await;
+            }
+        };
+        let _ = timeout(pause, silence).await;
     }
 
     fn emit(&self, output: &mut Output<Port>) {

@@ -21,7 +21,36 @@ pub struct Connection {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Servers {
     Fixed(SocketAddr),
-    Discovered { name: String, resolvers: Vec<SocketAddr> },
+    /// One server, at `host` in the hosts file, or else at the first of `names` that DNS knows.
+    Named {
+        host: String,
+        port: u16,
+        names: Vec<String>,
+        resolvers: Vec<SocketAddr>,
+    },
+    /// By SRV records.
+    Discovered {
+        name: String,
+        resolvers: Vec<SocketAddr>,
+    },
+}
+
+impl Servers {
+    /// What is looked up, as the settings spell it.
+    pub fn dns_name(&self) -> Option<String> {
+        match self {
+            Self::Fixed(_) => None,
+            Self::Named { host, port, .. } => Some(format!("{host}:{port}")),
+            Self::Discovered { name, .. } => Some(name.clone()),
+        }
+    }
+
+    pub fn resolvers(&self) -> &[SocketAddr] {
+        match self {
+            Self::Fixed(_) => &[],
+            Self::Named { resolvers, .. } | Self::Discovered { resolvers, .. } => resolvers,
+        }
+    }
 }
 
 impl Connection {
@@ -29,6 +58,9 @@ impl Connection {
     pub fn name(&self) -> String {
         let servers = match &self.servers {
             Servers::Fixed(address) => address.to_string(),
+            Servers::Named { host, port, resolvers, .. } => {
+                format!("{host}:{port} through {resolvers:?}")
+            }
             Servers::Discovered { name, resolvers } => {
                 format!("{} through {resolvers:?}", name.escape_debug())
             }

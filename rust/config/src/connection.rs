@@ -1,28 +1,16 @@
 //! Reads the settings that say how to reach the servers.
 
-use std::ffi::OsStr;
-use std::net::{IpAddr, SocketAddr};
-use std::os::unix::ffi::OsStrExt;
+use std::net::IpAddr;
 use std::path::Path;
 
 use ratelimitly_common::{Connection, Servers};
 use ratelimitly_proto::{ApiKey, Policy, Protocol};
 
-use crate::grammar;
+use crate::grammar::{self, Address};
+use crate::keys;
 use crate::problem::Problem;
 use crate::resolvers::Resolvers;
-use crate::syntax::read_text;
 use crate::value::Field;
-
-/// Reads a key from a file, ignoring the white space around it.
-pub fn read_key_file(path: &Path) -> Result<ApiKey, Problem> {
-    const MAX_KEY_FILE: usize = 4096;
-    let text = read_text(path, MAX_KEY_FILE)?;
-    match text.trim_ascii() {
-        [] => Err(Problem::new(path.display(), "the file is empty")),
-        key => ApiKey::parse(key).map_err(|error| Problem::new(path.display(), error)),
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct ConnectionDraft {
@@ -33,7 +21,7 @@ pub(crate) struct ConnectionDraft {
     pub nginx_resolvers: Option<Resolvers>,
     dns_srv: Option<String>,
     resolvers: Option<Resolvers>,
-    server: Option<SocketAddr>,
+    server: Option<Address>,
     /// With its place, to name if the key's quota turns out too small.
     policy: Option<(Policy, String)>,
     bind: Option<IpAddr>,
@@ -42,9 +30,10 @@ pub(crate) struct ConnectionDraft {
 }
 
 impl ConnectionDraft {
-    pub const SETTINGS: [&str; 10] = [
+    pub const SETTINGS: [&str; 11] = [
         "auth_key",
         "auth_key_file",
+        "auth_key_env",
         "dns_srv",
         "dns_resolver",
         "server",
@@ -58,22 +47,20 @@ impl ConnectionDraft {
     /// Takes one of [`Self::SETTINGS`]. A relative path starts at `folder`.
     pub fn set(&mut self, name: &str, field: &Field, folder: &Path) -> Result<(), Problem> {
         match name {
-            "auth_key" | "auth_key_file" if self.key.is_some() => {
-                return Err(
-                    field.problem("there is already a key; give auth_key or auth_key_file, once")
-                );
+            "auth_key" | "auth_key_file" | "auth_key_env" if self.key.is_some() => {
+                return Err(field.problem(
+                    "there is already a key; give auth_key, auth_key_file or auth_key_env, once",
+                ));
             }
             "auth_key" => {
                 self.key = Some(ApiKey::parse(field.text()?).map_err(|e| field.problem(e))?)
             }
-            "auth_key_file" => {
-                let path = folder.join(OsStr::from_bytes(field.nonempty()?));
-                self.key = Some(read_key_file(&path).map_err(|e| field.problem(e))?);
-            }
+            "auth_key_file" => self.key = Some(keys::from_file(field, folder)?),
+            "auth_key_env" => self.key = Some(keys::from_variable(field)?),
             // Not validated: a wrong name shows at run time, as a failed look-up.
             "dns_srv" => self.dns_srv = Some(String::from_utf8_lossy(field.text()?).into_owned()),
             "dns_resolver" => self.resolvers = Some(Resolvers::read_strictly(field)?),
-            "server" => self.server = Some(field.parse(grammar::ip_and_port)?),
+            "server" => self.server = Some(field.parse(grammar::server)?),
             "protocol" => {
                 self.protocol = Some([Protocol::V1, Protocol::V2][field.number(1..=2)? - 1])
             }
@@ -92,7 +79,10 @@ impl ConnectionDraft {
     /// Checks what only matters once something uses the connection; `user` is the place of one such.
     pub fn check_usable(&self, user: &str) -> Result<(), Problem> {
         let Some(key) = &self.key else {
-            return Err(Problem::new(user, "needs a key: set auth_key or auth_key_file"));
+            return Err(Problem::new(
+                user,
+                "needs a key: set auth_key, auth_key_file or auth_key_env",
+            ));
         };
         let (policy, place) = match &self.policy {
             Some((policy, place)) => (*policy, &place[..]),
@@ -112,17 +102,22 @@ impl ConnectionDraft {
     /// `None` without a key.
     pub fn finish(self, warnings: &mut Vec<Problem>) -> Option<Connection> {
         let key = self.key?;
-        let servers = self.server.map(Servers::Fixed).unwrap_or_else(|| {
-            let mut chosen = self.resolvers.or(self.nginx_resolvers).unwrap_or_default();
-            if chosen.addresses.is_empty() {
-                let system = Resolvers::system();
-                chosen.addresses = system.addresses;
-                chosen.skipped.extend(system.skipped);
-            }
+        let resolvers = || {
+            let chosen = self.resolvers.or(self.nginx_resolvers).unwrap_or_default().or_system();
             warnings.extend(chosen.skipped.iter().map(|entry| Problem::new(entry, "skipped")));
-            let name = self.dns_srv.unwrap_or_else(|| key.default_dns_name());
-            Servers::Discovered { name, resolvers: chosen.addresses }
-        });
+            chosen
+        };
+        let servers = match self.server {
+            Some(Address::Ip(address)) => Servers::Fixed(address),
+            Some(Address::Host(host, port)) => {
+                let Resolvers { addresses, search, .. } = resolvers();
+                Servers::Named { names: search.names_of(&host), host, port, resolvers: addresses }
+            }
+            None => {
+                let name = self.dns_srv.unwrap_or_else(|| key.default_dns_name());
+                Servers::Discovered { name, resolvers: resolvers().addresses }
+            }
+        };
         Some(Connection {
             key,
             servers,

@@ -9,6 +9,12 @@ use ratelimitly_proto::{Rate, Schedule};
 /// Parses bytes, or says what they should have been.
 pub(crate) type Grammar<T> = fn(&[u8]) -> Result<T, &'static str>;
 
+#[derive(Clone, Debug)]
+pub enum Address {
+    Ip(SocketAddr),
+    Host(String, u16),
+}
+
 /// Digits and nothing else: no sign, no spaces.
 pub(crate) fn decimal<T: FromStr>(text: &[u8]) -> Option<T> {
     text.iter().all(u8::is_ascii_digit).then(|| parse(text))?
@@ -82,16 +88,37 @@ pub(crate) fn ip(text: &[u8]) -> Result<IpAddr, &'static str> {
     .ok_or("an IPv4 or IPv6 address")
 }
 
-pub(crate) fn ip_and_port(text: &[u8]) -> Result<SocketAddr, &'static str> {
-    parse(text)
-        .filter(|address: &SocketAddr| address.port() != 0)
-        .ok_or("an IP address and a port, such as 127.0.0.1:8080 or [::1]:8080")
+pub fn server(text: &[u8]) -> Result<Address, &'static str> {
+    let host_and_port = || {
+        let (host, port) = text.rsplit_once_str(":")?;
+        let port = decimal(port).filter(|&port| port != 0)?;
+        Some(Address::Host(host_name(host)?, port))
+    };
+    ip_and_port(text).map(Address::Ip).or_else(host_and_port).ok_or(
+        "an IP address and a port, or a host name and a port, such as [::1]:7080 or limits:7080",
+    )
+}
+
+fn ip_and_port(text: &[u8]) -> Option<SocketAddr> {
+    parse(text).filter(|address: &SocketAddr| address.port() != 0)
+}
+
+/// Compose allows `_` in a service's name. A last label of digits is a mistyped address.
+fn host_name(text: &[u8]) -> Option<String> {
+    let is_label = |label: &[u8]| {
+        (1..=63).contains(&label.len())
+            && !label.starts_with(b"-")
+            && label.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte))
+    };
+    let name = text.strip_suffix(b".").unwrap_or(text);
+    let is_numeric = name.rsplit_str(".").next()?.iter().all(u8::is_ascii_digit);
+    (name.len() <= 253 && name.split_str(".").all(is_label) && !is_numeric).then(|| parse(text))?
 }
 
 pub(crate) fn name_server(text: &[u8]) -> Result<SocketAddr, &'static str> {
     ip_and_port(text)
-        .or_else(|_| ip(text).map(|ip| (ip, 53).into()))
-        .map_err(|_| "an IP address with an optional port, such as 127.0.0.1:5353 or [::1]")
+        .or_else(|| ip(text).ok().map(|ip| (ip, 53).into()))
+        .ok_or("an IP address with an optional port, such as 127.0.0.1:5353 or [::1]")
 }
 
 const SECOND: u32 = 1000;

@@ -11,6 +11,7 @@ mod directives;
 mod draft;
 mod grammar;
 mod instead;
+mod keys;
 pub mod library;
 mod mode;
 mod model;
@@ -26,9 +27,11 @@ mod template;
 mod thresholds;
 mod value;
 
-pub use connection::read_key_file;
 pub use directives::is_ours;
-pub use grammar::{duration as parse_duration, rate as parse_rate};
+pub use grammar::{
+    Address, duration as parse_duration, rate as parse_rate, server as parse_server,
+};
+pub use keys::{read_key_file, read_key_variable};
 pub use model::{
     Config, ErrorPages, GuardDef, Invalid, MAX_NAME, Scope, Source, Status, TrackerDef, Zone,
 };

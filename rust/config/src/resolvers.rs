@@ -1,4 +1,4 @@
-//! Which name servers discovery asks.
+//! Which name servers discovery asks, and under which names.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -16,6 +16,15 @@ const MAX_SYSTEM_ENTRIES: usize = 16;
 pub(crate) struct Resolvers {
     pub addresses: Vec<SocketAddr>,
     pub skipped: Vec<Problem>,
+    /// Only the system's name servers come with one.
+    pub search: Search,
+}
+
+/// `search` and `ndots` of `resolv.conf`, by which Kubernetes completes a service's name.
+#[derive(Debug, Default)]
+pub(crate) struct Search {
+    domains: Vec<String>,
+    ndots: usize,
 }
 
 impl Resolvers {
@@ -44,9 +53,15 @@ impl Resolvers {
         }
     }
 
-    pub fn system() -> Self {
+    /// The system's name servers, if there are none here.
+    pub fn or_system(mut self) -> Self {
+        if !self.addresses.is_empty() {
+            return self;
+        }
         // A host without the file has no usable entry, which has its own rule.
-        Self::from_resolv_conf(&std::fs::read(RESOLV_CONF).unwrap_or_default())
+        let mut system = Self::from_resolv_conf(&std::fs::read(RESOLV_CONF).unwrap_or_default());
+        self.skipped.append(&mut system.skipped);
+        Self { skipped: self.skipped, ..system }
     }
 
     fn from_resolv_conf(text: &[u8]) -> Self {
@@ -55,7 +70,7 @@ impl Resolvers {
             let mut words = uncommented.fields_with(|c| c.is_ascii_whitespace());
             (words.next()? == b"nameserver").then_some((index + 1, words.next()?))
         });
-        let mut resolvers = Self::default();
+        let mut resolvers = Self { search: Search::from_resolv_conf(text), ..Self::default() };
         for (line, entry) in entries.take(MAX_SYSTEM_ENTRIES) {
             resolvers.add(grammar::ip(entry).map(|ip| (ip, 53).into()).map_err(|expected| {
                 let message = format!("nameserver {} is not {expected}", quoted(entry));
@@ -76,12 +91,33 @@ impl Resolvers {
     }
 }
 
+impl Search {
+    fn from_resolv_conf(text: &[u8]) -> Self {
+        let (config, _) = resolv_conf::Config::parse_with_errors(text);
+        let domains = config.get_last_search_or_domain().map(|domain| domain.trim_matches('.'));
+        let domains = domains.filter(|domain| !domain.is_empty()).map(String::from).collect();
+        Self { domains, ndots: config.ndots as usize }
+    }
+
+    /// The whole names that `host` may stand for, in the order in which the C library tries them.
+    pub fn names_of(&self, host: &str) -> Vec<String> {
+        if host.ends_with('.') {
+            return vec![host.into()];
+        }
+        let mut names: Vec<_> =
+            self.domains.iter().map(|domain| format!("{host}.{domain}.")).collect();
+        let place = if host.matches('.').count() >= self.ndots { 0 } else { names.len() };
+        names.insert(place, format!("{host}."));
+        names
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn read(text: &str) -> (Vec<String>, Vec<String>) {
-        let Resolvers { addresses, skipped } = Resolvers::from_resolv_conf(text.as_bytes());
+        let Resolvers { addresses, skipped, .. } = Resolvers::from_resolv_conf(text.as_bytes());
         (
             addresses.iter().map(|a| a.to_string()).collect(),
             skipped.iter().map(|p| p.to_string()).collect(),
@@ -93,6 +129,17 @@ mod tests {
         let text =
             "# nameserver 127.0.0.9\r\nsearch a\nnameserver\t::1 # six\r\n  nameserver 127.0.0.2";
         assert_eq!(read(text), (vec!["[::1]:53".into(), "127.0.0.2:53".into()], vec![]));
+    }
+
+    #[test]
+    fn a_short_name_is_completed_as_the_c_library_would() {
+        let names = |text: &str, host| Search::from_resolv_conf(text.as_bytes()).names_of(host);
+        let pod = "search shop.svc.test svc.test.\r\nnameserver junk\r\noptions ndots:5";
+        assert_eq!(names(pod, "rl.dev"), ["rl.dev.shop.svc.test.", "rl.dev.svc.test.", "rl.dev."]);
+        assert_eq!(names(pod, "rl.dev."), ["rl.dev."]);
+        assert_eq!(names("domain a.test", "rl"), ["rl.a.test.", "rl."]);
+        assert_eq!(names("domain a.test", "rl.b"), ["rl.b.", "rl.b.a.test."]);
+        assert_eq!(names("search .", "rl"), ["rl."]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use mlua::{Function, IntoLua, Lua, Result, Table};
 use ratelimitly_client::{LinkNotice, Notice, longest_wait};
-use ratelimitly_common::{Cause, Connection, Level, Servers};
+use ratelimitly_common::{Cause, Connection, Level};
 use ratelimitly_config::{Config, ErrorPages, Problem, Scope, Source, Variable};
 use ratelimitly_decision::{By, Charge};
 use ratelimitly_proto::{Id, Rate};
@@ -77,10 +77,7 @@ pub fn connection(
     trips: u32,
     warnings: &[Problem],
 ) -> Result<Table> {
-    let dns_name = match &connection.servers {
-        Servers::Discovered { name, .. } => Some(&name[..]),
-        Servers::Fixed(_) => None,
-    };
+    let dns_name = connection.servers.dns_name();
     // One horizon for a request that was sent at the last moment, and one for a thread that is late.
     let patience = trips * (longest_wait(&connection.policy) + 2 * connection.policy.horizon());
     table!(lua, { patience: patience.as_secs_f64(), dns_name: dns_name, warnings: texts(warnings) })

@@ -14,7 +14,7 @@ pub enum Protocol {
 }
 
 /// So many tokens in a window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rate {
     pub limit: u32,
     pub window_ms: u32,

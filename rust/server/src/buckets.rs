@@ -1,19 +1,40 @@
-//! Token buckets that refill continuously.
+//! The table of buckets: who has room in it, and charging several at once.
 
-use ratelimitly_proto::{Rate, Resource, Usage};
+use std::collections::BTreeMap;
 
-use crate::expiring::{Expires, ExpiringMap};
+use ratelimitly_proto::{Id, Rate, Resource, Usage};
 
-pub(crate) struct Buckets(pub ExpiringMap<Bucket>);
+use crate::bucket::Bucket;
+use crate::expiring::ExpiringMap;
+use crate::state::{Changes, Saved};
+use crate::stats::Outcome;
 
-/// A token is `window_ms` units and each millisecond repays `limit` units, so nothing is rounded.
-pub(crate) struct Bucket {
-    rate: Rate,
-    debt: u64,
-    updated_ms: u64,
+/// A bucket is forgotten only when it has refilled, so a full table must deny new ones. To keep a
+/// flood to its own rate, the table has room for twice the quota, and a rate may hold no more
+/// buckets than there is room left. One rate alone gets the quota, a second half of it, and so on.
+#[derive(Default)]
+pub(crate) struct Buckets {
+    pub quota: usize,
+    table: ExpiringMap<Bucket>,
+    counts: BTreeMap<Rate, usize>,
+    /// Present if there is a state file.
+    unsaved: Option<Changes>,
+    /// Scratch space: the buckets of the request in hand.
+    charges: Vec<Charge>,
+}
+
+struct Charge {
+    id: Id,
+    is_new: bool,
+    before: Bucket,
+    after: Bucket,
 }
 
 impl Buckets {
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
     /// Charges every resource or none, and appends the answer to each.
     /// With `admissible` false nothing is charged, but deficits are still reported.
     pub fn charge(
@@ -22,62 +43,89 @@ impl Buckets {
         admissible: bool,
         now_ms: u64,
         answers: &mut Vec<Usage>,
-    ) {
-        self.0.expire(now_ms, asked.len());
-        // Charging as we go is what makes a bucket that is named twice pay twice.
+    ) -> Outcome {
+        self.expire(now_ms, 2 * asked.len());
+        self.charges.clear();
         let start = answers.len();
+        let mut outcome = if admissible { Outcome::Granted } else { Outcome::Shed };
         for resource in asked {
-            let new = || Bucket { rate: resource.rate, debt: 0, updated_ms: now_ms };
-            let usable = resource.rate.limit > 0 && resource.rate.window_ms > 0;
-            let deficit =
-                match usable.then(|| self.0.get_or_insert(resource.id, now_ms, new)).flatten() {
-                    Some(bucket) => bucket.take(resource.tokens, now_ms),
-                    None => resource.tokens.max(1),
-                };
+            let (deficit, denial) = match self.charge_of(resource, now_ms) {
+                Ok(charge) => (charge.after.take(resource.tokens), Outcome::Limited),
+                Err(denial) => (resource.tokens.max(1), denial),
+            };
+            if deficit > 0 && outcome != Outcome::Full {
+                outcome = denial;
+            }
             answers.push(resource.answer(0, deficit));
         }
 
-        let answers = &mut answers[start..];
-        if !admissible || answers.iter().any(|answer| answer.deficit > 0) {
-            for (resource, _) in
-                asked.iter().zip(&*answers).filter(|(_, answer)| answer.deficit == 0)
-            {
-                if let Some(bucket) = self.0.get(resource.id) {
-                    bucket.debt -= bucket.units(resource.tokens.into());
-                }
-            }
-        }
-        for (resource, answer) in asked.iter().zip(answers) {
-            let used = self.0.get(resource.id).map_or(resource.rate.limit, |bucket| bucket.used());
+        let is_granted = outcome == Outcome::Granted;
+        for (resource, answer) in asked.iter().zip(&mut answers[start..]) {
+            let used = match self.charges.iter().find(|charge| charge.id == resource.id) {
+                Some(charge) if is_granted => charge.after.used(),
+                Some(charge) => charge.before.used(),
+                None => resource.rate.limit,
+            };
             *answer = resource.answer(used, answer.deficit);
         }
-    }
-}
-
-impl Bucket {
-    /// Takes the tokens and returns 0, or takes nothing and returns how many are missing.
-    fn take(&mut self, tokens: u32, now_ms: u64) -> u32 {
-        let repaid = (now_ms - self.updated_ms).saturating_mul(self.rate.limit.into());
-        (self.debt, self.updated_ms) = (self.debt.saturating_sub(repaid), now_ms);
-        let available = self.rate.limit - self.used();
-        if available < tokens {
-            return tokens - available;
+        while is_granted && let Some(charge) = self.charges.pop() {
+            self.put(charge.id, charge.after);
         }
-        self.debt += self.units(tokens.into());
-        0
+        outcome
     }
 
-    fn used(&self) -> u32 {
-        self.debt.div_ceil(self.rate.window_ms.into()) as u32
+    /// Looks at up to `share` buckets that may have refilled. Returns whether more are due.
+    pub fn expire(&mut self, now_ms: u64, share: usize) -> bool {
+        self.table.expire(now_ms, share, |id, bucket| {
+            match self.counts.get_mut(&bucket.rate) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(self.counts.remove(&bucket.rate)),
+            }
+            if let Some(unsaved) = &mut self.unsaved {
+                unsaved.forget(id);
+            }
+        })
     }
 
-    fn units(&self, tokens: u64) -> u64 {
-        tokens * u64::from(self.rate.window_ms)
+    /// Takes all the saved buckets, whatever the quota, and notes every change from now on.
+    pub fn restore(&mut self, saved: Saved) {
+        saved.buckets.into_iter().for_each(|(id, bucket)| self.put(id, bucket));
+        self.unsaved = Some(Changes::continuing(saved.sweep));
     }
-}
 
-impl Expires for Bucket {
-    fn expiry_ms(&self) -> u64 {
-        self.updated_ms + self.debt.div_ceil(self.rate.limit.into())
+    pub fn take_changes(&mut self) -> Changes {
+        self.unsaved.as_mut().map(|unsaved| unsaved.take(&self.table)).unwrap_or_default()
+    }
+
+    /// A bucket that is named twice has one charge, and so pays twice.
+    fn charge_of(&mut self, resource: &Resource, now_ms: u64) -> Result<&mut Charge, Outcome> {
+        if let Some(index) = self.charges.iter().position(|charge| charge.id == resource.id) {
+            return Ok(&mut self.charges[index]);
+        }
+        let (before, is_new) = match self.table.get(resource.id) {
+            Some(bucket) => (bucket.refilled(now_ms), false),
+            None => (Bucket::new(resource.rate, 0, now_ms).ok_or(Outcome::Limited)?, true),
+        };
+        if is_new && !self.has_room(resource.rate) {
+            return Err(Outcome::Full);
+        }
+        let index = self.charges.len();
+        self.charges.push(Charge { id: resource.id, is_new, before, after: before });
+        Ok(&mut self.charges[index])
+    }
+
+    fn has_room(&self, rate: Rate) -> bool {
+        let coming = self.charges.iter().filter(|charge| charge.is_new).count();
+        let room_left = (2 * self.quota).saturating_sub(self.len() + coming);
+        self.counts.get(&rate).unwrap_or(&0) + coming < room_left
+    }
+
+    fn put(&mut self, id: Id, bucket: Bucket) {
+        if self.table.insert(id, bucket) {
+            *self.counts.entry(bucket.rate).or_default() += 1;
+        }
+        if let Some(unsaved) = &mut self.unsaved {
+            unsaved.note(id, bucket, &self.table);
+        }
     }
 }

@@ -1,14 +1,19 @@
 //! The server without its socket: datagrams in, replies out.
 
+use std::net::IpAddr;
+
 use rand::RngExt;
 use rand::rngs::StdRng;
 use ratelimitly_proto::{
-    ApiKey, Envelope, Guard, Header, Pdu, Protocol, Request, Response, Sample,
+    ApiKey, Envelope, Guard, Header, Pdu, Protocol, Quotas, Request, RequestId, Response, Sample,
+    WireError,
 };
 
 use crate::buckets::Buckets;
-use crate::dedup::Dedup;
-use crate::expiring::ExpiringMap;
+use crate::clock::Now;
+use crate::dedup::{Dedup, MAX_RESPONSES};
+use crate::state::{Changes, Saved};
+use crate::stats::{Dropped, Held, Outcome, Stats};
 use crate::trackers::Trackers;
 
 /// Our own bounds, which hold where a key's quotas are larger.
@@ -18,14 +23,14 @@ const MAX_SAMPLES: u32 = 1 << 10;
 const MAX_SKEW_MS: u64 = 30_000;
 
 pub struct Decider {
-    key: ApiKey,
-    envelope: Envelope,
+    keys: Vec<(ApiKey, Envelope)>,
     protocol: Protocol,
     server_id: u64,
     rng: StdRng,
     buckets: Buckets,
     trackers: Trackers,
     dedup: Dedup,
+    stats: Stats,
     // Scratch space.
     request: Request,
     samples: Vec<Sample>,
@@ -33,88 +38,134 @@ pub struct Decider {
     response: Vec<u8>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Now {
-    /// From a clock that never steps back. All state ages by it.
-    pub monotonic_ms: u64,
-    /// Only to judge and write timestamps.
-    pub unix_ms: u64,
-}
-
 impl Decider {
-    pub fn new(key: ApiKey, protocol: Protocol, server_id: u64) -> Self {
-        Self {
-            envelope: Envelope::new(&key),
+    pub fn new(keys: Vec<ApiKey>, protocol: Protocol, server_id: u64) -> Self {
+        let mut decider = Self {
+            keys: Vec::new(),
             protocol,
             server_id,
             rng: rand::make_rng(),
-            buckets: Buckets(ExpiringMap::new(key.quotas.buckets.min(MAX_BUCKETS) as usize)),
-            trackers: Trackers {
-                histories: ExpiringMap::new(key.quotas.services.min(MAX_TRACKERS) as usize),
-                buffer_size: key.quotas.buffer_size.min(MAX_SAMPLES),
-            },
+            buckets: Buckets::default(),
+            trackers: Trackers::default(),
             dedup: Dedup::default(),
+            stats: Stats {
+                decisions: Outcome::ALL.map(|outcome| (outcome, 0)).into(),
+                drops: Dropped::ALL.map(|reason| (reason, 0)).into(),
+                ..Stats::default()
+            },
             request: Request::default(),
             samples: Vec::new(),
             answer: Response::default(),
             response: Vec::new(),
-            key,
-        }
+        };
+        decider.set_keys(keys);
+        decider
+    }
+
+    /// All the keys share the same state, within the largest of their quotas.
+    pub fn set_keys(&mut self, keys: Vec<ApiKey>) {
+        let largest =
+            |quota: fn(Quotas) -> u32| keys.iter().map(|key| quota(key.quotas)).max().unwrap_or(0);
+        self.buckets.quota = largest(|quotas| quotas.buckets).min(MAX_BUCKETS) as usize;
+        self.trackers.quota = largest(|quotas| quotas.services).min(MAX_TRACKERS) as usize;
+        self.trackers.buffer_size = largest(|quotas| quotas.buffer_size).min(MAX_SAMPLES);
+
+        let count = |key: &ApiKey| (key.id, self.stats.by_key.get(&key.id).copied().unwrap_or(0));
+        self.stats.by_key = keys.iter().map(count).collect();
+        self.keys = keys.iter().map(|key| (key.clone(), Envelope::new(key))).collect();
     }
 
     /// Takes one datagram. If it earns a reply, returns a function that appends it to a buffer.
     pub fn handle(
         &mut self,
         datagram: &mut [u8],
+        from: IpAddr,
         now: Now,
     ) -> Option<impl FnOnce(&mut Vec<u8>) + use<'_>> {
-        let (header, pdu) = self.envelope.open(datagram).ok()?;
-        if header.sender != self.key.id || header.unix_ms.abs_diff(now.unix_ms) > MAX_SKEW_MS {
-            return None;
-        }
-        if pdu.is_report() {
-            pdu.read_report(self.protocol, &mut self.samples).ok()?;
-            self.samples.iter().for_each(|sample| self.trackers.record(sample, now.monotonic_ms));
-            return None;
-        }
-        pdu.read_request(self.protocol, &mut self.request).ok()?;
-
-        self.response.clear();
-        if !self.dedup.recall(header.request_id, now.monotonic_ms, &mut self.response) {
-            self.decide(now.monotonic_ms);
-            let ttl_ms = pdu.dedup_ttl_ms.min(self.key.quotas.horizon_ms.unwrap_or(u32::MAX));
-            self.dedup.remember(
-                header.request_id,
-                &self.response,
-                now.monotonic_ms + u64::from(ttl_ms),
-            );
-        }
+        let (key, header) = self.receive(datagram, now).unwrap_or_else(|reason| {
+            *self.stats.drops.entry(reason).or_default() += 1;
+            self.stats.latest_dropped_from.insert(reason, from);
+            None
+        })?;
         let header =
             Header { sender: self.server_id, unix_ms: now.unix_ms, keep_port: true, ..header };
         let nonce = self.rng.random();
         Some(move |out: &mut Vec<u8>| {
-            self.envelope.seal(&header, &nonce, out, |out| out.extend_from_slice(&self.response));
+            let (_, envelope) = &self.keys[key];
+            envelope.seal(&header, &nonce, out, |out| out.extend_from_slice(&self.response));
         })
     }
 
-    /// Forgets idle state, and says when there will be more to forget.
-    pub fn expire(&mut self, monotonic_ms: u64) -> Option<u64> {
-        let (buckets, trackers) = (&mut self.buckets.0, &mut self.trackers.histories);
-        buckets.expire(monotonic_ms, 0);
-        trackers.expire(monotonic_ms, 0);
-        self.dedup.expire(monotonic_ms);
-        [buckets.next_review_ms(), trackers.next_review_ms(), self.dedup.next_expiry_ms()]
-            .into_iter()
-            .flatten()
-            .min()
+    /// Forgets a bounded share of what is idle. Returns whether there is more to forget.
+    pub fn expire(&mut self, monotonic_ms: u64) -> bool {
+        const SHARE: usize = 128;
+        self.buckets.expire(monotonic_ms, SHARE)
+            | self.trackers.expire(monotonic_ms, SHARE)
+            | self.dedup.expire(monotonic_ms, SHARE)
     }
 
-    /// How many buckets, trackers and responses are held.
-    pub fn held(&self) -> [usize; 3] {
-        [self.buckets.0.len(), self.trackers.histories.len(), self.dedup.len()]
+    pub fn stats(&self) -> Stats {
+        Stats {
+            buckets: Held { count: self.buckets.len(), bound: self.buckets.quota },
+            trackers: Held { count: self.trackers.len(), bound: self.trackers.quota },
+            replies: Held { count: self.dedup.len(), bound: MAX_RESPONSES },
+            ..self.stats.clone()
+        }
     }
 
-    fn decide(&mut self, now_ms: u64) {
+    /// Takes the buckets of a state file, and from now on gathers changes for it.
+    pub fn restore(&mut self, saved: Saved) {
+        self.buckets.restore(saved);
+    }
+
+    /// What has changed since the last call. It takes no longer when much has.
+    pub fn take_changes(&mut self) -> Changes {
+        self.buckets.take_changes()
+    }
+
+    /// For a request: the index of its key and its header, with the response in `self.response`.
+    fn receive(
+        &mut self,
+        datagram: &mut [u8],
+        now: Now,
+    ) -> Result<Option<(usize, Header)>, Dropped> {
+        for (index, (key, envelope)) in self.keys.iter().enumerate() {
+            // A datagram that does not authenticate is left as it was.
+            let (header, pdu) = match envelope.open(datagram) {
+                Ok((header, pdu)) if header.sender == key.id => (header, pdu),
+                Ok(_) | Err(WireError::Unauthentic) => continue,
+                Err(_) => return Err(Dropped::Malformed),
+            };
+            *self.stats.by_key.entry(key.id).or_default() += 1;
+            if header.unix_ms.abs_diff(now.unix_ms) > MAX_SKEW_MS {
+                return Err(Dropped::Clock);
+            }
+            if pdu.is_report() {
+                pdu.read_report(self.protocol, &mut self.samples).or(Err(Dropped::Protocol))?;
+                self.record(now.monotonic_ms);
+                return Ok(None);
+            }
+            pdu.read_request(self.protocol, &mut self.request).or(Err(Dropped::Protocol))?;
+            let ttl_ms = pdu.dedup_ttl_ms.min(key.quotas.horizon_ms.unwrap_or(u32::MAX));
+            let outcome = self.respond(header.request_id, ttl_ms, now.monotonic_ms);
+            *self.stats.decisions.entry(outcome).or_default() += 1;
+            return Ok(Some((index, header)));
+        }
+        Err(Dropped::Key)
+    }
+
+    fn record(&mut self, now_ms: u64) {
+        for sample in &self.samples {
+            self.stats.samples_dropped += u64::from(!self.trackers.record(sample, now_ms));
+        }
+    }
+
+    fn respond(&mut self, id: RequestId, ttl_ms: u32, now_ms: u64) -> Outcome {
+        self.response.clear();
+        if let Some(earlier) = self.dedup.recall(id, now_ms) {
+            self.response.extend_from_slice(earlier);
+            return Outcome::Replayed;
+        }
         let asked = &self.request.blocks;
         self.answer.clear();
         for guard in &asked.guards {
@@ -122,7 +173,11 @@ impl Decider {
             self.answer.guards.push(Guard { latency_ms, ..*guard });
         }
         let admissible = self.answer.guards.iter().all(Guard::passes);
-        self.buckets.charge(&asked.resources, admissible, now_ms, &mut self.answer.usages);
+        let outcome =
+            self.buckets.charge(&asked.resources, admissible, now_ms, &mut self.answer.usages);
         Pdu::write_response(&self.answer, &mut self.response);
+        self.dedup.expire(now_ms, 2);
+        self.dedup.remember(id, &self.response, now_ms + u64::from(ttl_ms));
+        outcome
     }
 }

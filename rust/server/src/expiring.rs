@@ -1,75 +1,69 @@
-//! A bounded map that forgets an entry only once it says nothing.
+//! A map that removes an entry only after it expires.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
-use foldhash::HashMap;
 use ratelimitly_proto::Id;
 
 pub(crate) trait Expires {
-    /// The time from which this entry is as good as none.
+    /// The time from which this entry is as good as none. A change may only make it later.
     fn expiry_ms(&self) -> u64;
 }
 
+/// Trees, because a hash table stalls every request for tens of milliseconds when it grows.
 pub(crate) struct ExpiringMap<V> {
-    entries: HashMap<Id, V>,
+    entries: BTreeMap<Id, V>,
     /// Each entry once, at a time no later than its expiry.
-    reviews: BinaryHeap<Reverse<(u64, Id)>>,
-    capacity: usize,
+    reviews: BTreeSet<(u64, Id)>,
 }
 
 impl<V: Expires> ExpiringMap<V> {
-    pub fn new(capacity: usize) -> Self {
-        Self { entries: HashMap::default(), reviews: BinaryHeap::new(), capacity }
-    }
-
     pub fn len(&self) -> usize {
         self.entries.len()
     }
 
-    pub fn get(&mut self, id: Id) -> Option<&mut V> {
+    pub fn get(&self, id: Id) -> Option<&V> {
+        self.entries.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: Id) -> Option<&mut V> {
         self.entries.get_mut(&id)
     }
 
-    /// `None` if the entry is new and the map is full of entries that have not expired.
-    pub fn get_or_insert(
-        &mut self,
-        id: Id,
-        now_ms: u64,
-        new: impl FnOnce() -> V,
-    ) -> Option<&mut V> {
-        let full = self.len() >= self.capacity;
-        match self.entries.entry(id) {
-            Entry::Occupied(entry) => Some(entry.into_mut()),
-            Entry::Vacant(_) if full => None,
-            Entry::Vacant(entry) => {
-                self.reviews.push(Reverse((now_ms, id)));
-                Some(entry.insert(new()))
-            }
-        }
+    /// The entries in order, from the first or from the one that follows `id`.
+    pub fn after(&self, id: Option<Id>) -> impl Iterator<Item = (&Id, &V)> {
+        self.entries.range((id.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
     }
 
-    /// Forgets what has expired. Short of room for `wanted` more entries it goes on until there is
-    /// room; otherwise it does a bounded share, so that a mass expiry stalls no request.
-    pub fn expire(&mut self, now_ms: u64, wanted: usize) {
-        const SHARE: usize = 256;
-        let mut reviewed = 0;
-        while let Some(&Reverse((due, id))) = self.reviews.peek()
-            && due <= now_ms
-            && (reviewed < SHARE || self.len() + wanted > self.capacity)
-        {
-            self.reviews.pop();
-            reviewed += 1;
-            match self.entries.get(&id).map(V::expiry_ms) {
-                Some(expiry) if expiry > now_ms => self.reviews.push(Reverse((expiry, id))),
-                _ => drop(self.entries.remove(&id)),
-            }
-        }
+    /// Returns whether the entry is new.
+    pub fn insert(&mut self, id: Id, value: V) -> bool {
+        let review = (value.expiry_ms(), id);
+        self.entries.insert(id, value).is_none() && self.reviews.insert(review)
     }
 
-    /// When [`Self::expire`] next has work.
-    pub fn next_review_ms(&self) -> Option<u64> {
-        self.reviews.peek().map(|review| review.0.0)
+    /// Looks at up to `share` entries that may have expired, so that a mass expiry stalls no
+    /// request. Returns whether more are due.
+    pub fn expire(&mut self, now_ms: u64, share: usize, mut removed: impl FnMut(Id, V)) -> bool {
+        for _ in 0..share {
+            let Some((due_ms, id)) = self.due(now_ms) else { break };
+            self.reviews.remove(&(due_ms, id));
+            let expiry_ms = self.entries[&id].expiry_ms();
+            if expiry_ms > now_ms {
+                self.reviews.insert((expiry_ms, id));
+            } else if let Some(value) = self.entries.remove(&id) {
+                removed(id, value);
+            }
+        }
+        self.due(now_ms).is_some()
+    }
+
+    fn due(&self, now_ms: u64) -> Option<(u64, Id)> {
+        self.reviews.first().copied().filter(|&(due_ms, _)| due_ms <= now_ms)
+    }
+}
+
+impl<V> Default for ExpiringMap<V> {
+    fn default() -> Self {
+        Self { entries: BTreeMap::new(), reviews: BTreeSet::new() }
     }
 }

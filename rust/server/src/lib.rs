@@ -1,11 +1,44 @@
-//! A single-host RateLimitly decision server. It keeps its state in bounded memory and never clusters.
+//! A single-host RateLimitly decision server. Its memory is bounded, and it never clusters.
+//!
+//! A [`Decider`] is the logic. A [`Server`] shares one between the [`Listener`]'s thread, the
+//! [`Saver`]'s, and whoever changes its keys or reads its [`Stats`].
 
+mod bucket;
 mod buckets;
+mod clock;
 mod decider;
 mod dedup;
 mod expiring;
 mod listener;
+mod state;
+mod stats;
 mod trackers;
 
-pub use decider::{Decider, Now};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use clock::{Clock, Now, Stamp};
+pub use decider::Decider;
 pub use listener::Listener;
+pub use state::{Changes, Saved, Saver, Saving, StateError, Store};
+pub use stats::{Dropped, Held, Outcome, Stats};
+
+pub struct Server {
+    decider: Mutex<Decider>,
+    clock: Clock,
+}
+
+impl Server {
+    pub fn new(decider: Decider, clock: Clock) -> Self {
+        Self { decider: Mutex::new(decider), clock }
+    }
+
+    /// Requests wait for as long as this is held.
+    pub fn decider(&self) -> MutexGuard<'_, Decider> {
+        lock(&self.decider)
+    }
+}
+
+/// After a panic the counts are still worth saving.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,15 +1,17 @@
-//! The server's socket and clocks.
+//! The server's socket.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::time::{Instant, SystemTime};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll};
 use ratelimitly_udp::{Inbox, Outbox, Socket};
 
-use crate::decider::{Decider, Now};
+use crate::Server;
+
+/// How often an idle server looks for state to forget.
+const IDLE_MS: u16 = 1000;
 
 pub struct Listener(Socket);
 
@@ -23,40 +25,33 @@ impl Listener {
     }
 
     /// Serves until waiting on the socket fails.
-    pub fn serve(&self, mut decider: Decider) -> io::Error {
+    pub fn serve(&self, server: &Server) -> io::Error {
         let (mut inbox, mut outbox) = (Inbox::default(), Outbox::default());
         // On a wildcard, a reply must leave from the address that was asked, or a firewall drops it.
         let wildcard = self.local_addr().ip().is_unspecified();
-        let started = Instant::now();
         loop {
-            let more = inbox.fill(&self.0);
-            let now = Now {
-                monotonic_ms: started.elapsed().as_millis() as u64,
-                unix_ms: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
-            };
+            let more_to_read = inbox.fill(&self.0);
+            let (mut decider, now) = (server.decider(), server.clock.now());
             for (meta, datagram) in inbox.datagrams() {
-                if let Some(reply) = decider.handle(datagram, now) {
+                if let Some(reply) = decider.handle(datagram, meta.addr.ip(), now) {
                     outbox.push((meta.addr, meta.dst_ip.filter(|_| wildcard)), reply);
                 }
             }
+            let more_to_forget = decider.expire(now.monotonic_ms);
+            drop(decider);
             // A reply that cannot be sent is a lost datagram, which the client replays.
             outbox.drain(|(to, from), batch| drop(self.0.send(batch, to, from)));
 
-            let due_in =
-                decider.expire(now.monotonic_ms).map(|due| due.saturating_sub(now.monotonic_ms));
-            if !more && let Err(error) = self.wait(due_in) {
+            // Even the shortest wait lets the saver have the lock.
+            if !more_to_read && let Err(error) = self.wait(if more_to_forget { 1 } else { IDLE_MS })
+            {
                 return error;
             }
         }
     }
 
-    fn wait(&self, due_in_ms: Option<u64>) -> io::Result<()> {
-        // Forgetting is never urgent, and a distant timeout is cheaper to arm than a near one.
-        let timeout = due_in_ms.map(|ms| ms.clamp(100, 60_000) as u16);
-        match poll(
-            &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
-            PollTimeout::from(timeout),
-        ) {
+    fn wait(&self, timeout_ms: u16) -> io::Result<()> {
+        match poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], timeout_ms) {
             Ok(_) | Err(Errno::EINTR) => Ok(()),
             Err(errno) => Err(errno.into()),
         }

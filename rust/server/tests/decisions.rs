@@ -1,7 +1,9 @@
 //! The server's rules, under a fake clock.
 
+use std::net::Ipv4Addr;
+
 use ratelimitly_proto::*;
-use ratelimitly_server::{Decider, Now};
+use ratelimitly_server::{Decider, Dropped, Now, Outcome};
 
 /// From t/vectors.json: 100 buckets, 3 services, a buffer of 50 and a 300 ms horizon.
 const KEY: &str = "rl-cookie1jggqqqqqqqqqqqqpqgpsgpgxquyqjzstpsxsurcszyfpx9q4zct3sxg6rvwp68slvsqqqqqrqqqqqpcqqqqryqqqqqkqzqqqg0axlc";
@@ -25,7 +27,7 @@ impl Rig {
         };
         Self {
             envelope: Envelope::new(&key),
-            decider: Decider::new(key, Protocol::V1, 7),
+            decider: Decider::new(vec![key], Protocol::V1, 7),
             header,
             now_ms: 0,
         }
@@ -34,9 +36,8 @@ impl Rig {
     fn send(&mut self, pdu: impl FnOnce(&mut Vec<u8>)) -> Option<Response> {
         let (mut datagram, mut reply, mut response) = (Vec::new(), Vec::new(), Response::default());
         self.envelope.seal(&self.header, &[0; 12], &mut datagram, pdu);
-        self.decider.handle(&mut datagram, Now { monotonic_ms: self.now_ms, unix_ms: UNIX_MS })?(
-            &mut reply,
-        );
+        let now = Now { monotonic_ms: self.now_ms, unix_ms: UNIX_MS };
+        self.decider.handle(&mut datagram, Ipv4Addr::LOCALHOST.into(), now)?(&mut reply);
         let (header, pdu) = self.envelope.open(&mut reply).unwrap();
         assert_eq!(
             (header.sender, header.request_id, header.keep_port),
@@ -71,6 +72,15 @@ impl Rig {
         assert_eq!(self.send(|out| Pdu::write_report(&samples, out)), None);
     }
 
+    fn held(&self) -> [usize; 3] {
+        let stats = self.decider.stats();
+        [stats.buckets.count, stats.trackers.count, stats.replies.count]
+    }
+
+    fn use_key(&mut self, key: &ApiKey) {
+        (self.envelope, self.header.sender) = (Envelope::new(key), key.id);
+    }
+
     fn latency(&mut self, tracker: Tracker) -> u32 {
         self.ask(&[], &[Guard::new(tracker, 1)]).unwrap().guards[0].latency_ms
     }
@@ -82,6 +92,10 @@ fn figures(response: Option<Response>) -> Vec<(u32, u32)> {
 
 fn bucket(name: impl ToString, limit: u32, tokens: u32) -> Resource {
     Resource::new(name.to_string().as_bytes(), Rate { limit, window_ms: 1000 }, tokens)
+}
+
+fn local_key(auth: Auth, id: u64, secret: u8) -> ApiKey {
+    ApiKey::parse(ApiKey::spell_local(auth, id, &[secret; 32]).as_bytes()).unwrap()
 }
 
 fn tracker(name: &str, buffer_size: u32, min_samples: u32) -> Tracker {
@@ -163,10 +177,27 @@ fn what_is_stale_foreign_or_in_the_other_protocol_gets_no_answer() {
     rig.header.sender += 1;
     assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[]), None);
     rig.header.sender -= 1;
-    rig.envelope = Envelope::new(
-        &ApiKey::parse(ApiKey::spell_local(Auth::Cookie, 4242, &[0; 32]).as_bytes()).unwrap(),
-    );
+    rig.use_key(&local_key(Auth::Cookie, 4242, 0));
     assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[]), None);
+
+    let drops = rig.decider.stats().drops;
+    assert_eq!([Dropped::Clock, Dropped::Protocol, Dropped::Key].map(|why| drops[&why]), [2, 2, 2]);
+}
+
+#[test]
+fn several_keys_share_the_buckets_even_with_one_id() {
+    let keys =
+        [local_key(Auth::Aes, 1, 1), local_key(Auth::Aes, 1, 2), local_key(Auth::Cookie, 2, 3)];
+    let mut rig = Rig::new();
+    rig.decider.set_keys(keys.to_vec());
+    for (used, key) in (1..).zip(&keys) {
+        rig.use_key(key);
+        assert_eq!(rig.charge(&[bucket("a", 9, 1)]), [(used, 0)]);
+    }
+    rig.decider.set_keys(vec![keys[1].clone()]);
+    assert_eq!(rig.ask(&[bucket("a", 9, 1)], &[]), None);
+    rig.use_key(&keys[1]);
+    assert_eq!(rig.charge(&[bucket("a", 9, 1)]), [(4, 0)]);
 }
 
 #[test]
@@ -191,15 +222,29 @@ fn a_guard_reads_the_least_of_the_latest_unexpired_samples_once_there_are_enough
 #[test]
 fn a_full_table_forgets_refilled_buckets_and_never_a_debt() {
     let mut rig = Rig::new();
-    assert_eq!(rig.charge(&[bucket("quick", 10, 1)]), [(1, 0)]);
+    assert_eq!(rig.charge(&[bucket("light", 10, 1)]), [(1, 0)]);
     for name in 1..100 {
-        assert_eq!(rig.charge(&[bucket(name, 1, 1)]), [(1, 0)]);
+        assert_eq!(rig.charge(&[bucket(name, 10, 10)]), [(10, 0)]);
     }
-    assert_eq!(rig.charge(&[bucket("new", 1, 1)]), [(1, 1)]);
+    assert_eq!(rig.charge(&[bucket("new", 10, 1)]), [(10, 1)]);
     rig.now_ms = 100;
-    assert_eq!(rig.charge(&[bucket("new", 1, 1)]), [(1, 0)]);
-    assert_eq!(rig.charge(&[bucket("newer", 1, 1)]), [(1, 1)]);
-    assert_eq!(rig.charge(&[bucket(1, 1, 1)]), [(1, 1)]);
+    assert_eq!(rig.charge(&[bucket("new", 10, 1)]), [(1, 0)]);
+    assert_eq!(rig.charge(&[bucket("newer", 10, 1)]), [(10, 1)]);
+    for name in 1..100 {
+        assert_eq!(rig.charge(&[bucket(name, 10, 2)]), [(9, 1)]);
+    }
+    assert_eq!(rig.decider.stats().decisions[&Outcome::Full], 2);
+}
+
+#[test]
+fn a_flood_at_one_rate_neither_locks_out_nor_lifts_another() {
+    let mut rig = Rig::new();
+    let mut flood =
+        |limit| (0..500).filter(|name| rig.charge(&[bucket(name, limit, limit)])[0].1 == 0).count();
+    assert_eq!([flood(1), flood(2), flood(3), flood(4)], [100, 50, 25, 13]);
+    assert_eq!([flood(1), flood(2), flood(3), flood(4)], [0; 4]);
+    assert_eq!(rig.charge(&[bucket("user", 5, 5)]), [(5, 0)]);
+    assert_eq!(rig.charge(&[bucket("user", 5, 1)]), [(5, 1)]);
 }
 
 #[test]
@@ -214,7 +259,9 @@ fn state_is_bounded_and_idle_state_expires() {
     for _ in 0..200_100 {
         rig.ask(&[], &[]);
     }
-    assert_eq!(rig.decider.held(), [100, 3, 200_000]);
-    assert_eq!(rig.decider.expire(1000), None);
-    assert_eq!(rig.decider.held(), [0, 0, 0]);
+    assert_eq!(rig.held(), [100, 3, 200_000]);
+    assert_eq!(rig.decider.stats().samples_dropped, 1);
+    assert!(rig.decider.expire(1000), "one call forgets only a share");
+    while rig.decider.expire(1000) {}
+    assert_eq!(rig.held(), [0, 0, 0]);
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ratelimitly::{Client, Decision, LatencyTracker, RequestPolicy, Resource};
 use ratelimitly_proto::{ApiKey, Auth, Protocol};
-use ratelimitly_server::{Decider, Listener};
+use ratelimitly_server::{Clock, Decider, Listener, Server, Stamp};
 
 struct Dnsmasq(Child, SocketAddr);
 
@@ -48,11 +48,13 @@ impl Drop for Dnsmasq {
 
 async fn limits_and_sheds(auth: Auth) {
     let key = ApiKey::spell_local(auth, 42, &[5; 32]);
-    let decider = Decider::new(ApiKey::parse(key.as_bytes()).unwrap(), Protocol::V2, 7);
+    let decider = Decider::new(vec![ApiKey::parse(key.as_bytes()).unwrap()], Protocol::V2, 7);
     let listener = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let dns =
         (0..5).find_map(|_| Dnsmasq::start(listener.local_addr())).expect("dnsmasq did not start");
-    std::thread::spawn(move || listener.serve(decider));
+    std::thread::spawn(move || {
+        listener.serve(&Server::new(decider, Clock::resume(Stamp::default())))
+    });
 
     let policy = RequestPolicy::builder().unit(Duration::from_millis(600)).build().unwrap();
     let builder = Client::builder(key.parse().unwrap()).service_domain("rl.test").unwrap();

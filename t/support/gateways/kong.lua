@@ -102,5 +102,6 @@ return function(routes, options)
     system.write(self.dir .. "/kong.conf", table.concat(conf, "\n") .. "\n")
     system.write(self.dir .. "/kong.json", self:document(routes))
     self:run("start")
-    return self:allow_log("is deprecated, please use", 'the "user" directive', "already exists timer"):await_routes()
+    self:allow_log("is deprecated, please use", 'the "user" directive', "already exists timer", "event worker failed")
+    return self:await_routes()
 end

@@ -22,7 +22,7 @@ local _M = {}
 ---@param properties table
 ---@return table
 local function with_connection(properties)
-    for _, name in ipairs({ "auth_key", "auth_key_file", "server", "dns_srv", "bind" }) do
+    for _, name in ipairs({ "auth_key", "auth_key_file", "auth_key_env", "server", "dns_srv", "bind" }) do
         properties[name] = TEXT
     end
     properties.dns_resolver = { type = "array", items = TEXT }
@@ -93,7 +93,7 @@ end
 ---@param conf table
 ---@return boolean
 function _M.has_key(conf)
-    return (conf.auth_key or conf.auth_key_file) ~= nil
+    return (conf.auth_key or conf.auth_key_file or conf.auth_key_env) ~= nil
 end
 
 ---A misspelt field would otherwise be ignored. APISIX's own additions begin with an underscore.
@@ -108,7 +108,7 @@ local function find_stranger(schema, conf)
         elseif not schema.properties[name] and not tostring(name):find("^_") then
             return "unknown field " .. name
         elseif fields.CONNECTION[name] and not _M.has_key(conf) then
-            return name .. " needs auth_key or auth_key_file beside it: a connection is given whole, in one place"
+            return name .. " needs a key beside it: a connection is given whole, in one place"
         end
     end
 end

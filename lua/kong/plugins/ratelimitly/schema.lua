@@ -72,6 +72,7 @@ local CONFIG = {
 
     { auth_key = { type = "string", referenceable = true, encrypted = true } },
     { auth_key_file = { type = "string" } },
+    { auth_key_env = { type = "string" } },
     { server = { type = "string" } },
     { dns_srv = { type = "string" } },
     { dns_resolver = { type = "array", elements = { type = "string" } } },
@@ -116,7 +117,7 @@ return {
     },
     entity_checks = {
         { at_least_one_of = { "config.second", "config.minute", "config.hour", "config.day", "config.month" } },
-        { at_least_one_of = { "config.auth_key", "config.auth_key_file" } },
+        { at_least_one_of = { "config.auth_key", "config.auth_key_file", "config.auth_key_env" } },
         {
             conditional = {
                 if_field = "config.limit_by",

@@ -11,6 +11,7 @@ local _M = {}
 _M.CONNECTION = {
     auth_key = "auth_key",
     auth_key_file = "auth_key_file",
+    auth_key_env = "auth_key_env",
     server = "server",
     dns_srv = "dns_srv",
     dns_resolver = "dns_resolver",
@@ -74,18 +75,21 @@ function _M.explain(problem, limits)
     return (problem:gsub("^policy", "delivery"))
 end
 
----Finds what is wrong with a plugin's fields. It reads no key file and no secret store, because the
----node that validates, such as a control plane, need not have them.
+---Finds what is wrong with a plugin's fields. It reads no key file, environment or secret store,
+---because the node that validates, such as a control plane, need not have them.
 ---@param conf table
 ---@param limits { field: string, count: integer, seconds: integer }[] those that are known by now
 ---@param key_is_opaque boolean `auth_key` is a reference to the key, or is encrypted
 ---@return string? problem
 function _M.validate(conf, limits, key_is_opaque)
     local settings = _M.connection(conf)
-    if settings.auth_key and settings.auth_key_file then
-        return "give auth_key or auth_key_file, not both"
+    local keys = (settings.auth_key and 1 or 0)
+        + (settings.auth_key_file and 1 or 0)
+        + (settings.auth_key_env and 1 or 0)
+    if keys > 1 then
+        return "give only one of auth_key, auth_key_file and auth_key_env"
     end
-    settings.auth_key_file = nil
+    settings.auth_key_file, settings.auth_key_env = nil, nil
     if key_is_opaque then
         settings.auth_key = nil
     end

@@ -1,11 +1,13 @@
 //! What the replies of one address, or their absence, mean.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use ratelimitly_common::Connection;
-use ratelimitly_proto::Protocol;
+use ratelimitly_config::{Config, quoted};
+use ratelimitly_proto::{Protocol, Rate};
 
 use super::Finding;
 use super::probe::{Probe, Prober, Reply};
@@ -23,12 +25,33 @@ pub enum Examination {
     Silent,
 }
 
+/// What the configuration asks of a server.
+pub struct Needs {
+    trackers: bool,
+    /// The rates that are no templates, each with one zone that has it.
+    rates: BTreeMap<Rate, String>,
+}
+
+impl Needs {
+    pub fn of(config: &Config) -> Self {
+        let zones = config.scopes.iter().flat_map(|scope| scope.zones.iter());
+        let zones = zones.map(|&zone| &config.zones[zone]);
+        Self {
+            trackers: config
+                .scopes
+                .iter()
+                .any(|scope| !scope.guards.is_empty() || scope.report.is_some()),
+            rates: zones.filter_map(|zone| Some((zone.wire_rate()?, quoted(&zone.name)))).collect(),
+        }
+    }
+}
+
 /// `id` is the server ID that DNS gave for the address.
 pub fn examine(
     connection: &Connection,
     id: Option<u64>,
     address: SocketAddr,
-    uses_trackers: bool,
+    needs: &Needs,
 ) -> Examination {
     let run = || -> io::Result<_> {
         let mut prober = Prober::new(connection, address)?;
@@ -55,8 +78,9 @@ pub fn examine(
             &mut prober,
             connection.protocol,
             reply.round_trip,
-            uses_trackers,
+            needs.trackers,
         )?);
+        findings.extend(judge_room(&mut prober, reply.round_trip, &needs.rates)?);
         Ok(Examination::Answered(findings))
     };
     run().unwrap_or_else(|error| {
@@ -102,8 +126,8 @@ fn judge_protocol(
     uses_trackers: bool,
 ) -> io::Result<Finding> {
     let mut speaks = |protocol| {
-        let probes = [Probe { guard: Some(protocol), shift_s: 0 }; TRIES];
-        let reply = prober.ask(&probes, 2 * round_trip + Duration::from_secs(1))?;
+        let probes = [Probe { guard: Some(protocol), ..Probe::default() }; TRIES];
+        let reply = prober.ask(&probes, patience(round_trip))?;
         io::Result::Ok(
             reply.is_some_and(|reply| reply.matches && reply.probe.guard == Some(protocol)),
         )
@@ -127,10 +151,37 @@ fn judge_protocol(
     })
 }
 
+/// A server that is full answers with an ordinary denial, which a bucket that nobody uses gives away.
+fn judge_room(
+    prober: &mut Prober,
+    round_trip: Duration,
+    rates: &BTreeMap<Rate, String>,
+) -> io::Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for (&rate, zone) in rates {
+        let probes = [Probe { look: Some(rate), ..Probe::default() }; TRIES];
+        match prober.ask(&probes, patience(round_trip))? {
+            Some(reply) if reply.is_denied => findings.push(Finding::Fault(format!(
+                "its table is full for the rate of zone {zone}, so every new bucket at that rate is denied"
+            ))),
+            Some(_) => {}
+            None => break,
+        }
+    }
+    Ok(findings)
+}
+
+fn patience(round_trip: Duration) -> Duration {
+    2 * round_trip + Duration::from_secs(1)
+}
+
 /// Timestamps that would suit a clock adrift by up to twenty minutes, or in a wrong time zone or day.
 fn shifted_probes() -> Vec<Probe> {
     let steps = |size: i64, count: i64| (1..=count).flat_map(move |n| [n * size, -n * size]);
-    steps(40, 30).chain(steps(1800, 52)).map(|shift_s| Probe { guard: None, shift_s }).collect()
+    steps(40, 30)
+        .chain(steps(1800, 52))
+        .map(|shift_s| Probe { shift_s, ..Probe::default() })
+        .collect()
 }
 
 fn skew(server_ahead_s: i64) -> String {

@@ -16,7 +16,7 @@ use ratelimitly_config::{Config, NEWER_KEY};
 use ratelimitly_proto::ApiKey;
 
 use crate::dns;
-use examine::{Examination, examine};
+use examine::{Examination, Needs, examine};
 
 #[derive(Args)]
 pub struct Doctor {
@@ -52,19 +52,14 @@ impl Doctor {
         )?;
 
         let servers = find_servers(connection, &mut report)?;
-        let uses_trackers =
-            config.scopes.iter().any(|scope| !scope.guards.is_empty() || scope.report.is_some());
+        let needs = &Needs::of(&config);
         let examinations = thread::scope(|threads| {
             let endpoints = servers
                 .iter()
                 .flat_map(|server| server.addresses.iter().map(|&address| (server.id, address)));
             let running: Vec<_> = endpoints
                 .map(|(id, address)| {
-                    (
-                        id,
-                        address,
-                        threads.spawn(move || examine(connection, id, address, uses_trackers)),
-                    )
+                    (id, address, threads.spawn(move || examine(connection, id, address, needs)))
                 })
                 .collect();
             running
@@ -133,14 +128,17 @@ fn unanswered(key: &ApiKey) -> String {
 
 /// Empty if DNS failed, which is then in the report.
 fn find_servers(connection: &Connection, report: &mut Report) -> Result<ServerList> {
-    let (name, resolvers) = match &connection.servers {
-        Servers::Fixed(address) => return Ok(ServerList::fixed(*address)),
-        Servers::Discovered { name, resolvers } => (name, resolvers),
-    };
-    match dns::look_up(name, resolvers) {
+    match dns::look_up(&connection.servers) {
         Ok(found) => {
-            report
-                .add("dns", Finding::Fine(format!("servers of {name}: {}", found.servers.len())))?;
+            match &connection.servers {
+                Servers::Fixed(_) => {}
+                Servers::Named { host, port, .. } => report
+                    .add("dns", Finding::Fine(format!("{host}:{port} is at {}", found.servers)))?,
+                Servers::Discovered { name, .. } => {
+                    let count = found.servers.len();
+                    report.add("dns", Finding::Fine(format!("servers of {name}: {count}")))?
+                }
+            }
             for target in found.unresolved {
                 report.add("dns", Finding::Fault(format!("the target {target} has no address")))?;
             }

@@ -31,6 +31,8 @@ pub struct Prober<'a> {
 pub struct Probe {
     /// Adds a guard in this version. Without one, both versions have the same bytes.
     pub guard: Option<Protocol>,
+    /// Looks at a bucket of this rate, and charges nothing.
+    pub look: Option<Rate>,
     /// Seconds added to this host's clock.
     pub shift_s: i64,
 }
@@ -43,6 +45,8 @@ pub struct Reply {
     pub clock_ahead_s: i64,
     /// It had the probe's counts and IDs.
     pub matches: bool,
+    /// The probe's own bucket had no token.
+    pub is_denied: bool,
 }
 
 impl<'a> Prober<'a> {
@@ -93,13 +97,16 @@ impl<'a> Prober<'a> {
             let Some(&(probe, at)) = self.unanswered.get(&header.request_id) else { continue };
             self.unanswered.clear();
             let mut response = Response::default();
+            let asked = self.request(probe).blocks;
+            let matches = pdu.read_response(probe.guard.unwrap_or_default(), &mut response).is_ok()
+                && response.judge(&asked).is_ok();
             return Ok(Some(Reply {
                 probe,
                 server_id: header.sender,
                 round_trip: now.instant - at,
                 clock_ahead_s: header.unix_ms.wrapping_sub(now.unix_ms) as i64 / 1000,
-                matches: pdu.read_response(probe.guard.unwrap_or_default(), &mut response).is_ok()
-                    && response.judge(&self.request(probe).blocks).is_ok(),
+                matches,
+                is_denied: matches && response.usages[0].deficit > 0,
             }));
         }
         Ok(None)
@@ -128,9 +135,12 @@ impl<'a> Prober<'a> {
             Guard::new(Tracker::new(NAME, settings), 1000)
         });
         let window_ms = self.connection.key.quotas.window_ms.unwrap_or(u64::MAX).min(1000) as u32;
-        let resource = Resource::new(NAME, Rate { limit: 1000, window_ms }, 1);
+        let resources = match probe.look {
+            Some(rate) => vec![Resource::new(NAME, rate, 1), Resource::never_granted()],
+            None => vec![Resource::new(NAME, Rate { limit: 1000, window_ms }, 1)],
+        };
         Request {
-            blocks: Blocks { guards: guard.into_iter().collect(), resources: vec![resource] },
+            blocks: Blocks { guards: guard.into_iter().collect(), resources },
             label: Vec::new(),
         }
     }

@@ -17,13 +17,12 @@ mod sources;
 mod variables;
 
 use std::io::{Write, stdout};
-use std::net::SocketAddr;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use ratelimitly_config::Config;
 use ratelimitly_config::syntax::Document;
+use ratelimitly_config::{Config, parse_server};
 use ratelimitly_proto::Protocol;
 
 use findings::Findings;
@@ -56,8 +55,8 @@ pub struct Translate {
     #[arg(long, value_name = "FILE", requires = "limit_req")]
     key_file: Option<PathBuf>,
     /// With --limit-req: the local server [default: the key's own servers]
-    #[arg(long, value_name = "IP:PORT", requires = "limit_req")]
-    server: Option<SocketAddr>,
+    #[arg(long, value_name = "HOST:PORT", requires = "limit_req", value_parser = server)]
+    server: Option<String>,
 }
 
 /// What moving one module's limits comes to, beside its edits to the sources.
@@ -85,7 +84,8 @@ impl Translate {
         let mut moved = match &self.key_file {
             Some(key_file) => {
                 let protocol = self.protocol.unwrap_or(Protocol::V2);
-                let connection = limit_req::Connection { key_file, server: self.server, protocol };
+                let server = self.server.as_deref();
+                let connection = limit_req::Connection { key_file, server, protocol };
                 limit_req::translate(&connection, &settings, &mut sources, &mut findings)?
             }
             None => native::translate(self.protocol, &settings, &mut sources, &mut findings)?,
@@ -119,6 +119,10 @@ impl Translate {
         moved.summary.extend(hooks::lacks_lua(&document).map(String::from));
         Ok(writeln!(stdout(), "{}", moved.summary.join("\n"))?)
     }
+}
+
+fn server(text: &str) -> Result<String, String> {
+    parse_server(text.as_bytes()).map(|_| text.into()).map_err(|server| format!("must be {server}"))
 }
 
 /// Loads the written file as `configure` will, and holds it against the input.

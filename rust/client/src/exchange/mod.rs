@@ -213,6 +213,15 @@ impl<P: Clone> Exchange<P> {
         self.route.is_some()
     }
 
+    /// Whether the servers have been silent for a horizon, and a request has waited after `then`.
+    pub fn is_unanswered(&self, then: Instant, now: Instant) -> bool {
+        self.silence.has_waited_after(then)
+            && self
+                .silence
+                .since()
+                .is_some_and(|since| since + self.connection.policy.horizon() <= now)
+    }
+
     pub fn breaker_is_open(&self) -> bool {
         self.breaker.is_open()
     }

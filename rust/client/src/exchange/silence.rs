@@ -21,6 +21,10 @@ impl Silence {
         self.since
     }
 
+    pub fn has_waited_after(&self, then: Instant) -> bool {
+        self.waited.is_some_and(|waited| waited > then)
+    }
+
     pub fn handle_send(&mut self, now: Instant) {
         if self.since.is_none() || self.waited.is_some_and(|waited| now > waited + self.memory) {
             self.since = Some(now);

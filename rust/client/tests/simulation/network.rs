@@ -61,7 +61,7 @@ pub fn after(after_ms: u64) -> Answer {
 /// A server's ID is its port.
 pub fn servers(ids: &[u64]) -> Supply<ServerList> {
     Supply::Ready(
-        ids.iter().map(|&id| (id, SocketAddr::from(([127, 0, 0, 1], id as u16)))).collect(),
+        ids.iter().map(|&id| (Some(id), SocketAddr::from(([127, 0, 0, 1], id as u16)))).collect(),
     )
 }
 

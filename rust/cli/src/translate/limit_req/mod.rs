@@ -7,7 +7,6 @@ mod hazards;
 mod limits;
 mod settings;
 
-use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -38,7 +37,7 @@ const SUMMARY: [&str; 2] = [
 /// What the command line says of the servers.
 pub struct Connection<'a> {
     pub key_file: &'a Path,
-    pub server: Option<SocketAddr>,
+    pub server: Option<&'a str>,
     pub protocol: Protocol,
 }
 

@@ -1,5 +1,7 @@
 //! The text of `ratelimitly.conf` for a configuration that used `limit_req`.
 
+use std::net::SocketAddr;
+
 use ratelimitly_config::syntax::Document;
 
 use super::Connection;
@@ -29,12 +31,14 @@ pub fn write(
     let protocol = connection.protocol as u8;
     let mut text = [SETTINGS_HEAD.as_bytes(), b"\n", key].concat();
     text.extend(format!("\nratelimitly_protocol {protocol};\n").bytes());
-    match (connection.server, blocks.http().all("resolver").next()) {
-        (Some(server), _) => text.extend(format!("ratelimitly_server {server};\n").bytes()),
-        // Lua cannot read nginx's resolver, so it stands in both files.
-        (None, Some(resolver)) => text
-            .extend(document.files[resolver.file].text[resolver.span.clone()].iter().chain(b"\n")),
-        (None, None) => {}
+    if let Some(server) = connection.server {
+        text.extend(format!("ratelimitly_server {server};\n").bytes());
+    }
+    // Lua cannot read nginx's resolver, so it stands in both files.
+    if connection.server.is_none_or(|server| server.parse::<SocketAddr>().is_err())
+        && let Some(resolver) = blocks.http().all("resolver").next()
+    {
+        text.extend(document.files[resolver.file].text[resolver.span.clone()].iter().chain(b"\n"));
     }
     text.extend(POLICY.bytes().chain(*b"\n"));
     for (limit, name) in &limits.zones {

@@ -56,8 +56,34 @@ describe("a package, installed into an empty tree,", function()
         )
     end)
 
+    it("needs no glibc past 2.17: the binary rock", function()
+        local dir = world.dir()
+        system.run(("unzip -q %s/rocks/*.linux-*.rock -d %s"):format(scratch, dir))
+        for _, file in ipairs({ "lib/resty/ratelimitly/core.so", "bin/ratelimitly" }) do
+            local newest = 0
+            for version in system.run(("readelf --version-info %s/%s"):format(dir, file)):gmatch("GLIBC_([%w._]+)") do
+                newest = math.max(newest, (assert(tonumber(version:match("^2%.(%d+)")), version)))
+            end
+            assert.is_true(newest > 0 and newest <= 17, file .. " needs glibc 2." .. newest)
+        end
+    end)
+
     it("limits requests: the source rock", function()
         installs_and_limits(("%s/rocks/%s-%s-1.src.rock"):format(scratch, NAME, VERSION))
+    end)
+
+    it("names a missing compiler, and runs no package manager: the source rock", function()
+        local dir = world.dir()
+        system.run(
+            ("cd %s && mkdir bin && ln -s /usr/bin/* bin && rm -f bin/cc bin/cargo bin/apt* bin/sudo"):format(dir)
+        )
+        for _, name in ipairs({ "apt-get", "sudo", "cargo" }) do
+            system.run("chmod +x " .. system.write(dir .. "/bin/" .. name, "#!/bin/sh\ntouch " .. dir .. "/ran\n"))
+        end
+        local install = "cd %s && PATH=$PWD/bin luarocks --lua-version 5.1 --tree tree install %s/rocks/*.src.rock"
+        local output, code = system.try(install:format(dir, scratch))
+        assert.matches("A C compiler is needed", output)
+        assert.same({ 1 }, { code, system.read(dir .. "/ran") })
     end)
 
     it("limits requests: the development rockspec, from a git URL", function()

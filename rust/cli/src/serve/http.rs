@@ -1,0 +1,71 @@
+//! `/metrics` and `/healthz`.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+
+/// Idle or slow connections must not use up the descriptors that a save or a key file needs.
+const MAX_CONNECTIONS: usize = 64;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Asks for the text of the metrics.
+type Scrape = oneshot::Sender<String>;
+pub type Scrapes = mpsc::UnboundedReceiver<Scrape>;
+type Scraper = mpsc::UnboundedSender<Scrape>;
+
+pub fn channel() -> (Scraper, Scrapes) {
+    mpsc::unbounded_channel()
+}
+
+/// Serves in the background, and returns the address that was bound.
+pub async fn start(address: SocketAddr, scraper: Scraper) -> io::Result<SocketAddr> {
+    let listener = TcpListener::bind(address).await?;
+    let bound = listener.local_addr();
+    tokio::spawn(accept(listener, scraper));
+    bound
+}
+
+async fn accept(listener: TcpListener, scraper: Scraper) {
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(place) = room.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let scraper = scraper.clone();
+        let service = service_fn(move |request| respond(request, scraper.clone()));
+        let connection =
+            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(async move {
+            let _place = place;
+            timeout(PATIENCE, connection).await
+        });
+    }
+}
+
+async fn respond(request: Request<Incoming>, scraper: Scraper) -> anyhow::Result<Response<String>> {
+    // Making the text takes the deciding thread's lock, so it also shows that this is not stuck.
+    let scrape = async || {
+        let (scrape, text) = oneshot::channel();
+        scraper.send(scrape)?;
+        anyhow::Ok(text.await?)
+    };
+    let (status, body) = match request.uri().path() {
+        "/metrics" => (StatusCode::OK, scrape().await?),
+        "/healthz" => (StatusCode::OK, scrape().await.map(|_| "ok\n".into())?),
+        _ => (StatusCode::NOT_FOUND, "there are /metrics and /healthz\n".into()),
+    };
+    let text = "text/plain; version=0.0.4; charset=utf-8";
+    Ok(Response::builder().status(status).header(CONTENT_TYPE, text).body(body)?)
+}

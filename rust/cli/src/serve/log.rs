@@ -1,0 +1,95 @@
+//! The server's log: at most a line a minute for each kind of trouble.
+
+use std::collections::HashMap;
+use std::io::{Write, stderr};
+use std::time::{Duration, Instant};
+
+use ratelimitly_common::redact;
+use ratelimitly_server::Outcome;
+
+use super::Status;
+
+const QUIET: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Log {
+    /// For each kind: its count at its latest line, and when that was.
+    told: HashMap<&'static str, (u64, Instant)>,
+    has_told_of_failing_saves: bool,
+}
+
+/// A log that nobody reads any more, or on a full disk, is no reason to stop.
+pub fn write(line: &str) {
+    let _ = writeln!(stderr(), "{}", redact(line));
+}
+
+impl Log {
+    /// The lines that are due. Each counts what has happened since the last one of its kind.
+    pub fn lines(&mut self, status: &Status, now: Instant) -> Vec<String> {
+        let (stats, mut lines) = (&status.stats, Vec::new());
+        for (reason, from) in &stats.latest_dropped_from {
+            if let Some(count) = self.news(reason.name(), stats.drops[reason], now) {
+                let (name, text) = (reason.name(), reason.text());
+                lines.push(format!(
+                    "{name}: datagrams {text} were dropped ({count}, the latest from {from})"
+                ));
+            }
+        }
+        if let Some(count) = self.news("full", stats.decisions[&Outcome::Full], now) {
+            lines.push(format!(
+                "full: new buckets were denied, because their rate has no room left ({count}; {} \
+                 are held)",
+                stats.buckets.count
+            ));
+        }
+        if let Some(count) = self.news("trackers", stats.samples_dropped, now) {
+            let bound = stats.trackers.bound;
+            lines.push(format!(
+                "full: samples for new trackers were dropped ({count}; the bound is {bound})"
+            ));
+        }
+        if let Some(saving) = &status.saving {
+            match &saving.error {
+                Some(error) => {
+                    if let Some(count) = self.news("state", saving.failures, now) {
+                        self.has_told_of_failing_saves = true;
+                        lines.push(format!(
+                            "state: saves failed ({count}), and serving goes on: {error}"
+                        ));
+                    }
+                }
+                None if self.has_told_of_failing_saves => {
+                    self.has_told_of_failing_saves = false;
+                    lines.push("state: saving works again, and nothing was lost".into());
+                }
+                None => {}
+            }
+        }
+        lines
+    }
+
+    /// How far a count has risen since its latest line, if it is time for another.
+    fn news(&mut self, kind: &'static str, count: u64, now: Instant) -> Option<u64> {
+        let risen = match self.told.get(kind) {
+            Some(&(_, at)) if now - at < QUIET => 0,
+            Some(&(told, _)) => count - told,
+            None => count,
+        };
+        (risen > 0).then(|| self.told.insert(kind, (count, now)))?;
+        Some(risen)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_count_is_told_at_once_and_then_each_minute_that_it_rose() {
+        let (mut log, start) = (Log::default(), Instant::now());
+        let counts = [(0, 0), (1, 3), (60, 8), (61, 9), (200, 9)];
+        let told = counts
+            .map(|(second, count)| log.news("key", count, start + Duration::from_secs(second)));
+        assert_eq!(told, [None, Some(3), None, Some(6), None]);
+    }
+}

@@ -1,0 +1,178 @@
+//! `serve`. One thread decides and one saves; this one takes signals, logs and serves metrics.
+
+mod http;
+mod log;
+mod metrics;
+
+use std::io::{Write, stdout};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use nix::sys::signal::Signal::SIGXFSZ;
+use ratelimitly_config::read_key_file;
+use ratelimitly_proto::{ApiKey, Protocol};
+use ratelimitly_server::{Clock, Decider, Listener, Saver, Saving, Server, Stamp, Stats, Store};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
+
+use crate::keys;
+use log::Log;
+
+#[derive(Args)]
+pub struct Serve {
+    /// The one address to listen on; port 0 takes any free port
+    #[arg(long, value_name = "IP:PORT")]
+    listen: SocketAddr,
+    /// The protocol version, 1 or 2
+    #[arg(long, value_name = "N", default_value = "1", value_parser = crate::protocol)]
+    protocol: Protocol,
+    /// The ID in replies, which an SRV target s-<ID> must match
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    server_id: u64,
+    /// Take the key in this file instead of RATELIMITLY_AUTH_KEY; may be repeated, and SIGHUP reads them again
+    #[arg(long = "key-file", value_name = "FILE")]
+    key_files: Vec<PathBuf>,
+    /// Keep the buckets in this file across restarts
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
+    /// Serve /metrics and /healthz over HTTP
+    #[arg(long, value_name = "IP:PORT")]
+    metrics: Option<SocketAddr>,
+}
+
+struct Service {
+    server: Arc<Server>,
+    saver: Option<Saver>,
+    /// Whether the latest SIGHUP found a bad file.
+    has_stale_keys: bool,
+}
+
+/// What the log and the metrics tell.
+struct Status {
+    stats: Stats,
+    saving: Option<Saving>,
+    has_stale_keys: bool,
+}
+
+struct Signals {
+    hangup: Signal,
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Serve {
+    #[tokio::main(flavor = "current_thread")]
+    pub async fn run(&self) -> Result<()> {
+        let signals = Signals::take()?;
+        let (server, store) = self.load()?;
+        let cannot_listen = |address| format!("cannot listen on {address}");
+        let listener = Listener::bind(self.listen).with_context(|| cannot_listen(self.listen))?;
+        let mut ready = format!(
+            "listening on {} (protocol {}, server ID {})",
+            listener.local_addr(),
+            self.protocol as u8,
+            self.server_id
+        );
+        let (scraper, scrapes) = http::channel();
+        if let Some(address) = self.metrics {
+            let bound =
+                http::start(address, scraper).await.with_context(|| cannot_listen(address))?;
+            ready += &format!(", metrics on {bound}");
+        }
+
+        let saver = store.map(|store| Saver::start(store, server.clone()));
+        let mut service = Service { server, saver, has_stale_keys: false };
+        writeln!(stdout(), "{ready}")?;
+        let result = self.attend(&mut service, listener, signals, scrapes).await;
+        if let Some((saver, path)) = service.saver.zip(self.state.as_ref()) {
+            saver.finish().with_context(|| format!("{}: the last save failed", path.display()))?;
+        }
+        result
+    }
+
+    fn load(&self) -> Result<(Arc<Server>, Option<Store>)> {
+        let mut decider = Decider::new(self.keys()?, self.protocol, self.server_id);
+        let (mut store, mut stamp) = (None, Stamp::default());
+        if let Some(path) = &self.state {
+            let (opened, saved) = Store::open(path).with_context(|| path.display().to_string())?;
+            (store, stamp) = (Some(opened), saved.stamp);
+            decider.restore(saved);
+        }
+        Ok((Arc::new(Server::new(decider, Clock::resume(stamp))), store))
+    }
+
+    fn keys(&self) -> Result<Vec<ApiKey>> {
+        if self.key_files.is_empty() {
+            return Ok(vec![keys::from_environment()?]);
+        }
+        self.key_files.iter().map(|path| Ok(read_key_file(path)?)).collect()
+    }
+
+    /// Serves until a signal says to stop, or the deciding thread ends.
+    async fn attend(
+        &self,
+        service: &mut Service,
+        listener: Listener,
+        mut signals: Signals,
+        mut scrapes: http::Scrapes,
+    ) -> Result<()> {
+        let (ended, mut end) = oneshot::channel();
+        let server = service.server.clone();
+        thread::spawn(move || ended.send(listener.serve(&server)));
+        let (mut log, mut seconds) =
+            (Log::default(), tokio::time::interval(Duration::from_secs(1)));
+        loop {
+            tokio::select! {
+                _ = signals.terminate.recv() => return Ok(()),
+                _ = signals.interrupt.recv() => return Ok(()),
+                _ = signals.hangup.recv() => self.read_keys_again(service),
+                now = seconds.tick() => {
+                    log.lines(&service.status(), now.into()).iter().for_each(|line| log::write(line));
+                }
+                Some(scrape) = scrapes.recv() => drop(scrape.send(metrics::text(&service.status()))),
+                error = &mut end => {
+                    let error = error.context("the deciding thread panicked")?;
+                    return Err(anyhow!(error).context("cannot wait for datagrams"));
+                }
+            }
+        }
+    }
+
+    fn read_keys_again(&self, service: &mut Service) {
+        let keys = self.keys();
+        service.has_stale_keys = keys.is_err();
+        match keys {
+            Ok(keys) => {
+                let ids: Vec<_> = keys.iter().map(|key| key.id.to_string()).collect();
+                service.server.decider().set_keys(keys);
+                log::write(&format!("keys: now taking the IDs {}", ids.join(", ")));
+            }
+            Err(error) => log::write(&format!("keys: keeping the old ones: {error:#}")),
+        }
+    }
+}
+
+impl Service {
+    fn status(&self) -> Status {
+        let stats = self.server.decider().stats();
+        let saving = self.saver.as_ref().map(Saver::saving);
+        Status { stats, saving, has_stale_keys: self.has_stale_keys }
+    }
+}
+
+impl Signals {
+    fn take() -> io::Result<Self> {
+        // At a limit on the size of files, a save then fails as it does on a full disk.
+        let _ = signal(SignalKind::from_raw(SIGXFSZ as i32))?;
+        Ok(Self {
+            hangup: signal(SignalKind::hangup())?,
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
+    }
+}

@@ -1,0 +1,183 @@
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use ratelimitly_proto::Resource;
+use redb::BackendError;
+
+use super::*;
+use crate::buckets::Buckets;
+
+const HOURLY: Rate = Rate { limit: 1000, window_ms: 3_600_000 };
+
+/// A file in memory that keeps what it held after each write, and halfway through each.
+#[derive(Clone, Debug, Default)]
+struct Disk(Arc<Mutex<Images>>);
+
+#[derive(Debug, Default)]
+struct Images {
+    latest: Vec<u8>,
+    /// `None` while none are kept.
+    earlier: Option<Vec<Vec<u8>>>,
+}
+
+impl Disk {
+    fn change(&self, change: impl FnOnce(&mut Vec<u8>)) {
+        let Images { latest, earlier } = &mut *self.0.lock().unwrap();
+        change(latest);
+        earlier.iter_mut().for_each(|images| images.push(latest.clone()));
+    }
+
+    fn file(&self) -> Vec<u8> {
+        self.0.lock().unwrap().latest.clone()
+    }
+
+    /// What a crash at any point of `work` would leave.
+    fn crashes(&self, work: impl FnOnce()) -> Vec<Vec<u8>> {
+        self.0.lock().unwrap().earlier = Some(Vec::new());
+        work();
+        self.0.lock().unwrap().earlier.take().unwrap()
+    }
+}
+
+impl StorageBackend for Disk {
+    fn len(&self) -> Result<u64, BackendError> {
+        Ok(self.0.lock().unwrap().latest.len() as u64)
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        out.copy_from_slice(&self.0.lock().unwrap().latest[offset as usize..][..out.len()]);
+        Ok(())
+    }
+
+    fn set_len(&self, len: u64) -> Result<(), BackendError> {
+        self.change(|file| file.resize(len as usize, 0));
+        Ok(())
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+        // A disk writes whole sectors.
+        for part in [&data[..data.len() / 1024 * 512], data] {
+            self.change(|file| file[offset as usize..][..part.len()].copy_from_slice(part));
+        }
+        Ok(())
+    }
+}
+
+/// A table of buckets, its file, and what the file should hold.
+struct Rig {
+    buckets: Buckets,
+    disk: Disk,
+    database: Database,
+    used: BTreeMap<Id, u32>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let (mut buckets, disk) = (Buckets::default(), Disk::default());
+        buckets.quota = 1 << 20;
+        buckets.restore(Saved::default());
+        let database = builder().create_with_backend(disk.clone()).unwrap();
+        let mut rig = Self { buckets, disk, database, used: BTreeMap::new() };
+        rig.save([]);
+        rig
+    }
+
+    /// Takes a token of each bucket first.
+    fn save(&mut self, names: impl IntoIterator<Item = u32>) {
+        for name in names {
+            let resource = Resource::new(&name.to_le_bytes(), HOURLY, 1);
+            self.buckets.charge(&[resource], true, 0, &mut Vec::new());
+            *self.used.entry(resource.id).or_default() += 1;
+        }
+        write(&self.database, &self.buckets.take_changes(), Stamp::default()).unwrap();
+    }
+
+    fn rows(&self) -> usize {
+        self.database.begin_read().unwrap().open_table(RECORDS).unwrap().iter().unwrap().count()
+    }
+}
+
+fn used(file: Vec<u8>) -> Result<BTreeMap<Id, u32>, StateError> {
+    Ok(read(file)?.buckets.iter().map(|(id, bucket)| (*id, bucket.used())).collect())
+}
+
+/// A real server wrote these. They must load in every later release, so never make them anew.
+#[test]
+fn the_samples_of_version_1_load_whole() {
+    let id = |name: &str, limit, window_ms| {
+        Resource::new(name.as_bytes(), Rate { limit, window_ms }, 1).id
+    };
+    let expected =
+        BTreeMap::from([(id("ann", 1000, 2_592_000_000), 700), (id("bob", 5, 3_600_000), 5)]);
+    for file in
+        [&include_bytes!("samples/1-killed.state")[..], include_bytes!("samples/1-stopped.state")]
+    {
+        assert_eq!(used(file.into()).unwrap(), expected);
+        let Saved { stamp, buckets, .. } = read(file.into()).unwrap();
+        assert_eq!(stamp.latest_unix_ms / 1_000_000, 1_798_319);
+        assert!(buckets.values().all(|bucket| stamp.monotonic_ms - bucket.updated_ms < 2000));
+    }
+}
+
+#[test]
+fn a_crash_at_any_point_of_a_save_leaves_that_save_or_the_one_before() {
+    let mut rig = Rig::new();
+    for names in [0..600, 0..3, 500..1500, 7..8, 0..1500] {
+        let (before, disk) = (rig.used.clone(), rig.disk.clone());
+        let crashes = disk.crashes(|| rig.save(names));
+        let left: Vec<_> = crashes.into_iter().map(|file| used(file).unwrap()).collect();
+        let commit = left.iter().position(|used| *used != before).unwrap();
+        assert!(commit > 0 && left[commit..].iter().all(|used| *used == rig.used));
+    }
+}
+
+#[test]
+fn damage_is_refused_unless_it_spares_every_count() {
+    let mut rig = Rig::new();
+    rig.save(0..500);
+    rig.save(0..5);
+    let running = rig.disk.file();
+    drop(rig.database);
+    for file in [running, rig.disk.file()] {
+        let places = (0..320).chain((320..file.len()).filter(|&at| file[at] != 0).step_by(211));
+        let flipped = places.map(|at| {
+            let mut file = file.clone();
+            file[at] ^= 0x10;
+            (at, file)
+        });
+        let cut = [0, 1, 320, 4096, file.len() / 2].map(|at| (at, file[..at].to_vec()));
+        let mut refused = 0;
+        for (at, damaged) in flipped.chain(cut) {
+            match used(damaged) {
+                Ok(used) => assert!(used == rig.used, "damage at {at} changed the counts"),
+                Err(StateError::Damaged(_)) => refused += 1,
+                Err(other) => panic!("at {at}: {other}"),
+            }
+        }
+        assert!(refused > 50, "{refused}");
+    }
+}
+
+#[test]
+fn a_newer_version_is_told_from_damage() {
+    let rig = Rig::new();
+    let transaction = rig.database.begin_write().unwrap();
+    transaction.open_table(FORMAT).unwrap().insert((), VERSION + 1).unwrap();
+    transaction.commit().unwrap();
+    assert!(matches!(read(rig.disk.file()), Err(StateError::Newer(2))));
+}
+
+#[test]
+fn old_saves_are_dropped_but_no_bucket_that_only_they_held() {
+    let mut rig = Rig::new();
+    rig.save(0..2000);
+    for save in 0..300 {
+        rig.save([save % 7, 2000 + save]);
+        assert!(rig.rows() < 90);
+    }
+    assert!(used(rig.disk.file()).unwrap() == rig.used);
+}

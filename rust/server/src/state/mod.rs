@@ -1,0 +1,55 @@
+//! Keeping the buckets across restarts.
+//!
+//! The state file is a series of saves, in which a bucket's latest record stands. The serving
+//! thread gathers [`Changes`], and the [`Saver`]'s thread takes them and has the [`Store`] add them.
+
+mod changes;
+mod format;
+mod saver;
+mod store;
+
+use std::collections::BTreeMap;
+
+use ratelimitly_proto::Id;
+
+pub use changes::Changes;
+pub use saver::{Saver, Saving};
+pub use store::Store;
+
+use crate::bucket::Bucket;
+use crate::clock::Stamp;
+use changes::Sweep;
+
+/// What a state file holds.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Saved {
+    pub stamp: Stamp,
+    pub(crate) buckets: BTreeMap<Id, Bucket>,
+    pub(crate) sweep: Sweep,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StateError {
+    #[error("another server is using it")]
+    InUse,
+    #[error(
+        "it is damaged, or no state file ({0}); restore it, or move it away to start with no counts"
+    )]
+    Damaged(String),
+    #[error("its format is version {0}, and this release reads version {known}; run the newer release", known = format::VERSION)]
+    Newer(u32),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Storage(redb::Error),
+}
+
+impl From<redb::Error> for StateError {
+    fn from(error: redb::Error) -> Self {
+        match error {
+            redb::Error::DatabaseAlreadyOpen => Self::InUse,
+            redb::Error::Io(error) => Self::Io(error),
+            other => Self::Storage(other),
+        }
+    }
+}

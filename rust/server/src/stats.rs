@@ -1,0 +1,82 @@
+//! What a server has done since it started, and what it holds.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+#[derive(Clone, Debug, Default)]
+pub struct Stats {
+    pub decisions: BTreeMap<Outcome, u64>,
+    pub drops: BTreeMap<Dropped, u64>,
+    pub latest_dropped_from: BTreeMap<Dropped, IpAddr>,
+    /// The authentic datagrams, by the ID of each key that is taken now.
+    pub by_key: BTreeMap<u64, u64>,
+    /// Latency samples for trackers that there was no room for.
+    pub samples_dropped: u64,
+    pub buckets: Held,
+    pub trackers: Held,
+    pub replies: Held,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Held {
+    pub count: usize,
+    pub bound: usize,
+}
+
+/// What a request was told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    Granted,
+    Limited,
+    Shed,
+    /// Denied, because there is no room for a new bucket at its rate.
+    Full,
+    /// What it was told before.
+    Replayed,
+}
+
+/// Why a datagram was not looked at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Dropped {
+    Key,
+    Clock,
+    Protocol,
+    Malformed,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 5] =
+        [Self::Granted, Self::Limited, Self::Shed, Self::Full, Self::Replayed];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Granted => "granted",
+            Self::Limited => "limited",
+            Self::Shed => "shed",
+            Self::Full => "full",
+            Self::Replayed => "replayed",
+        }
+    }
+}
+
+impl Dropped {
+    pub const ALL: [Self; 4] = [Self::Key, Self::Clock, Self::Protocol, Self::Malformed];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Key => "key",
+            Self::Clock => "clock",
+            Self::Protocol => "protocol",
+            Self::Malformed => "malformed",
+        }
+    }
+
+    pub fn text(self) -> &'static str {
+        match self {
+            Self::Key => "under a key that this server does not have",
+            Self::Clock => "from a clock that is over 30 s off",
+            Self::Protocol => "with guards or reports in the other protocol",
+            Self::Malformed => "that are not RateLimitly's",
+        }
+    }
+}
