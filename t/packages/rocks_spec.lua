@@ -3,6 +3,8 @@ local world = require("support.world")
 
 local NAME = "lua-resty-ratelimitly"
 local VERSION = system.read("Cargo.toml"):match('\nversion = "(.-)"')
+-- The builds from source are to show that nothing is missing, so they need not be optimized.
+local QUICK_BUILD = "CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_TARGET_DIR="
 
 describe("a package, installed into an empty tree,", function()
     local scratch
@@ -10,10 +12,6 @@ describe("a package, installed into an empty tree,", function()
     lazy_setup(function()
         scratch = system.run("mktemp -d"):match("%S+")
         system.run(("make rock ROCKS=%s/rocks"):format(scratch))
-        -- The builds from source reuse the compiled dependencies, in a copy.
-        system.run(
-            ('mkdir %s/target && cp -a "${CARGO_TARGET_DIR:-target}/release" %s/target'):format(scratch, scratch)
-        )
     end)
 
     lazy_teardown(function()
@@ -25,7 +23,7 @@ describe("a package, installed into an empty tree,", function()
     local function installs_and_limits(package, env)
         local tree = world.dir()
         local install = "cd %s && %s luarocks --lua-version 5.1 --tree %s install %s"
-        system.run(install:format(tree, env or "CARGO_TARGET_DIR=" .. scratch .. "/target", tree, package))
+        system.run(install:format(tree, env or QUICK_BUILD .. scratch .. "/target", tree, package))
         assert.equal("ratelimitly " .. VERSION .. "\n", system.run(tree .. "/bin/ratelimitly --version"))
         for _, plugin in ipairs({ "kong/plugins/ratelimitly/handler.lua", "apisix/plugins/ratelimitly.lua" }) do
             assert.equal(system.read("lua/" .. plugin), system.read(tree .. "/share/lua/5.1/" .. plugin))
@@ -80,7 +78,8 @@ describe("a package, installed into an empty tree,", function()
         for _, name in ipairs({ "apt-get", "sudo", "cargo" }) do
             system.run("chmod +x " .. system.write(dir .. "/bin/" .. name, "#!/bin/sh\ntouch " .. dir .. "/ran\n"))
         end
-        local install = "cd %s && PATH=$PWD/bin luarocks --lua-version 5.1 --tree tree install %s/rocks/*.src.rock"
+        local install =
+            "cd %s && PATH=$PWD/bin luarocks --lua-dir /usr --lua-version 5.1 --tree tree install %s/rocks/*.src.rock"
         local output, code = system.try(install:format(dir, scratch))
         assert.matches("A C compiler is needed", output)
         assert.same({ 1 }, { code, system.read(dir .. "/ran") })
