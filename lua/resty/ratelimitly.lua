@@ -87,13 +87,11 @@ end
 
 ---Like `enforce`, but only the first scope that applies to a request counts, as under nginx's `limit_req`.
 ---@param name string a scope
-function _M.limit_req(name)
+---@param handler function? runs after the limit. If it redirects the request, the next scope counts too.
+function _M.limit_req(name, handler)
     local config, scope = scope_named(name)
     phases.require("limit_req")
-    local status = limit_req(config, scope)
-    if status then
-        ngx.exit(status)
-    end
+    limit_req(config, scope, handler)
 end
 
 ---Decides, and leaves enforcing to the caller or to a later `access`.

@@ -10,7 +10,7 @@ local SETTINGS = ([[
 
 local CONF = [[
 events {}
-http {
+http { include ratelimitly-http.conf;
     init_by_lua_block { %s }
     server { location / {
         %s
@@ -23,6 +23,7 @@ local INIT = 'rl = require "resty.ratelimitly" rl.configure("limits.conf")'
 local function check(flags, handler, init, files)
     local dir = world.dir()
     system.write(dir .. "/limits.conf", SETTINGS)
+    system.write(dir .. "/ratelimitly-http.conf", system.read("nginx-conf/ratelimitly-http.conf"))
     system.write(dir .. "/nginx.conf", CONF:format(init or INIT, handler))
     for name, text in pairs(files or {}) do
         system.run(("mkdir -p $(dirname %s/%s)"):format(dir, name))
@@ -86,6 +87,20 @@ describe("check", function()
         local note = "note: nginx.conf:6: nothing after access() runs"
         assert_says(0, note, check("--strict", handler))
         assert_says(1, note, check("--pedantic", handler))
+    end)
+
+    it("notes a refusal that an access in a branch would skip, but not a choice among scopes", function()
+        local function branch(code)
+            return check("--pedantic", "access_by_lua_block { if a then " .. code .. " }")
+        end
+        assert_says(1, "nothing after access()", branch('rl.access("api") end if b then ngx.exit(401) end'))
+        assert_says(0, ": ok", branch('rl.access("api") elseif b then ngx.exit(401) else rl.access("api") end'))
+        assert_says(0, ": ok", branch('return rl.access("api") end ngx.exit(401)'))
+    end)
+
+    it("notes a missing snippet, and a handler's file that it cannot read", function()
+        assert_says(1, "will not start without", check("--pedantic", "", nil, { ["ratelimitly-http.conf"] = "" }))
+        assert_says(1, 'nginx.conf:5: "none.lua" cannot be read', check("--pedantic", "access_by_lua_file none.lua;"))
     end)
 
     it("notes holds that no client can end", function()

@@ -31,6 +31,26 @@ describe("translate --limit-req", function()
         assert.equal("200 200 200 200 200 200 503 503", statuses("v"))
     end)
 
+    it("keeps the limit of a location that a handler behind another limit redirects to", function()
+        local run = translation.run_stock({
+            http = ZONE .. [[
+                limit_req_zone all zone=loose:1m rate=1000r/s;
+                init_by_lua_block { function route() if ngx.var.uri == "/r" then ngx.exec("/a") end end }
+            ]],
+            server = LIMITED .. [[
+                limit_req zone=loose burst=1000 nodelay;
+                location / { rewrite_by_lua_block { route() } try_files /none /a; }
+            ]],
+        }, world.server())
+        for _, nginx in ipairs({ run:start_input(), run:start_nginx().nginx }) do
+            local statuses = {}
+            for i, path in ipairs({ "/r", "/r", "/r", "/r", "/tried" }) do
+                statuses[i] = nginx:allow_log("limit", 'open%(%) "'):get(path).status
+            end
+            assert.same({ 200, 200, 200, 503, 200 }, statuses)
+        end
+    end)
+
     it("keeps limit_conn and all other text, and renames the variable wherever it is read", function()
         local run = translation.run_stock({
             out = "new",
@@ -81,7 +101,7 @@ http {
             "ratelimitly_breaker on;",
             "ratelimitly_cache 100ms;",
             'ratelimitly_zone one bucket=limit_req|one| "key=$host ;" rate=30r/m burst=5 delay=0;',
-            'ratelimitly_zone two bucket=limit_req|two| "key=$uri" rate=1r/s burst=0;',
+            'ratelimitly_zone two bucket=limit_req|two| "key=$uri" rate=1r/s burst=0 cache=50ms;',
             "ratelimitly_status limited=429 unavailable=429;",
         }) do
             assert_has(settings, line)
@@ -137,6 +157,27 @@ http {
             "burst=9",
             "the same burst",
             server = LIMITED .. "location /b {\nlimit_req zone=one burst=9; }",
+        },
+        ["a page that may include a limited location"] = {
+            "ssi on",
+            "on the page too",
+            server = LIMITED .. "location /b {\nssi on; }",
+        },
+        ["Lua that a leaving client now stops"] = {
+            "content_by_lua",
+            "ngx.on_abort",
+            server = "limit_req zone=one burst=1; location / {\ncontent_by_lua_block { ngx.sleep(1) } }",
+        },
+        ["a test of the status"] = {
+            "if (",
+            'compare with "-"',
+            server = LIMITED .. "\nif ($limit_req_status) { return 429; }",
+        },
+        ["a Lua file that reads the status"] = {
+            "log_by_lua_file",
+            "is not changed",
+            server = LIMITED .. "\nlog_by_lua_file {{old}}/log.lua;",
+            files = { ["log.lua"] = "print(ngx.var.limit_req_status)" },
         },
         ["a log level"] = { "log_level", "access log", server = LIMITED .. "\nlimit_req_log_level info;" },
         ["a hold that no client can end"] = {

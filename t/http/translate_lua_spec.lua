@@ -73,12 +73,18 @@ describe("a translated configuration keeps", function()
         ["ends itself early"] = guard("ngx.exit(ngx.OK)"),
         ["loads a module"] = 'require("guard")()',
         ["calls what init_by_lua has loaded"] = "site.guard()",
+        ["calls a field of a field of that"] = "site.inner.guard()",
+        ["calls that under pcall"] = "pcall(site.guard)",
+        ["loads a resty module of the site's own"] = 'require("resty.guard")()',
     }) do
         it("the limit ahead of a handler that " .. name, function()
             local run = translation.run({
                 http = [[
                     lua_package_path "{{old}}/?.lua;;";
-                    init_by_lua_block { site = { guard = require("guard") } }
+                    init_by_lua_block {
+                        site = { guard = require("guard"), inner = { guard = require("guard") } }
+                        package.loaded["resty.guard"] = site.guard
+                    }
                 ]],
                 server = ("location / { ratelimitly zone=a;\naccess_by_lua_block { %s } {{ok}} }"):format(code),
                 files = { ["guard.lua"] = ("return function() %s end"):format(guard("ngx.exit(ngx.OK)")) },

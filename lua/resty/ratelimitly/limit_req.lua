@@ -19,21 +19,30 @@ local function status_of(scope, outcome, hold)
     return "PASSED"
 end
 
----May yield.
+---May yield. It does not return if the request is refused.
 ---@param config ratelimitly.Config
 ---@param scope ratelimitly.Scope
----@return integer? status present if the request is not to go on
-return function(config, scope)
-    local earlier = var.ratelimitly_limit_req_status
-    if not earlier then
+---@param handler function?
+return function(config, scope, handler)
+    local done, outcome = var.ratelimitly_limit_req_done, "-"
+    if not done then
         error("ratelimitly: limit_req() needs the variables of this version's ratelimitly-http.conf", 3)
-    elseif earlier ~= "-" then
-        return nil
+    elseif done == "-" then
+        local status, hold
+        outcome, status, hold = host.apply(config, scope, true)
+        if status then
+            var.ratelimitly_limit_req_status, var.ratelimitly_limit_req_done = "REJECTED", "1"
+            return ngx.exit(status)
+        elseif outcome ~= "-" then
+            var.ratelimitly_limit_req_status = status_of(scope, outcome, hold)
+        end
+        host.hold(scope, hold)
     end
-    local outcome, status, hold = host.apply(config, scope, true)
+    -- Under nginx, a handler that redirects ran first, and so the limits of its target applied.
+    if handler then
+        handler()
+    end
     if outcome ~= "-" then
-        var.ratelimitly_limit_req_status = status and "REJECTED" or status_of(scope, outcome, hold)
+        var.ratelimitly_limit_req_done = "1"
     end
-    host.hold(scope, hold)
-    return status
 end

@@ -30,9 +30,11 @@ impl Pacing {
     pub fn hold(&mut self, plan: &Plan, now: impl Fn() -> Instant) -> Option<Duration> {
         let granted = plan.enforced().filter(|item| item.state == State::Granted(By::Server));
         let holds = granted.filter(|item| !item.recalled).filter_map(|item| {
-            let (delay, resource) = (item.delay?, item.resource()?);
+            // A zone with a burst and no delay may share its bucket with one that has.
+            let has_burst = item.delay.is_some() || item.written_rate.is_some();
+            let resource = item.resource().filter(|_| has_burst)?;
             let used = self.refine(resource, item.usage()?.used.into(), now());
-            let ahead = used - f64::from(resource.tokens.max(1)) - f64::from(delay);
+            let ahead = used - f64::from(resource.tokens.max(1)) - f64::from(item.delay?);
             Duration::try_from_secs_f64(ahead / resource.rate.per_second()).ok()
         });
         holds.max().filter(|hold| hold.as_millis() > 0)

@@ -12,7 +12,7 @@ pub struct Call {
     pub function: String,
     /// Absent unless it is one literal string.
     pub argument: Option<Vec<u8>>,
-    /// Another statement follows it in its block.
+    /// Another statement follows it in its block, or an `ngx.exit` follows that block.
     pub is_followed: bool,
     pub place: String,
 }
@@ -31,6 +31,7 @@ pub fn find(document: &Document, prefix: &Path) -> Vec<Call> {
     for (code, (starts, tokens)) in codes.iter().zip(&scanned) {
         for (index, tail) in tails(tokens).enumerate() {
             let is_field = index > 0 && tokens[index - 1] == Sign(b'.');
+            let is_returned = index > 0 && tokens[index - 1] == Word(b"return");
             let after_module = match tail {
                 [Word(name), rest @ ..] if names.contains(name) && !is_field => Some(rest),
                 _ => after_require(tail),
@@ -41,7 +42,7 @@ pub fn find(document: &Document, prefix: &Path) -> Vec<Call> {
                 calls.push(Call {
                     function: String::from_utf8_lossy(function).into(),
                     argument,
-                    is_followed: !ends_a_block(rest),
+                    is_followed: !ends_a_block(rest) || !is_returned && exits_after_block(rest),
                     place: code.place(starts[index]),
                 });
             }
@@ -93,4 +94,17 @@ fn arguments<'t, 'c>(tokens: Tokens<'t, 'c>) -> Option<(Option<Vec<u8>>, Tokens<
 fn ends_a_block(tokens: Tokens) -> bool {
     let next = tokens.iter().find(|&&token| token != Sign(b';'));
     matches!(next, None | Some(Word(b"end" | b"else" | b"elseif" | b"until")))
+}
+
+fn exits_after_block(tokens: Tokens) -> bool {
+    let mut depth = 1;
+    let mut after = tokens.iter().skip_while(|token| {
+        match token {
+            Word(b"if" | b"do" | b"function" | b"repeat") => depth += 1,
+            Word(b"end" | b"until") => depth -= 1,
+            _ => {}
+        }
+        depth > 0
+    });
+    after.any(|&token| token == Word(b"exit"))
 }

@@ -1,6 +1,7 @@
 //! `check`, which stands in for `nginx -t`.
 
 mod calls;
+mod notes;
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use ratelimitly_config::syntax::{Dialect, Document, everything};
+use ratelimitly_config::syntax::{Dialect, Document};
 use ratelimitly_config::{Config, Problem, quoted, suggestion};
 
 use calls::Call;
@@ -50,10 +51,12 @@ impl Check {
         if document.directives.is_empty() {
             config.warnings.push(Problem::new(self.file.display(), "holds no directives"));
         }
-        config.notes.extend(calls.iter().filter_map(unreachable_code));
+        config.notes.extend(calls.iter().filter_map(notes::unreachable_code));
         let errors = if knows_scopes { unknown_scopes(&calls, &config) } else { Vec::new() };
         if knows_scopes {
-            config.notes.extend(unwatched_holds(&document, &config));
+            config.notes.extend(notes::missing_snippet(&document));
+            config.notes.extend(notes::unread_files(&document, prefix));
+            config.notes.extend(notes::unwatched_holds(&document, &config));
         }
 
         for (kind, problems) in
@@ -104,27 +107,4 @@ fn unknown_scopes(calls: &[Call], config: &Config) -> Vec<Problem> {
         .filter(|call| TAKE_A_SCOPE.contains(&&call.function[..]))
         .filter_map(unknown)
         .collect()
-}
-
-fn unreachable_code(call: &Call) -> Option<Problem> {
-    (call.function == "access" && call.is_followed).then(|| {
-        let message = "nothing after access() runs, so a check that follows it lets everyone in; use enforce()";
-        Problem::new(&call.place, message)
-    })
-}
-
-fn unwatched_holds(document: &Document, config: &Config) -> Option<Problem> {
-    let enforcing = config.scopes.iter().filter(|scope| !scope.dry_run);
-    let mut zones = enforcing.flat_map(|scope| scope.zones.iter()).map(|&zone| &config.zones[zone]);
-    let zone = zones.find(|zone| zone.delay.is_some() && !zone.dry_run)?;
-    let watches = everything(&document.directives)
-        .any(|directive| directive.name() == b"lua_check_client_abort" && directive.says("on"));
-    (!watches).then(|| {
-        let message = format!(
-            "zone {} holds requests, and a hold outlasts a client that leaves; set \
-             \"lua_check_client_abort on;\" where it applies",
-            quoted(&zone.name)
-        );
-        Problem::new(document.files[0].path.display(), message)
-    })
 }

@@ -2,8 +2,13 @@
 
 use ratelimitly_config::syntax::lua::{self, Token, Token::*};
 
-/// Libraries that are known to end no handler while the request goes on.
-const HARMLESS_MODULES: [&str; 7] = ["cjson", "ngx.", "resty.", "table.", "string.", "bit", "ffi"];
+/// Libraries that are known to end no handler while the request goes on, with all that is below them.
+#[rustfmt::skip]
+const HARMLESS_MODULES: [&str; 16] = [
+    "bit", "cjson", "ffi", "ngx", "string", "table", "resty.core", "resty.http", "resty.lock",
+    "resty.lrucache", "resty.md5", "resty.memcached", "resty.mysql", "resty.redis", "resty.sha256",
+    "resty.string",
+];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exit {
@@ -38,17 +43,20 @@ fn exit_with(status: &[u8]) -> Exit {
 }
 
 fn loads(module: Token) -> Exit {
-    let is_harmless =
-        |name: Vec<u8>| HARMLESS_MODULES.iter().any(|start| name.starts_with(start.as_bytes()));
+    let is_harmless = |name: Vec<u8>| {
+        let mut rests =
+            HARMLESS_MODULES.iter().filter_map(|start| name.strip_prefix(start.as_bytes()));
+        rests.any(|rest| matches!(rest, [] | [b'.', ..]))
+    };
     if module.text().is_some_and(is_harmless) { Exit::Never } else { Exit::Perhaps }
 }
 
 /// A call through a name that the code does not declare leads to code from elsewhere, such as `init_by_lua`.
 fn globals(tokens: &[Token]) -> Exit {
     #[rustfmt::skip]
-    const KNOWN: [&str; 29] = [
+    const KNOWN: [&str; 28] = [
         "ngx", "string", "table", "math", "os", "io", "require", "assert", "error", "ipairs", "pairs",
-        "next", "pcall", "select", "tonumber", "tostring", "type", "unpack", "print",
+        "next", "select", "tonumber", "tostring", "type", "unpack", "print",
         "and", "or", "not", "if", "elseif", "while", "until", "return", "in", "function",
     ];
     let is_declared = |name| {
@@ -59,14 +67,18 @@ fn globals(tokens: &[Token]) -> Exit {
     let is_stranger = |start: usize| {
         let Word(name) = tokens[start] else { return false };
         let is_field = start > 0 && matches!(tokens[start - 1], Sign(b'.' | b':'));
-        let is_called = matches!(
-            tokens[start + 1..],
-            [Sign(b'('), ..] | [Sign(b'.' | b':'), Word(_), Sign(b'('), ..]
-        );
-        is_called
+        is_called(&tokens[start + 1..])
             && !is_field
             && !KNOWN.iter().any(|known| known.as_bytes() == name)
             && !is_declared(name)
     };
     if (0..tokens.len()).any(is_stranger) { Exit::Perhaps } else { Exit::Never }
+}
+
+/// Whether the name before `rest`, or a field of it, may be called.
+fn is_called(mut rest: &[Token]) -> bool {
+    while let [Sign(b'.' | b':'), Word(_), further @ ..] = rest {
+        rest = further;
+    }
+    matches!(rest, [Sign(b'(' | b'{' | b'[') | Text(_), ..])
 }

@@ -19,6 +19,8 @@ pub struct Calls {
     /// The function for a handler that has nothing else, and one that returns.
     pub alone: &'static str,
     pub shared: &'static str,
+    /// That one takes the code to follow it as a function, so as to see whether it returns.
+    pub takes_handler: bool,
 }
 
 impl Calls {
@@ -83,11 +85,17 @@ impl Calls {
             (Exit::Yes | Exit::Perhaps, None) => {
                 let message = format!(
                     "may end the handler early, so in {place} the limit now comes before it, and \
-                     counts the requests that it refuses; move our call after it if it never \
+                     counts the requests that it refuses or redirects; move our call after it if it never \
                      calls ngx.exit for a request that goes on"
                 );
                 findings.warn(handler, message);
-                return Some([b" ", ours.as_bytes(), b"; ", &theirs].concat());
+                let (before, after) = match self.takes_handler {
+                    true => {
+                        (format!(" {MODULE}.{}(\"{name}\", function(...) ", self.shared), "end) ")
+                    }
+                    false => (format!(" {ours}; "), ""),
+                };
+                return Some([before.as_bytes(), &theirs, after.as_bytes()].concat());
             }
             (Exit::Perhaps, Some(variable)) => {
                 let message = format!(

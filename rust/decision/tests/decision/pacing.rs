@@ -45,6 +45,14 @@ fn one_worker_holds_exactly_as_long_as_nginx() {
 }
 
 #[test]
+fn a_grant_that_is_not_held_still_tells_when_the_next_is_due() {
+    let (mut pacing, now) = (Pacing::default(), Instant::now());
+    let nodelay = Item { delay: None, written_rate: Some(RATE), ..granted(1, 0) };
+    assert_eq!(hold_s(&mut pacing, vec![nodelay], now), 0.0);
+    assert_eq!(hold_s(&mut pacing, vec![granted(2, 0)], now + Duration::from_millis(750)), 0.25);
+}
+
+#[test]
 fn several_workers_hold_no_shorter_and_at_most_a_token_longer() {
     for workers in [2, 8] {
         let late = lateness(workers, 0);

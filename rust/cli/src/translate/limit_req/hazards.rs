@@ -1,6 +1,10 @@
 //! What `limit_req` did that a handler in the rewrite phase cannot.
 
+use bstr::ByteSlice;
+use ratelimitly_config::syntax::everything;
+
 use super::{is_dry_run, status};
+use crate::handler::Code;
 use crate::translate::blocks::{Block, Blocks};
 use crate::translate::findings::Findings;
 use crate::translate::locations::Routers;
@@ -22,10 +26,43 @@ pub fn find(blocks: &Blocks, findings: &mut Findings) {
             subrequests(blocks, block, &routers, findings);
         }
     }
+    readers_of_the_status(findings);
     for directive in blocks.http().all("rewrite_by_lua_no_postpone").filter(|on| on.says("on")) {
         let message = "may run the limits before set, rewrite and return, where limit_req ran after \
             them; remove it";
         findings.refuse(directive, message);
+    }
+}
+
+/// `block` now watches for clients that leave, which stops any Lua that is waiting, not only a hold.
+pub fn interrupted_lua<'a>(blocks: &Blocks<'a>, block: &Block<'a>, findings: &mut Findings) {
+    for phase in ["rewrite", "access", "content"] {
+        if let Some(handler) = blocks.inherited_handler(block, phase) {
+            let message = "is now stopped if its client leaves, because lua_check_client_abort is \
+                on to end a delayed request; if it must finish, call ngx.on_abort or set that to off";
+            findings.warn(handler, message);
+        }
+    }
+    blocks.children(block).for_each(|child| interrupted_lua(blocks, child, findings));
+}
+
+/// A log shows the same as before, but code can tell the difference.
+fn readers_of_the_status(findings: &mut Findings) {
+    let document = findings.document;
+    let reads = |text: &[u8]| text.to_ascii_lowercase().contains_str("limit_req_status");
+    for directive in everything(&document.directives) {
+        let is_test = matches!(directive.name(), b"if" | b"map");
+        let code = Code::of(document, directive, Some(document.folder(directive)));
+        let is_read = code.is_some_and(|code| reads(&code.text));
+        if is_read && directive.name().ends_with(b"_file") {
+            let message = "its file reads $limit_req_status, and is not changed; have it read \
+                $ratelimitly_limit_req_status, which is \"-\" where no limit applied";
+            findings.warn(directive, message);
+        } else if is_read || is_test && directive.arguments().iter().any(|word| reads(word)) {
+            let message = "reads $limit_req_status, which is now \"-\" rather than empty where no \
+                limit applied; if it tests for that, compare with \"-\"";
+            findings.warn(directive, message);
+        }
     }
 }
 
@@ -50,9 +87,13 @@ fn subrequests<'a>(
     findings: &mut Findings,
 ) {
     let Some(router) = routers.around(block) else { return };
-    for directive in
-        ["auth_request", "mirror"].iter().flat_map(|name| blocks.inherited(block, name))
-    {
+    for on in blocks.inherited(block, "ssi").into_iter().filter(|on| on.says("on")) {
+        let message = "a subrequest is not limited, so a page that includes a limited location \
+            escapes its limit; put that limit_req on the page too";
+        findings.warn(on, message);
+    }
+    let names = ["auth_request", "mirror", "add_before_body", "add_after_body"];
+    for directive in names.iter().flat_map(|name| blocks.inherited(block, name)) {
         let targets = directive.arguments().iter().flat_map(|uri| router.targets(uri));
         for target in targets.filter(|target| target.limits()) {
             let message = format!(

@@ -25,7 +25,8 @@ use super::variables::Variables;
 use super::{KEY, Moved, SETTINGS, hooks};
 use limits::Limits;
 
-const CALLS: Calls = Calls { phase: "rewrite", alone: "limit_req", shared: "limit_req" };
+const CALLS: Calls =
+    Calls { phase: "rewrite", alone: "limit_req", shared: "limit_req", takes_handler: true };
 const INHERITED: [&str; 3] = ["limit_req", "limit_req_status", "limit_req_dry_run"];
 const SUMMARY: [&str; 2] = [
     "N hosts used to admit N times each rate, and now admit it once: raise the rates in \
@@ -117,7 +118,10 @@ fn watch_clients<'a>(
         return;
     }
     match blocks.inherited(block, "lua_check_client_abort").first() {
-        None => sources.prepend(block.head, b"lua_check_client_abort on;"),
+        None => {
+            sources.prepend(block.head, b"lua_check_client_abort on;");
+            hazards::interrupted_lua(blocks, block, findings);
+        }
         Some(off) if off.says("off") => findings.warn(
             off,
             "lets a delayed request go on after its client has left; set it to on to end it",

@@ -58,7 +58,14 @@ fn zone(limit: &Limit, name: &str) -> Vec<u8> {
     let head = format!("ratelimitly_zone {name} bucket=limit_req|{}| ", plain(zone.name));
     let unit = if zone.rate.window_ms == 1000 { 's' } else { 'm' };
     let delay = delay.map_or_else(String::new, |delay| format!(" delay={delay}"));
-    let tail = format!(" rate={}r/{unit} burst={burst}{delay};\n", zone.rate.limit);
+    // A bucket of one token cannot save up what refills while a denial is cached, so keep that to
+    // a twentieth of the time between two requests.
+    let cache = match zone.rate.window_ms / zone.rate.limit / 20 {
+        0 if *burst == 0 => " cache=off".into(),
+        ms @ ..100 if *burst == 0 => format!(" cache={ms}ms"),
+        _ => String::new(),
+    };
+    let tail = format!(" rate={}r/{unit} burst={burst}{delay}{cache};\n", zone.rate.limit);
     [head.as_bytes(), &word(&[b"key=", zone.key].concat()), tail.as_bytes()].concat()
 }
 

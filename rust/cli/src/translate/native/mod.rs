@@ -22,7 +22,8 @@ use super::variables::Variables;
 use super::{Moved, secrets};
 
 const MODULE_NAMES: [&str; 5] = ["ratelimitly", "rl-nginx", "rl_nginx", "_rl_module", "_rn_module"];
-const CALLS: Calls = Calls { phase: "access", alone: "access", shared: "enforce" };
+const CALLS: Calls =
+    Calls { phase: "access", alone: "access", shared: "enforce", takes_handler: false };
 
 /// `path` is where the settings will be.
 pub fn translate(
