@@ -150,7 +150,7 @@ describe("the APISIX plugin", function()
             ["sync_interval cannot be honoured: .*lease"] = join(once, { sync_interval = 0.1 }),
             ["window_type cannot be honoured"] = join(once, { window_type = "sliding" }),
             ["unknown field leas"] = join(once, { leas = "1s" }),
-            ["server needs auth_key"] = join(once, { server = server.address }),
+            ["server needs a key"] = join(once, { server = server.address }),
             ["duplicate key '$uri' in rules"] = { rules = { rules[1], join(rules[1]) } },
             ["needs count and time_window, or rules"] = { count = 1 },
             ["cannot be specified at the same time"] = join(once, { rules = rules }),
