@@ -37,6 +37,15 @@ describe("ratelimitly doctor", function()
         assert.equal("200 allowed", world.nginx({ directives = directives }):result("/api"))
     end)
 
+    it("follows configure from an nginx.conf, as peek does", function()
+        local nginx = world.nginx({ directives = world.reach(world.server()) .. RULES })
+        assert.equal("200 allowed", nginx:result("/api"))
+        local conf = nginx.dir .. "/nginx.conf"
+        assert.matches("speaks protocol 2", system.run("ratelimitly doctor " .. conf))
+        assert.matches("used +1\n", system.run("ratelimitly peek --bucket only --rate 1r/h " .. conf))
+        assert.matches("has no key", (doctor("events {}")))
+    end)
+
     for ours, theirs in pairs({ 2, 1 }) do
         it(("tells protocol %d from %d"):format(theirs, ours), function()
             local reach = world.reach(but(world.server({ protocol = theirs }), { protocol = ours }))

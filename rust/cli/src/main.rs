@@ -5,6 +5,7 @@ mod check;
 mod dns;
 mod doctor;
 mod handler;
+mod input;
 mod keys;
 mod peek;
 mod serve;

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::io::{Write, stdout};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
@@ -11,19 +10,19 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use ratelimitly_client::{Hub, Link};
 use ratelimitly_common::Cause;
-use ratelimitly_config::syntax::Document;
-use ratelimitly_config::{Config, MAX_NAME, parse_rate};
+use ratelimitly_config::{MAX_NAME, parse_rate};
 use ratelimitly_proto::{Rate, Resource, Usage};
 
 use crate::dns;
+use crate::input::{Input, NO_KEY};
 
 /// Nothing is charged, so a lost datagram can simply be followed by another.
 const TRIES: usize = 3;
 
 #[derive(Args)]
 pub struct Peek {
-    /// A directive file, or a whole rl-nginx nginx.conf, for the key and the servers
-    file: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// The bucket as it renders, such as "v1|ip=192.0.2.1"
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     bucket: OsString,
@@ -44,8 +43,7 @@ impl Peek {
         );
         let rate = self.burst.map_or(Some(self.rate), |burst| self.rate.with_burst(burst));
         let rate = rate.ok_or(crate::Usage("--burst must refill within 1193h at this rate"))?;
-        let config = Config::from_document(&Document::read(&self.file)?)?;
-        let connection = config.connection.context("the configuration has no key")?;
+        let connection = self.input.load()?.config.connection.context(NO_KEY)?;
         let servers = dns::look_up(&connection.servers)?.servers;
 
         let (mut hub, link) = (Hub::default(), Link::new(connection, servers));

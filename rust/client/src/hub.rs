@@ -17,7 +17,7 @@ use crate::reactor::Reactor;
 use crate::task::Task;
 
 /// The most requests that may wait at once. Further ones end without waiting.
-pub const MAX_PENDING: usize = 65_536;
+const MAX_PENDING: usize = 65_536;
 const MAX_INCIDENTAL: usize = 16_384;
 /// Spare calls beyond this are freed, so that a burst leaves little behind.
 const MAX_SPARE: usize = 1024;

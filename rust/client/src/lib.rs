@@ -23,7 +23,7 @@ mod task;
 pub use call::Call;
 pub use discovery::{Discovery, Found};
 pub use exchange::{Destination, Exchange, Now, Output, Supply, longest_wait};
-pub use hub::{Hub, MAX_PENDING};
+pub use hub::Hub;
 pub use link::{Health, Link};
 pub use notice::{LinkName, LinkNotice, Notice};
 pub use servers::{Server, ServerList};

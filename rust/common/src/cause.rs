@@ -28,12 +28,6 @@ pub enum Cause {
     Metrics,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
-    Warning,
-    Error,
-}
-
 impl Cause {
     /// Why a request may get no decision.
     pub const FAILURES: [Self; 9] = [
@@ -73,11 +67,8 @@ impl Cause {
     }
 
     /// Refusals are the product at work; anything else is a fault.
-    pub fn level(self) -> Level {
-        match self {
-            Self::Limited | Self::Shed | Self::Invalid | Self::Report => Level::Warning,
-            _ => Level::Error,
-        }
+    pub fn is_fault(self) -> bool {
+        !matches!(self, Self::Limited | Self::Shed | Self::Invalid | Self::Report)
     }
 
     /// Requests may succeed while it lasts, so a decision is no evidence that it has ended.

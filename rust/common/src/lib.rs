@@ -4,6 +4,6 @@ mod cause;
 mod connection;
 mod redact;
 
-pub use cause::{Cause, Level};
+pub use cause::Cause;
 pub use connection::{Connection, Servers};
 pub use redact::redact;

@@ -5,15 +5,15 @@ use std::path::Path;
 use ratelimitly_decision::Fail;
 use ratelimitly_proto::Tracker;
 
-use crate::advice;
 use crate::connection::ConnectionDraft;
 use crate::definitions::{Definitions, Registry, settle_buffer};
 use crate::mode::read_cache;
 use crate::model::Config;
-use crate::notes;
+use crate::notes::notes;
 use crate::problem::Problem;
 use crate::scopes::{self, MAX_SCOPES, ScopeDraft};
 use crate::value::Field;
+use crate::warnings::warnings;
 
 #[derive(Default)]
 pub(crate) struct Draft {
@@ -88,8 +88,8 @@ impl Draft {
                 tracker.service.fixed().map(|service| Tracker::new(service, tracker.settings));
         }
 
-        let notes = notes::notes(&self, &scopes);
-        let mut warnings = advice::warnings(&self.connection, &self.defined, &self.scopes, &scopes);
+        let notes = notes(&self, &scopes);
+        let mut warnings = warnings(&self.connection, &self.defined, &self.scopes, &scopes);
         Ok(Config {
             connection: self.connection.finish(&mut warnings).map(Into::into),
             fail: self.fail,

@@ -3,7 +3,6 @@
 //! Both spellings are lowered to [`Value`]s and handed to one draft, so that each rule lives in one
 //! place. `docs/configuration.md` describes the settings.
 
-mod advice;
 mod burst;
 mod connection;
 mod definitions;
@@ -26,6 +25,7 @@ mod table;
 mod template;
 mod thresholds;
 mod value;
+mod warnings;
 
 pub use directives::is_ours;
 pub use grammar::{
@@ -37,7 +37,6 @@ pub use model::{
 };
 pub use notes::NEWER_KEY;
 pub use problem::{Problem, printable, quoted, suggestion};
-pub use ratelimitly_decision::{Fail, Headers};
 pub use render::{Renderer, Scratch, Unusable};
 pub use template::{Dynamic, Template, Variable, Variables};
 pub use thresholds::Thresholds;

@@ -95,9 +95,7 @@ impl Ledger {
     fn judge(&mut self, plan: &Plan, visit: &Visit, decision: &mut Decision) {
         let found = worst(plan.enforced(), visit.fail).map(|item| Culprit::of(item, visit.fail));
         decision.outcome = found.map_or(Outcome::None, |found| found.outcome);
-        if decision.outcome.severity() > self.shown.severity() {
-            self.shown = decision.outcome;
-        }
+        self.shown = self.shown.max(decision.outcome);
 
         let refusing = found.filter(|found| found.outcome.refusal().is_some());
         if visit.dry_run {
@@ -164,8 +162,8 @@ impl Culprit {
         }
     }
 
-    fn rank(self) -> (u8, u32) {
-        (self.outcome.severity(), self.wait_s)
+    fn rank(self) -> (Outcome, u32) {
+        (self.outcome, self.wait_s)
     }
 }
 

@@ -3,7 +3,10 @@
 use ratelimitly_common::Cause;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// In order of severity. Of a request's several outcomes, the most severe stands.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub enum Outcome {
     /// No rule applied.
     #[default]
@@ -60,22 +63,6 @@ impl Outcome {
             Self::Limited => Some(Cause::Limited),
             Self::Shed => Some(Cause::Shed),
             _ => None,
-        }
-    }
-
-    /// Of a request's several outcomes, the most severe stands.
-    pub fn severity(self) -> u8 {
-        match self {
-            Self::None => 0,
-            Self::Allowed => 1,
-            Self::LocalAllowed => 2,
-            Self::Unavailable => 3,
-            Self::Invalid => 4,
-            Self::UnavailableRefused => 5,
-            Self::InvalidRefused => 6,
-            Self::Shed => 7,
-            Self::LocalLimited => 8,
-            Self::Limited => 9,
         }
     }
 }

@@ -204,5 +204,5 @@ impl Part {
 
 /// The item with the most severe outcome; among equals, the first with the longest wait.
 pub(crate) fn worst<'a>(items: impl Iterator<Item = &'a Item>, fail: Fail) -> Option<&'a Item> {
-    items.min_by_key(|item| Reverse((item.outcome(fail).severity(), item.state.wait_s())))
+    items.min_by_key(|item| Reverse((item.outcome(fail), item.state.wait_s())))
 }

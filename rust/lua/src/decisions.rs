@@ -3,8 +3,8 @@
 use indexmap::IndexSet;
 use mlua::{Lua, LuaString, Result, Table};
 use ratelimitly_common::Cause;
-use ratelimitly_config::{Config, Headers, printable, quoted};
-use ratelimitly_decision::{Decision, Ledger, Name, Plan, State, Visit};
+use ratelimitly_config::{Config, printable, quoted};
+use ratelimitly_decision::{Decision, Headers, Ledger, Name, Plan, State, Visit};
 
 use crate::describe::list;
 use crate::inquiry::Inquiry;

@@ -2,7 +2,7 @@
 
 use mlua::{Function, IntoLua, Lua, Result, Table};
 use ratelimitly_client::{LinkNotice, Notice, longest_wait};
-use ratelimitly_common::{Cause, Connection, Level};
+use ratelimitly_common::{Cause, Connection};
 use ratelimitly_config::{Config, ErrorPages, Problem, Scope, Source, Variable};
 use ratelimitly_decision::{By, Charge};
 use ratelimitly_proto::{Id, Rate};
@@ -35,10 +35,9 @@ pub fn result<T>(
 pub fn causes(lua: &Lua) -> Result<Table> {
     let causes = lua.create_table()?;
     for cause in Cause::all() {
-        let fault = cause.level() == Level::Error;
         causes.raw_set(
             cause.name(),
-            table!(lua, { fault: fault, lasting: cause.is_lasting(), text: cause.text() })?,
+            table!(lua, { fault: cause.is_fault(), lasting: cause.is_lasting(), text: cause.text() })?,
         )?;
     }
     Ok(causes)

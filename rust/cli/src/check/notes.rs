@@ -5,8 +5,8 @@ use std::path::Path;
 use ratelimitly_config::syntax::{Directive, Document, everything};
 use ratelimitly_config::{Config, Problem, quoted};
 
-use super::calls::Call;
 use crate::handler::{Code, Handler};
+use crate::input::Call;
 
 pub fn missing_snippet(document: &Document) -> Option<Problem> {
     let is_our_dict = |directive: &Directive| {
@@ -21,15 +21,11 @@ pub fn missing_snippet(document: &Document) -> Option<Problem> {
 pub fn unread_files(document: &Document, prefix: &Path) -> impl Iterator<Item = Problem> {
     everything(&document.directives).filter_map(move |directive| {
         let Some(Handler::File(path)) = Handler::of(document, directive) else { return None };
-        (!path.contains(&b'$') && Code::of(document, directive, Some(prefix)).is_none()).then(
-            || {
-                let message = format!(
-                    "{} cannot be read, so its calls are unchecked; is --prefix right?",
-                    quoted(path)
-                );
-                Problem::new(document.place(directive), message)
-            },
-        )
+        let is_unread =
+            !path.contains(&b'$') && Code::of(document, directive, Some(prefix)).is_none();
+        let message = "cannot be read, so its calls are unchecked; is --prefix right?";
+        is_unread
+            .then(|| Problem::new(document.place(directive), format!("{} {message}", quoted(path))))
     })
 }
 

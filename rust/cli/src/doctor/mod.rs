@@ -4,24 +4,24 @@ mod examine;
 mod probe;
 
 use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::net::SocketAddr;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use ratelimitly_client::ServerList;
+use ratelimitly_client::{Server, ServerList};
 use ratelimitly_common::{Connection, Servers, redact};
-use ratelimitly_config::syntax::Document;
-use ratelimitly_config::{Config, NEWER_KEY};
+use ratelimitly_config::NEWER_KEY;
 use ratelimitly_proto::ApiKey;
 
 use crate::dns;
+use crate::input::{Input, NO_KEY};
 use examine::{Examination, Needs, examine};
 
 #[derive(Args)]
 pub struct Doctor {
-    /// A directive file, or a whole rl-nginx nginx.conf
-    file: PathBuf,
+    #[command(flatten)]
+    input: Input,
 }
 
 #[derive(Clone)]
@@ -29,6 +29,13 @@ enum Finding {
     Fine(String),
     Warning(String),
     Fault(String),
+}
+
+/// What came of one address of one server.
+struct Trial {
+    id: Option<u64>,
+    address: SocketAddr,
+    examination: Examination,
 }
 
 /// Prints findings as they come, and counts the faults.
@@ -39,8 +46,8 @@ struct Report {
 
 impl Doctor {
     pub fn run(&self) -> Result<()> {
-        let config = Config::from_document(&Document::read(&self.file)?)?;
-        let connection = config.connection.as_deref().context("the configuration has no key")?;
+        let config = self.input.load()?.config;
+        let connection = config.connection.as_deref().context(NO_KEY)?;
         let mut report = Report::default();
         for warning in &config.warnings {
             report.add("config", Finding::Warning(warning.to_string()))?;
@@ -52,58 +59,37 @@ impl Doctor {
         )?;
 
         let servers = find_servers(connection, &mut report)?;
-        let needs = &Needs::of(&config);
-        let examinations = thread::scope(|threads| {
-            let endpoints = servers
-                .iter()
-                .flat_map(|server| server.addresses.iter().map(|&address| (server.id, address)));
-            let running: Vec<_> = endpoints
-                .map(|(id, address)| {
-                    (id, address, threads.spawn(move || examine(connection, id, address, needs)))
-                })
-                .collect();
-            running
-                .into_iter()
-                .map(|(id, address, thread)| Some((id, address, thread.join().ok()?)))
-                .collect::<Option<Vec<_>>>()
-        });
-        let examinations = examinations.context("an examination panicked")?;
-
-        let answered = |id: Option<Option<u64>>| {
-            examinations.iter().any(|(own, _, examination)| {
-                id.is_none_or(|id| id == *own) && matches!(examination, Examination::Answered(_))
-            })
-        };
-        for (id, address, examination) in &examinations {
-            let subject = format!(
-                "server {}{address}",
-                id.map_or_else(String::new, |id| format!("{id} at "))
-            );
-            let trouble = match examination {
-                Examination::Answered(findings) => {
-                    findings
-                        .iter()
-                        .try_for_each(|finding| report.add(&subject, finding.clone()))?;
-                    continue;
-                }
-                Examination::Unusable(why) => why.clone(),
-                Examination::Silent if answered(None) => {
-                    "no reply, although the key and the clock work elsewhere. \
-                    Suspects: this server is down; UDP to this address is blocked"
-                        .into()
-                }
-                Examination::Silent => unanswered(key),
-            };
-            // One working address is enough for a server: many hosts have no route to the other family.
-            let finding = if answered(Some(*id)) {
-                Finding::Warning(trouble)
-            } else {
-                Finding::Fault(trouble)
-            };
-            report.add(&subject, finding)?;
+        let trials = examine_all(connection, &servers, &Needs::of(&config))?;
+        for trial in &trials {
+            let id = trial.id.map_or_else(String::new, |id| format!("{id} at "));
+            let subject = format!("server {id}{}", trial.address);
+            for finding in trial.findings(&trials, key) {
+                report.add(&subject, finding)?;
+            }
         }
         ensure!(report.faults == 0, "faults found: {}", report.faults);
         Ok(())
+    }
+}
+
+impl Trial {
+    /// What a failure means depends on how the others fared.
+    fn findings(&self, all: &[Self], key: &ApiKey) -> Vec<Finding> {
+        let answered =
+            || all.iter().filter(|trial| matches!(trial.examination, Examination::Answered(_)));
+        let trouble = match &self.examination {
+            Examination::Answered(findings) => return findings.clone(),
+            Examination::Unusable(why) => why.clone(),
+            Examination::Silent if answered().next().is_none() => unanswered(key),
+            Examination::Silent => "no reply, although the key and the clock work elsewhere. \
+                Suspects: this server is down; UDP to this address is blocked"
+                .into(),
+        };
+        // One working address is enough for a server: many hosts have no route to the other family.
+        match answered().any(|trial| trial.id == self.id) {
+            true => vec![Finding::Warning(trouble)],
+            false => vec![Finding::Fault(trouble)],
+        }
     }
 }
 
@@ -117,6 +103,23 @@ impl Report {
         };
         Ok(writeln!(stdout(), "{mark:<8} {subject}: {}", redact(&text))?)
     }
+}
+
+/// Side by side, since a silent address takes seconds.
+fn examine_all(connection: &Connection, servers: &ServerList, needs: &Needs) -> Result<Vec<Trial>> {
+    thread::scope(|threads| {
+        let mut running = Vec::new();
+        for &Server { id, ref addresses } in servers.iter() {
+            for &address in addresses {
+                running.push(threads.spawn(move || Trial {
+                    id,
+                    address,
+                    examination: examine(connection, id, address, needs),
+                }));
+            }
+        }
+        running.into_iter().map(|thread| thread.join().ok().context("a trial panicked")).collect()
+    })
 }
 
 fn unanswered(key: &ApiKey) -> String {

@@ -75,7 +75,10 @@ impl Log {
             Some(&(told, _)) => count - told,
             None => count,
         };
-        (risen > 0).then(|| self.told.insert(kind, (count, now)))?;
+        if risen == 0 {
+            return None;
+        }
+        self.told.insert(kind, (count, now));
         Some(risen)
     }
 }

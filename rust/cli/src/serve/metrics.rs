@@ -26,7 +26,7 @@ pub fn text(status: &Status) -> String {
         tables.map(|(kind, held)| (kind, held.count)),
     );
     let bounds = tables.map(|(kind, held)| (kind, held.bound));
-    text.series("bound", "The entries from which on new ones may be refused.", "kind", bounds);
+    text.series("bound", "With this many entries, new ones may be refused.", "kind", bounds);
 
     text.single(
         "keys_stale",

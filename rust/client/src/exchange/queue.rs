@@ -1,9 +1,9 @@
 //! The requests that wait for a route or for room on the wire, and how long any request waits.
 //!
-//! A lone request ends at its horizon, unless the servers are still answering earlier ones.
-//! In a crowd, a delay or a loss may be the crowd's own doing,
-//! and a client must not be able to reach the fail policy by making one. So a crowd waits for as
-//! long as the servers answer anything, and what is then overdue is refused as an overload.
+//! A lone request ends at its horizon, unless the servers are still answering earlier ones. In a
+//! crowd, a delay or a loss may be the crowd's own doing, and a client must not be able to reach
+//! the fail policy by making one. So a crowd waits for as long as the servers answer anything, and
+//! what is then overdue is refused as an overload.
 
 use std::time::{Duration, Instant};
 
@@ -83,14 +83,13 @@ impl<P: Clone> Exchange<P> {
     }
 
     pub(super) fn note_crowd(&mut self, now: Instant) {
-        if self.flights.len() + self.queue.len() >= CROWD {
+        if self.holds_a_crowd() {
             self.crowded_until = Some(now + CROWD_LINGERS);
         }
     }
 
     pub(super) fn is_crowded(&self, at: Instant) -> bool {
-        self.flights.len() + self.queue.len() >= CROWD
-            || self.crowded_until.is_some_and(|until| at < until)
+        self.holds_a_crowd() || self.crowded_until.is_some_and(|until| at < until)
     }
 
     /// When a silence that began at `since` becomes an outage.
@@ -101,6 +100,10 @@ impl<P: Clone> Exchange<P> {
 
     pub(super) fn overdue_after(&self, submitted: Instant) -> Instant {
         submitted + longest_wait(&self.connection.policy)
+    }
+
+    fn holds_a_crowd(&self) -> bool {
+        self.flights.len() + self.queue.len() >= CROWD
     }
 
     /// When the oldest in the queue is to be given up, and why.

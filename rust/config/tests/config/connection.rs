@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use ratelimitly_common::{Connection, Servers};
-use ratelimitly_config::{Fail, library};
+use ratelimitly_config::library;
+use ratelimitly_decision::Fail;
 use ratelimitly_proto::{Policy, Protocol, Schedule};
 
 use crate::support::*;
