@@ -96,7 +96,9 @@ describe("a zone", function()
                     content_by_lua_block { ngx.print("ok") }
                     log_by_lua_block { ngx.shared.ended:incr(ngx.var.status, 1, 0) }
                 }
-                location /timers { content_by_lua_block { ngx.print(ngx.timer.running_count() + ngx.timer.pending_count()) } }
+                location /timers {
+                    content_by_lua_block { ngx.print(ngx.timer.running_count() + ngx.timer.pending_count()) }
+                }
                 location /left { content_by_lua_block { ngx.print(ngx.shared.ended:get("499")) } }
             ]],
         })

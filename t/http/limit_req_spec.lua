@@ -97,7 +97,8 @@ end
 local function logged(nginx, count)
     return system.await("the access log", function()
         local entries = {}
-        for n, status, limit, time in system.read(nginx.dir .. "/access.log"):gmatch("n=(%d+)%S* (%d+) (%S+) (%S+)\n") do
+        local log = system.read(nginx.dir .. "/access.log")
+        for n, status, limit, time in log:gmatch("n=(%d+)%S* (%d+) (%S+) (%S+)\n") do
             entries[tonumber(n)] = { result = status .. " " .. limit, time = tonumber(time) }
         end
         return tablex.size(entries) == count and entries

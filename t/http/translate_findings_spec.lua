@@ -171,7 +171,8 @@ describe("translate", function()
         ["index in a pattern for folders"] = {
             "index",
             "location =/i.php (",
-            server = "index /i.php; location ~ [.]php(/|$) { ratelimitly zone=a; } location =/i.php { ratelimitly zone=b; }",
+            server = "index /i.php; location ~ [.]php(/|$) { ratelimitly zone=a; }"
+                .. "location =/i.php { ratelimitly zone=b; }",
         },
         ["an import that is beside the configuration"] = {
             "js_import",

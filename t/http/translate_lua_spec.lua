@@ -23,7 +23,11 @@ describe("a translated configuration keeps", function()
             ]],
             server = [[
                 location /a { ratelimitly zone=a; ratelimitly_report t; {{ok}} }
-                location /seen { content_by_lua_block { ngx.print(loaded, ngx.shared.seen:get("worker"), ngx.shared.seen:get("log")) } }
+                location /seen {
+                    content_by_lua_block {
+                        ngx.print(loaded, ngx.shared.seen:get("worker"), ngx.shared.seen:get("log"))
+                    }
+                }
             ]],
             files = { ["init.lua"] = "loaded = 1 return", ["lo g.lua"] = 'ngx.shared.seen:set("log", 3)' },
         })

@@ -107,7 +107,7 @@ local function service_of(ctx)
     elseif route.upstream_id then
         return "apisix|upstreams/" .. route.upstream_id
     end
-    return "apisix|" .. (resource_of(route.upstream) or "routes/" .. route.id)
+    return "apisix|" .. (resource_of(route.upstream) or ("routes/" .. route.id))
 end
 
 ---@param name string

@@ -32,7 +32,7 @@ return function(config, scope, handler)
         outcome, status, hold = host.apply(config, scope, true)
         if status then
             var.ratelimitly_limit_req_status, var.ratelimitly_limit_req_done = "REJECTED", "1"
-            return ngx.exit(status)
+            ngx.exit(status)
         elseif outcome ~= "-" then
             var.ratelimitly_limit_req_status = status_of(scope, outcome, hold)
         end
