@@ -81,7 +81,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir "$(TARGET)" --locked -- -D warnings
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir "$(TARGET)" --no-default-features --locked -- -D warnings
 	luacheck --quiet .
 	$(TOOLS) stylua --check .
 	$(TOOLS) lua-language-server --check lua --checklevel Information --logpath build/luals --metapath build/luals/meta

@@ -3,7 +3,7 @@ local world = require("support.world")
 
 local NAME = "lua-resty-ratelimitly"
 local VERSION = system.read("Cargo.toml"):match('\nversion = "(.-)"')
--- The builds from source are to show that nothing is missing, so they need not be optimized.
+-- These builds are to show that nothing is missing, so they need not be optimized.
 local QUICK_BUILD = "CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_TARGET_DIR="
 
 describe("a package, installed into an empty tree,", function()
@@ -11,7 +11,7 @@ describe("a package, installed into an empty tree,", function()
 
     lazy_setup(function()
         scratch = system.run("mktemp -d"):match("%S+")
-        system.run(("make rock ROCKS=%s/rocks"):format(scratch))
+        system.run(("%s%s/target make rock ROCKS=%s/rocks"):format(QUICK_BUILD, scratch, scratch))
     end)
 
     lazy_teardown(function()
