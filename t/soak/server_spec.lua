@@ -4,7 +4,8 @@ local socket = require("socket")
 local system = require("support.system")
 local world = require("support.world")
 
-local BUCKETS = 2 ^ 20
+local BUCKETS, BATCH = 2 ^ 20, 16
+local BATCHES = BUCKETS / BATCH
 local KEY = world.keygen("cookie")
 
 -- The bytes that a key spells in Bech32.
@@ -30,32 +31,44 @@ local MIDDLE = pack(4, 0) .. pack(2, 0x4143) .. pack(2, 36) .. payload(KEY):sub(
 local PDU = pack(2, 0x5452) .. pack(2, 40) .. pack(4, 60) .. pack(2, 0) .. pack(2, 1)
 local RATE = pack(4, 3600000 * 1000) .. pack(4, 5) .. pack(4, 1)
 
--- Asks for a token of one bucket at a time, so that any stall of the server is some request's wait.
-local function client(server)
-    local udp, sent = assert(socket.udp4()), 0
-    assert(udp:setpeername(server.ip, server.port))
-    udp:settimeout(5)
-    return function(bucket)
-        sent = sent + 1
-        -- IDs are hashes, so they come in no order.
-        local id = pack(4, bucket * 2654435761 % 2 ^ 32) .. pack(4, bucket) .. pack(8, 0)
-        local began = system.now()
-        udp:send(HEAD .. pack(8, sent) .. pack(8, 0) .. pack(8, began * 1000) .. MIDDLE .. PDU .. id .. RATE)
-        local reply = assert(udp:receive())
-        return reply:byte(-8), (system.now() - began) * 1000
-    end
+local function request(number, bucket, unix_ms)
+    -- IDs are hashes, so they come in no order.
+    local id = pack(4, bucket * 2654435761 % 2 ^ 32) .. pack(4, bucket) .. pack(8, 0)
+    return HEAD .. pack(8, number) .. pack(8, 0) .. pack(8, unix_ms) .. MIDDLE .. PDU .. id .. RATE
 end
 
--- `bucket_of` maps each request's number to a bucket. Returns how many found `expected` tokens used.
-local function pass(title, ask, expected, bucket_of)
-    local found, longest, over, began = 0, 0, 0, system.now()
-    for number = 1, BUCKETS do
-        local used, ms = ask(bucket_of and bucket_of(number) or number)
-        found, longest, over = found + (used == expected and 1 or 0), math.max(longest, ms), over + (ms > 5 and 1 or 0)
+local sent = 0
+
+-- Asks for a token of each bucket, or as often of the `only` one. One batch is out at a time, so any
+-- stall of the server is some batch's wait. Returns when each batch that found `expected` tokens used
+-- was answered.
+local function pass(title, server, expected, only)
+    local udp, batch = assert(socket.udp4()), {}
+    assert(udp:setpeername(server.ip, server.port))
+    udp:settimeout(5)
+    local times, longest, over, began = {}, 0, 0, system.now()
+    for first = 0, BUCKETS - 1, BATCH do
+        for i = 1, BATCH do
+            sent = sent + 1
+            batch[i] = request(sent, only or first + i, system.now() * 1000)
+        end
+        collectgarbage("stop")
+        local asked, as_expected = system.now(), true
+        for i = 1, BATCH do
+            assert(udp:send(batch[i]))
+        end
+        for _ = 1, BATCH do
+            as_expected = assert(udp:receive()):byte(-8) == expected and as_expected
+        end
+        local ms = (system.now() - asked) * 1000
+        collectgarbage("restart")
+        longest, over = math.max(longest, ms), over + (ms > 5 and 1 or 0)
+        times[#times + 1] = as_expected and system.now() or nil
     end
+    udp:close()
     local text = "        %-32s %6d a second, longest stall %.1f ms, %d over 5 ms"
     print(text:format(title, BUCKETS / (system.now() - began), longest, over))
-    return found
+    return times
 end
 
 local function print_memory(server)
@@ -66,21 +79,17 @@ describe("the local server with 2^20 buckets,", function()
     after_each(world.clean_up)
 
     it("without --state, forgets none", function()
+        pass("one bucket, for the noise", world.server({ key = KEY }), 5, 1)
         local server = world.server({ key = KEY })
-        local ask = client(server)
-        pass("one bucket, for the noise", ask, 5, function()
-            return 1
-        end)
-        assert.equal(BUCKETS - 1, pass("filling", ask, 1))
-        assert.equal(BUCKETS - 1, pass("charging each again", ask, 2))
+        assert.equal(BATCHES, #pass("filling", server, 1))
+        assert.equal(BATCHES, #pass("charging each again", server, 2))
         print_memory(server)
     end)
 
     it("with --state, forgets none at TERM, and at most the last second at kill -9", function()
         local server = world.server({ key = KEY, state = true })
-        local ask = client(server)
-        assert.equal(BUCKETS, pass("filling", ask, 1))
-        assert.equal(BUCKETS, pass("charging each again", ask, 2))
+        assert.equal(BATCHES, #pass("filling", server, 1))
+        assert.equal(BATCHES, #pass("charging each again", server, 2))
         print_memory(server)
         local began = system.now()
         server:stop()
@@ -88,19 +97,13 @@ describe("the local server with 2^20 buckets,", function()
         local size = system.run("du -m " .. server.state):match("%d+")
         print(("        %-32s %.1f s, with a file of %d MB"):format("restart", system.now() - began, size))
 
-        local times = ffi.new("double[?]", BUCKETS + 1)
-        assert.equal(
-            BUCKETS,
-            pass("charging each after that", ask, 3, function(number)
-                times[number] = system.now()
-                return number
-            end)
-        )
+        local charged = pass("charging each after that", server, 3)
         server.process:signal("KILL")
+        assert.equal(BATCHES, #charged)
         server:stop()
         server:start()
-        local kept = pass("charging each after kill -9", ask, 4)
-        local lost_s = times[BUCKETS] - times[math.min(kept + 1, BUCKETS)]
+        local kept = #pass("charging each after kill -9", server, 4)
+        local lost_s = charged[BATCHES] - charged[math.max(kept, 1)]
         print(("        %-32s the last %.2f s"):format("kill -9 lost", lost_s))
         assert.is_true(lost_s < 1)
     end)
