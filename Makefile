@@ -52,9 +52,10 @@ ifndef SPECS
 endif
 	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/command)
 
+# PACKAGES takes any arguments of busted.
 packages: stage
 	@scripts/need test rock
-	$(STAGED) scripts/luajit t/run.lua t/packages
+	$(STAGED) scripts/luajit t/run.lua t/packages $(PACKAGES)
 
 soak: stage
 	@scripts/need test

@@ -2,6 +2,7 @@ local faults = require("support.faults")
 local inspect = require("support.inspect")
 local spellings = require("support.spellings")
 local system = require("support.system")
+local tablex = require("pl.tablex")
 local world = require("support.world")
 
 local both, scope = spellings.it, spellings.scope
@@ -10,7 +11,7 @@ local function one_zone(zone, settings)
     zone.bucket = zone.bucket or "b"
     local config =
         { fail = "close", status = { unavailable = 503 }, zones = { z = zone }, scopes = { api = scope({ "z" }) } }
-    return require("pl.tablex").update(config, settings or {})
+    return tablex.update(config, settings or {})
 end
 
 local function decisions(nginx, by)
@@ -159,7 +160,7 @@ describe("two workers behind a round trip of 10 ms", function()
             )
             local nginx = faults.nginx(world.reach(world.relay(world.server(), 10)) .. zone, { workers = 2 })
             local results, workers = nginx:tally("/api", 20000, 50)
-            assert.equal(2, require("pl.tablex").size(workers))
+            assert.equal(2, tablex.size(workers))
             assert.equal(20000, results["200 allowed"] + results["429 limited"])
             assert.is_true(results["200 allowed"] <= most and results["200 allowed"] >= 1900, results["200 allowed"])
             system.await("most to be decided by the workers", function()

@@ -2,6 +2,7 @@ local faults = require("support.faults")
 local inspect = require("support.inspect")
 local spellings = require("support.spellings")
 local system = require("support.system")
+local tablex = require("pl.tablex")
 local world = require("support.world")
 
 local both, scope = spellings.it, spellings.scope
@@ -51,12 +52,12 @@ local function billed(changes, settings)
     local zone = { bucket = "b|$user", rate = "1000r/100h", cost = 10, final_cost = "$used" }
     local config = {
         zones = {
-            z = require("pl.tablex").update(zone, changes or {}),
+            z = tablex.update(zone, changes or {}),
             empty = { bucket = "e", rate = "1r/h", cost = 2 },
         },
         scopes = { api = scope({ "z" }), none_left = scope({ "empty" }) },
     }
-    return require("pl.tablex").update(config, settings or {})
+    return tablex.update(config, settings or {})
 end
 
 local function await_remaining(nginx, expected)
@@ -172,13 +173,13 @@ describe("a final cost", function()
             for name in pairs(scopes) do
                 local results, served_by = nginx:tally("/" .. name .. "?used=400", 4, 4)
                 spent[name] = (spent[name] or 0) + 400 * (results["200 allowed"] or 0)
-                require("pl.tablex").update(workers, served_by)
+                tablex.update(workers, served_by)
             end
             offered = offered + 4 * 400
             system.sleep(0.05)
         end
         local windows = system.now() - began
-        assert.equal(2, require("pl.tablex").size(workers))
+        assert.equal(2, tablex.size(workers))
         for name, tokens in pairs(spent) do
             assert.is_true(tokens <= 1000 * (windows + 1) + 2 * 4 * 400, name .. " spent " .. tokens)
             assert.is_true(tokens >= 10 * 1000, name .. " spent " .. tokens)
@@ -190,7 +191,7 @@ describe("a zone that costs nothing", function()
     after_each(world.clean_up)
 
     local function free(changes, settings)
-        return billed(require("pl.tablex").update({ cost = 0, rate = "5r/100h" }, changes or {}), settings)
+        return billed(tablex.update({ cost = 0, rate = "5r/100h" }, changes or {}), settings)
     end
 
     for name, changes in pairs({ alone = {}, ["on credit"] = { credit = 2 }, ["with a lease"] = { lease = "1s" } }) do

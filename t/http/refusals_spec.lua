@@ -1,5 +1,6 @@
 local spellings = require("support.spellings")
 local system = require("support.system")
+local tablex = require("pl.tablex")
 local world = require("support.world")
 
 local both, scope = spellings.it, spellings.scope
@@ -17,7 +18,7 @@ local IN_TURN = [[
 ]] .. require("support.nginx").BY_NAME
 
 local function zone(bucket, rate, settings)
-    return require("pl.tablex").update({ bucket = bucket, rate = rate }, settings or {})
+    return tablex.update({ bucket = bucket, rate = rate }, settings or {})
 end
 
 -- The status, the outcome, the zone and the wait.

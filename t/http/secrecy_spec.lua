@@ -1,3 +1,4 @@
+local decode_key = require("support.decode_key")
 local faults = require("support.faults")
 local inspect = require("support.inspect")
 local system = require("support.system")
@@ -6,21 +7,8 @@ local world = require("support.world")
 describe("a key's secret", function()
     after_each(world.clean_up)
 
-    -- The bytes that follow the format and the ID in a key's Bech32 payload.
-    local function secret_of(key)
-        local bytes, bits, count = {}, 0, 0
-        for letter in key:match("1(%w+)$"):gmatch(".") do
-            bits, count = bits % 256 * 32 + ("qpzry9x8gf2tvdw0s3jn54khce6mua7l"):find(letter) - 1, count + 5
-            if count >= 8 then
-                count = count - 8
-                table.insert(bytes, string.char(math.floor(bits / 2 ^ count) % 256))
-            end
-        end
-        return table.concat(bytes):sub(10, 41)
-    end
-
     local function assert_hidden(key, text)
-        local secret = secret_of(key):sub(9, 16)
+        local secret = decode_key(key).secret:sub(9, 16)
         local hex, decimal = ("%02x"):rep(8):format(secret:byte(1, 8)), table.concat({ secret:byte(1, 8) }, ", ")
         for _, piece in ipairs({ key:sub(30, 40), key:sub(-30, -20), secret, hex, decimal }) do
             assert.is_nil(text:find(piece, 1, true), text)
@@ -90,7 +78,7 @@ describe("a key's secret", function()
         local fields = world.reach_fields(server):gsub('auth_key = "[^"]+"', 'auth_key_file = "api.key"')
         assert.is_true(inspect.run(nginx, open:format(fields)))
         -- The allocator overwrites the first half of what is freed.
-        local secret = secret_of(server.key):sub(17)
+        local secret = decode_key(server.key).secret:sub(17)
         assert.same({ true, false }, { on_heap(secret), on_heap(server.key:sub(40, 70)) })
         inspect.run(nginx, "package.loaded.client:close() return 0")
         system.await("the secret to be wiped", function()

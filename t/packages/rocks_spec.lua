@@ -3,7 +3,7 @@ local world = require("support.world")
 
 local NAME = "lua-resty-ratelimitly"
 local VERSION = system.read("Cargo.toml"):match('\nversion = "(.-)"')
--- These builds are to show that nothing is missing, so they need not be optimized.
+-- The builds from source are to show that nothing is missing, so they need not be optimized.
 local QUICK_BUILD = "CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_TARGET_DIR="
 
 describe("a package, installed into an empty tree,", function()
@@ -11,7 +11,8 @@ describe("a package, installed into an empty tree,", function()
 
     lazy_setup(function()
         scratch = system.run("mktemp -d"):match("%S+")
-        system.run(("%s%s/target make rock ROCKS=%s/rocks"):format(QUICK_BUILD, scratch, scratch))
+        -- CI links everything against the old glibc, and `make rock` must do so by itself.
+        system.run(("env -u CARGO_ENCODED_RUSTFLAGS make rock ROCKS=%s/rocks"):format(scratch))
     end)
 
     lazy_teardown(function()
@@ -66,7 +67,7 @@ describe("a package, installed into an empty tree,", function()
         end
     end)
 
-    it("limits requests: the source rock", function()
+    it("limits requests: the source rock #compiles", function()
         installs_and_limits(("%s/rocks/%s-%s-1.src.rock"):format(scratch, NAME, VERSION))
     end)
 
@@ -85,7 +86,7 @@ describe("a package, installed into an empty tree,", function()
         assert.same({ 1 }, { code, system.read(dir .. "/ran") })
     end)
 
-    it("limits requests: the development rockspec, from a git URL", function()
+    it("limits requests: the development rockspec, from a git URL #compiles", function()
         local dir = world.dir()
         local repository = ("%s/%s-%s"):format(dir, NAME, VERSION)
         system.run(("tar -xzf %s/rocks/*.tar.gz -C %s"):format(scratch, dir))

@@ -1,3 +1,4 @@
+local decode_key = require("support.decode_key")
 local ffi = require("ffi")
 local inspect = require("support.inspect")
 local socket = require("socket")
@@ -8,26 +9,12 @@ local BUCKETS, BATCH = 2 ^ 20, 16
 local BATCHES = BUCKETS / BATCH
 local KEY = world.keygen("cookie")
 
--- The bytes that a key spells in Bech32.
-local function payload(key)
-    local bits, count, bytes = 0, 0, {}
-    for letter in key:match("1(.*)"):gmatch(".") do
-        bits, count = bits * 32 + ("qpzry9x8gf2tvdw0s3jn54khce6mua7l"):find(letter) - 1, count + 5
-        if count >= 8 then
-            count = count - 8
-            table.insert(bytes, math.floor(bits / 2 ^ count))
-            bits = bits % 2 ^ count
-        end
-    end
-    return string.char(unpack(bytes))
-end
-
 local function pack(size, number)
     return ffi.string(ffi.new("uint64_t[1]", number), size)
 end
 
-local HEAD = pack(2, 0x4C52) .. pack(2, 40) .. payload(KEY):sub(2, 9)
-local MIDDLE = pack(4, 0) .. pack(2, 0x4143) .. pack(2, 36) .. payload(KEY):sub(10, 41)
+local HEAD = pack(2, 0x4C52) .. pack(2, 40) .. decode_key(KEY).id
+local MIDDLE = pack(4, 0) .. pack(2, 0x4143) .. pack(2, 36) .. decode_key(KEY).secret
 local PDU = pack(2, 0x5452) .. pack(2, 40) .. pack(4, 60) .. pack(2, 0) .. pack(2, 1)
 local RATE = pack(4, 3600000 * 1000) .. pack(4, 5) .. pack(4, 1)
 

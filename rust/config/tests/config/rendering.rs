@@ -148,7 +148,7 @@ fn invalid_says_what_an_unusable_value_does() {
         (&[("bucket", ""), ("more", "")], &[1, 2, 3], "the bucket of zone \"z\""),
         (&[("rate", "5r/s\n")], &[1, 2, 3], "the rate of zone \"z\" is \"5r/s\\n\", not a rate"),
         (&[("cost", "0")], &[1, 2, 3], "the cost of zone \"z\" is \"0\""),
-        (&[("cost", "0")], &[1, 2, 3], "the cost of zone \"z\" is \"0\""),
+        (&[("cost", "1.5")], &[1, 2, 3], "the cost of zone \"z\" is \"1.5\""),
         (&[("service", "")], &[0, 1, 3], "the service of tracker \"u\" is empty"),
         (&[("service", &long)], &[0, 1, 3], "the service of tracker \"u\" is 1025 bytes"),
         (&[("threshold", "0ms")], &[0, 1, 3], "the threshold of guard \"i\" is \"0ms\""),

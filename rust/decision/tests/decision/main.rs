@@ -1,4 +1,4 @@
-//! Requests on their way through scopes, with answers written by hand.
+//! Requests on their way through scopes, with scripted answers.
 
 mod fallback;
 mod ledger;
