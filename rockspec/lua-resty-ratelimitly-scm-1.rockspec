@@ -1,4 +1,5 @@
-rockspec_format = "3.0"
+-- Debian 11 and Ubuntu 20.04 have LuaRocks 2.4, which reads no later format.
+rockspec_format = "1.0"
 package = "lua-resty-ratelimitly"
 version = "scm-1"
 

@@ -67,6 +67,13 @@ describe("a package, installed into an empty tree,", function()
         end
     end)
 
+    it("is in the format that LuaRocks 2 reads", function()
+        for _, rock in ipairs({ "src", "linux-*" }) do
+            local rockspec = system.run(("unzip -p %s/rocks/*.%s.rock '*.rockspec'"):format(scratch, rock))
+            assert.equal("1.0", rockspec:match('rockspec_format = "(.-)"'))
+        end
+    end)
+
     it("limits requests: the source rock #compiles", function()
         installs_and_limits(("%s/rocks/%s-%s-1.src.rock"):format(scratch, NAME, VERSION))
     end)
