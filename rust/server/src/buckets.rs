@@ -10,8 +10,9 @@ use crate::state::{Changes, Saved};
 use crate::stats::Outcome;
 
 /// A bucket is forgotten only when it has refilled, so a full table must deny new ones. To keep a
-/// flood to its own rate, the table has room for twice the quota, and a rate may hold no more
-/// buckets than there is room left. One rate alone gets the quota, a second half of it, and so on.
+/// flood to its own rate, the table has room for three times the quota, and a rate may hold no more
+/// buckets than the quota, or than there is room left. So two rates get the whole quota each, a
+/// third half of it, and so on.
 #[derive(Default)]
 pub(crate) struct Buckets {
     pub quota: usize,
@@ -116,8 +117,8 @@ impl Buckets {
 
     fn has_room(&self, rate: Rate) -> bool {
         let coming = self.charges.iter().filter(|charge| charge.is_new).count();
-        let room_left = (2 * self.quota).saturating_sub(self.len() + coming);
-        self.counts.get(&rate).unwrap_or(&0) + coming < room_left
+        let room_left = (3 * self.quota).saturating_sub(self.len() + coming);
+        self.counts.get(&rate).unwrap_or(&0) + coming < room_left.min(self.quota)
     }
 
     fn put(&mut self, id: Id, bucket: Bucket) {

@@ -241,7 +241,7 @@ fn a_flood_at_one_rate_neither_locks_out_nor_lifts_another() {
     let mut rig = Rig::new();
     let mut flood =
         |limit| (0..500).filter(|name| rig.charge(&[bucket(name, limit, limit)])[0].1 == 0).count();
-    assert_eq!([flood(1), flood(2), flood(3), flood(4)], [100, 50, 25, 13]);
+    assert_eq!([flood(1), flood(2), flood(3), flood(4)], [100, 100, 50, 25]);
     assert_eq!([flood(1), flood(2), flood(3), flood(4)], [0; 4]);
     assert_eq!(rig.charge(&[bucket("user", 5, 5)]), [(5, 0)]);
     assert_eq!(rig.charge(&[bucket("user", 5, 1)]), [(5, 1)]);
