@@ -57,7 +57,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: The server holds over 80% of the {{ $labels.kind }} that it may.
+          summary: The server holds over 80% of the number of {{ $labels.kind }} from which it may refuse new ones.
 
       - alert: RateLimitlyServerCannotSave
         expr: increase(ratelimitly_server_save_failures_total[3m]) > 0

@@ -118,6 +118,28 @@ describe("the local server's state", function()
         end
     end)
 
+    it("is refused as a link to nothing, which is left alone", function()
+        local server = world.server({ state = true })
+        server:stop()
+        system.run(("ln -sf unmounted/state %s"):format(server.state))
+        assert.matches("a link to a file that does not exist", refusal(server))
+        assert.equal("unmounted/state\n", system.run("readlink " .. server.state))
+    end)
+
+    for name, change in pairs({ removed = "", replaced = "&& cp away state" }) do
+        it("that is " .. name .. " under the server fails each save, until it is back", function()
+            local server = world.server({ state = true })
+            system.run(("cd %s && mv state away %s"):format(server.dir, change))
+            assert.same({ ["200 allowed"] = 3 }, (gateway(server):tally(HOURLY, 3)))
+            server:await_log("state: saves failed .* removed or replaced")
+            system.run(("cd %s && mv away state"):format(server.dir))
+            server:await_log("state: saving works again")
+            crash(server)
+            server:start()
+            assert.equal(3, used(server))
+        end)
+    end
+
     it("that cannot be written is logged and counted, and nothing is lost once it can", function()
         local server = world.server({ state = true })
         local nginx = gateway(server)

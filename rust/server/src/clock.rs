@@ -2,6 +2,10 @@
 
 use std::time::{Instant, SystemTime};
 
+/// A server that has run for this long takes the wall clock as it is. Otherwise one run under a
+/// fast clock would keep all later downtime from refilling buckets.
+const BELIEVED_AFTER_MS: u64 = 3_600_000;
+
 pub struct Clock {
     started: Instant,
     start: Stamp,
@@ -50,8 +54,13 @@ impl Stamp {
     }
 
     fn running_until(self, now: Now) -> Self {
-        let expected_ms = self.latest_unix_ms + (now.monotonic_ms - self.monotonic_ms);
-        Self { monotonic_ms: now.monotonic_ms, latest_unix_ms: expected_ms.max(now.unix_ms) }
+        let running_ms = now.monotonic_ms - self.monotonic_ms;
+        let latest_unix_ms = if running_ms < BELIEVED_AFTER_MS {
+            now.unix_ms.max(self.latest_unix_ms + running_ms)
+        } else {
+            now.unix_ms
+        };
+        Self { monotonic_ms: now.monotonic_ms, latest_unix_ms }
     }
 }
 
@@ -76,6 +85,13 @@ mod tests {
         let behind = SAVED.after_downtime(2000);
         let saved = behind.running_until(Now { monotonic_ms: 150, unix_ms: 2100 });
         assert_eq!(saved.after_downtime(9100).monotonic_ms, 150);
+    }
+
+    #[test]
+    fn downtime_counts_again_an_hour_after_a_run_under_a_fast_clock() {
+        let fast = Stamp { monotonic_ms: 0, latest_unix_ms: u64::MAX / 2 };
+        let saved = fast.running_until(Now { monotonic_ms: 3_600_000, unix_ms: 9000 });
+        assert_eq!(saved.after_downtime(9700).monotonic_ms, 3_600_700);
     }
 
     #[test]

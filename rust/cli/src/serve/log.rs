@@ -60,7 +60,7 @@ impl Log {
                 }
                 None if self.has_told_of_failing_saves => {
                     self.has_told_of_failing_saves = false;
-                    lines.push("state: saving works again, and nothing was lost".into());
+                    lines.push("state: saving works again".into());
                 }
                 None => {}
             }

@@ -38,6 +38,12 @@ pub enum StateError {
     Damaged(String),
     #[error("its format is version {0}, and this release reads version {known}; run the newer release", known = format::VERSION)]
     Newer(u32),
+    #[error("it is a link to a file that does not exist; name that file itself")]
+    BrokenLink,
+    #[error("its lock, {}, cannot be opened: {}", .0.display(), .1)]
+    Lock(std::path::PathBuf, std::io::Error),
+    #[error("the file was removed or replaced while the server ran")]
+    Replaced,
     #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error(transparent)]

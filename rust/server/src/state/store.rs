@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::mem;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use redb::Database;
@@ -15,6 +15,8 @@ pub struct Store {
     path: PathBuf,
     /// redb must be opened again after a failure, so its own lock would leave gaps.
     _lock: File,
+    /// The file that was loaded. A save holds only changes, so it is of no use in any other.
+    original: File,
     database: Option<Database>,
     /// What the latest save failed to write.
     backlog: Changes,
@@ -24,7 +26,11 @@ impl Store {
     /// Makes the file if there is none. One that is refused is left as it is.
     pub fn open(path: &Path) -> Result<(Self, Saved), StateError> {
         let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-        let lock = private_file(&beside(&path, ".lock"))?;
+        if path.is_symlink() {
+            return Err(StateError::BrokenLink);
+        }
+        let lock_path = beside(&path, ".lock");
+        let lock = private_file(&lock_path).map_err(|error| StateError::Lock(lock_path, error))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => StateError::InUse,
             TryLockError::Error(error) => error.into(),
@@ -38,7 +44,8 @@ impl Store {
             Err(StateError::Io(error)) if error.kind() == ErrorKind::StorageFull => None,
             database => Some(database?),
         };
-        Ok((Self { path, _lock: lock, database, backlog: Changes::default() }, saved))
+        let original = File::open(&path)?;
+        Ok((Self { path, _lock: lock, original, database, backlog: Changes::default() }, saved))
     }
 
     /// If it fails, the file is as it was, and the next save holds these changes too.
@@ -48,6 +55,11 @@ impl Store {
     }
 
     fn write(&mut self, changes: &Changes, stamp: Stamp) -> Result<(), StateError> {
+        let identity = |file: fs::Metadata| (file.dev(), file.ino());
+        if fs::metadata(&self.path).map(identity).ok() != Some(identity(self.original.metadata()?))
+        {
+            return Err(StateError::Replaced);
+        }
         let database = self.database.take().map_or_else(|| open_database(&self.path), Ok)?;
         format::write(&database, changes, stamp)?;
         self.database = Some(database);
