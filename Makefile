@@ -8,31 +8,37 @@ CONFDIR ?= $(PREFIX)/share/ratelimitly
 # Cargo.toml holds the one version number.
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TARGET  := $(or $(CARGO_TARGET_DIR),target)
-RELEASE := $(TARGET)/release
+# Cargo's profile. What is installed, packed or measured is `release`; the demo and the tests use `dev`.
+PROFILE := release
+BUILT   := $(TARGET)/$(PROFILE:dev=debug)
 STAGE   := $(CURDIR)/build/stage
 STAGED  := PATH="$(STAGE)/bin:$$PATH:$(CURDIR)/build/bin" RATELIMITLY_PREFIX="$(STAGE)"
 TOOLS   := PATH="$$PATH:$(CURDIR)/build/tools/bin"
 MODULES := $(shell cd lua && find resty kong apisix -name "*.lua")
 SCRIPTS := .ci/run $(wildcard scripts/*)
 
-.PHONY: build install stage demo run test specs packages soak gateways bench lint format rock clean
+.PHONY: build install stage optimized demo run test specs packages soak gateways bench lint format rock clean
 
 build:
 	@scripts/need build
-	cargo build --release --locked
+	cargo build --profile $(PROFILE) --locked
 
 install: build
 	mkdir -p "$(DESTDIR)$(LIBDIR)/resty/ratelimitly" "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(CONFDIR)"
 	for module in $(MODULES); do install -D -m 644 "lua/$$module" "$(DESTDIR)$(LUADIR)/$$module" || exit; done
 	sed 's/@VERSION@/$(VERSION)/' lua/resty/ratelimitly/native.lua > "$(DESTDIR)$(LUADIR)/resty/ratelimitly/native.lua"
-	install -m 755 "$(RELEASE)/libratelimitly_core.so" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly/core.so"
-	install -m 755 "$(RELEASE)/ratelimitly" "$(DESTDIR)$(BINDIR)/"
+	install -m 755 "$(BUILT)/libratelimitly_core.so" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly/core.so"
+	install -m 755 "$(BUILT)/ratelimitly" "$(DESTDIR)$(BINDIR)/"
 	install -m 644 nginx-conf/*.conf deploy/* "$(DESTDIR)$(CONFDIR)/"
 
 # The demo, the specs and the benchmark all run an installed copy.
+stage: PROFILE := dev
 stage:
 	@rm -rf "$(STAGE)"
-	@$(MAKE) --no-print-directory --silent install PREFIX="$(STAGE)"
+	@$(MAKE) --no-print-directory --silent install PREFIX="$(STAGE)" PROFILE=$(PROFILE)
+
+optimized:
+	@$(MAKE) --no-print-directory stage PROFILE=release
 
 demo run: stage
 	@scripts/need demo
@@ -57,19 +63,19 @@ packages: stage
 	@scripts/need test rock
 	$(STAGED) scripts/luajit t/run.lua t/packages $(PACKAGES)
 
-soak: stage
+soak: optimized
 	@scripts/need test
 	$(STAGED) scripts/luajit t/run.lua t/soak
 
 # Needs a real Kong and a real APISIX; docs/architecture.md says how it finds them.
-gateways: stage
+gateways: optimized
 	@scripts/need test bench
 	REAL_GATEWAYS=1 $(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/http/plugin*_spec.lua t/gateways)
 ifndef SPECS
 	REAL_GATEWAYS=1 $(STAGED) scripts/luajit t/gateways/speed.lua
 endif
 
-bench: stage
+bench: optimized
 	@scripts/need test bench
 	@$(STAGED) scripts/luajit t/bench/run.lua $(BENCH)
 
