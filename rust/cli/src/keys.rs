@@ -11,7 +11,7 @@ use ratelimitly_config::{read_key_file, read_key_variable};
 use ratelimitly_proto::{ApiKey, Auth};
 use zeroize::Zeroizing;
 
-use crate::Usage;
+use crate::{Usage, terminal};
 
 const KEY_VARIABLE: &str = "RATELIMITLY_AUTH_KEY";
 
@@ -59,6 +59,7 @@ impl Keygen {
         };
         let mut rng: StdRng = rand::make_rng();
         let key = ApiKey::spell_local(auth, rng.random(), &Zeroizing::new(rng.random()));
+        // Written directly, since `terminal` would leave copies of it in freed memory.
         Ok(writeln!(stdout(), "{}", *key)?)
     }
 }
@@ -79,5 +80,8 @@ pub fn describe(source: &KeySource) -> Result<()> {
         ("dedup_ttl_ms_max", cap(quotas.horizon_ms.map(u64::from))),
         ("rate_window_size_ms_max", cap(quotas.window_ms)),
     ];
-    Ok(facts.iter().try_for_each(|(name, value)| writeln!(stdout(), "{name:<24} {value}"))?)
+    for (name, value) in facts {
+        terminal::print(format_args!("{name:<24} {value}"))?;
+    }
+    Ok(())
 }

@@ -9,12 +9,12 @@ mod input;
 mod keys;
 mod peek;
 mod serve;
+mod terminal;
 mod translate;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use ratelimitly_common::redact;
 use ratelimitly_proto::Protocol;
 
 /// Keys, checks and a local server for lua-resty-ratelimitly.
@@ -55,7 +55,7 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments.command,
         // clap quotes a stray argument, which may be a key.
         Err(error) if error.use_stderr() => {
-            eprint!("{}", redact(&error.to_string()));
+            error.to_string().lines().for_each(terminal::eprint);
             return ExitCode::from(2);
         }
         Err(help) => help.exit(),
@@ -72,7 +72,7 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", redact(&format!("{error:#}")));
+            terminal::eprint(format_args!("error: {error:#}"));
             ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
         }
     }

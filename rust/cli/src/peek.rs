@@ -1,7 +1,6 @@
 //! `peek`: a bucket's figures, with nothing charged.
 
 use std::ffi::OsString;
-use std::io::{Write, stdout};
 use std::os::unix::ffi::OsStrExt;
 use std::thread;
 use std::time::Duration;
@@ -13,8 +12,8 @@ use ratelimitly_common::Cause;
 use ratelimitly_config::{MAX_NAME, parse_rate};
 use ratelimitly_proto::{Rate, Resource, Usage};
 
-use crate::dns;
 use crate::input::{Input, NO_KEY};
+use crate::{dns, terminal};
 
 /// Nothing is charged, so a lost datagram can simply be followed by another.
 const TRIES: usize = 3;
@@ -54,7 +53,8 @@ impl Peek {
         }
         let used = answer.map_err(|cause| anyhow!("{}: {}", cause.name(), cause.text()))?.used;
         let remaining = rate.limit.saturating_sub(used);
-        Ok(writeln!(stdout(), "used      {used}\nremaining {remaining}")?)
+        terminal::print(format_args!("used      {used}"))?;
+        Ok(terminal::print(format_args!("remaining {remaining}"))?)
     }
 }
 

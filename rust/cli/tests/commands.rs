@@ -82,6 +82,27 @@ fn check_fails_on_an_error_and_when_strict_on_a_warning() {
 }
 
 #[test]
+fn control_characters_in_a_path_are_escaped() {
+    let (name, shown) = ("a\x1b]0;b\x07\nc", r"a\x1b]0;b\x07\nc");
+    let doubtful = format!("{TOP} ratelimitly_zone z bucket=b rate=1r/h;");
+    let (code, out, errors) = run(ratelimitly("check").arg(name), &[(name, &doubtful)]);
+    assert!(code == 0 && out.starts_with(&format!("{shown}: ok")), "{out:?}");
+    assert!(errors.contains(&format!("warning: {shown}:1: ")), "{errors:?}");
+    for command in [
+        "check",
+        "doctor",
+        "peek --bucket b --rate 1r/s",
+        "key --key-file",
+        "translate --out out",
+        "serve --listen 127.0.0.1:0 --key-file",
+    ] {
+        fails(ratelimitly(command).arg(name), &[], 1, &format!("{shown}: cannot be read"));
+    }
+    let (code, _, errors) = run(ratelimitly("key").arg("a\x07\u{9b}b"), &[]);
+    assert!(code == 2 && !errors.contains(['\x07', '\u{9b}']), "{errors:?}");
+}
+
+#[test]
 fn keygen_makes_a_fresh_key_for_the_local_server() {
     let keys = [("", Auth::Aes), ("--auth aes", Auth::Aes), ("--auth cookie", Auth::Cookie)].map(
         |(option, auth)| {

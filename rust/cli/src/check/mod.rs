@@ -3,13 +3,13 @@
 mod notes;
 
 use std::collections::HashSet;
-use std::io::{Write, stdout};
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use ratelimitly_config::{Config, Problem, quoted, suggestion};
 
 use crate::input::{Call, Input, Loaded};
+use crate::terminal;
 
 const TAKE_A_SCOPE: [&str; 5] = ["access", "enforce", "check", "peek", "limit_req"];
 
@@ -46,7 +46,7 @@ impl Check {
         for (kind, problems) in
             [("note", &config.notes), ("warning", &config.warnings), ("error", &errors)]
         {
-            problems.iter().for_each(|problem| eprintln!("{kind}: {problem}"));
+            problems.iter().for_each(|problem| terminal::eprint(format_args!("{kind}: {problem}")));
         }
         ensure!(errors.is_empty(), "a request that comes to an unknown scope gets 500");
         ensure!(!self.strict || config.warnings.is_empty(), "--strict allows no warnings");
@@ -55,12 +55,12 @@ impl Check {
 
         let (zones, guards, scopes) =
             (config.zones.len(), config.guards.len(), config.scopes.len());
-        let mut stdout = stdout();
-        writeln!(stdout, "{file}: ok (zones: {zones}, guards: {guards}, scopes: {scopes})")?;
+        terminal::print(format_args!(
+            "{file}: ok (zones: {zones}, guards: {guards}, scopes: {scopes})"
+        ))?;
         if !is_configured && !calls.is_empty() {
-            writeln!(
-                stdout,
-                "no configure() names a file, so its settings and scopes are unchecked"
+            terminal::print(
+                "no configure() names a file, so its settings and scopes are unchecked",
             )?;
         }
         Ok(())

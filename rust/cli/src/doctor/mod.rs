@@ -3,7 +3,6 @@
 mod examine;
 mod probe;
 
-use std::io::{Write, stdout};
 use std::net::SocketAddr;
 use std::thread;
 
@@ -14,8 +13,8 @@ use ratelimitly_common::{Connection, Servers, redact};
 use ratelimitly_config::NEWER_KEY;
 use ratelimitly_proto::ApiKey;
 
-use crate::dns;
 use crate::input::{Input, NO_KEY};
+use crate::{dns, terminal};
 use examine::{Examination, Needs, examine};
 
 #[derive(Args)]
@@ -101,7 +100,7 @@ impl Report {
             Finding::Warning(text) => ("warning", text),
             Finding::Fault(text) => ("FAULT", text),
         };
-        Ok(writeln!(stdout(), "{mark:<8} {subject}: {}", redact(&text))?)
+        Ok(terminal::print(format_args!("{mark:<8} {subject}: {}", redact(&text)))?)
     }
 }
 
