@@ -89,7 +89,7 @@ describe("a zone", function()
 
     it("holds requests without a timer, until their clients leave", function()
         local nginx = start(world.server(), HOURLY, {
-            http = "lua_check_client_abort on; lua_shared_dict ended 64k;",
+            http = "lua_shared_dict ended 64k;",
             server = [[
                 location /api {
                     access_by_lua_block { rl.access("api") }

@@ -1,4 +1,6 @@
 -- nginx's own limit_req is the oracle: each seeded configuration gets the same traffic as it is and translated.
+local backends = require("support.backend")
+local http2 = require("support.http2")
 local system = require("support.system")
 local tablex = require("pl.tablex")
 local translation = require("support.translation")
@@ -214,5 +216,66 @@ describe("a configuration and its translation from limit_req", function()
             end
         end
         assert.is_true(longest > 1)
+    end)
+
+    it("end a hold when its client leaves, and let nothing of it reach the backend", function()
+        local backend = backends.listen()
+        local stock, ours = start_both({
+            http = "limit_req_zone all zone=slow:1m rate=1r/m;",
+            server = ([[
+                listen 127.0.0.1:{{h2_port}} http2;
+                limit_req zone=slow burst=20;
+                location /first { {{ok}} }
+                location / { proxy_ignore_client_abort on; proxy_pass http://%s; }
+            ]]):format(backend.address),
+        })
+        local POST = "POST /?n=%d HTTP/1.1\r\nHost: x\r\nContent-Length: 20000\r\n\r\n" .. ("x"):rep(20000)
+        local CANCEL_STREAM_1 = "\0\0\4\3\0\0\0\0\1\0\0\0\8"
+        for _, nginx in ipairs({ stock, ours }) do
+            nginx:get("/first?n=1")
+            nginx:connect():send("/?n=2"):close()
+            local closes, half_closes, posts =
+                nginx:connect():send("/?n=3"), nginx:connect():send("/?n=4"), nginx:connect()
+            posts.tcp:send(POST:format(5))
+            local h2_closes = http2.connect(nginx.h2_port):send({ "/?n=6" })
+            local h2_cancels = http2.connect(nginx.h2_port):send({ "/?n=7" })
+            local stays = nginx:connect():send("/?n=8")
+            system.sleep(0.2)
+            closes:close()
+            half_closes.tcp:shutdown("send")
+            posts:close()
+            h2_closes.tcp:close()
+            h2_cancels.tcp:send(CANCEL_STREAM_1)
+
+            local entries = logged(nginx, 7)
+            for n = 2, 7 do
+                assert.equal("499 DELAYED", entries[n].result, n)
+            end
+            assert.is_nil(backend:accept(0))
+            stays:close()
+            h2_cancels.tcp:close()
+        end
+    end)
+
+    it("finish a request whose client leaves after its hold", function()
+        local backend = backends.listen()
+        local stock, ours = start_both({
+            http = "limit_req_zone all zone=z:1m rate=1r/s;",
+            server = ([[
+                location /first { limit_req zone=z burst=1; {{ok}} }
+                location /ping { return 204; }
+                location / { limit_req zone=z burst=1; proxy_ignore_client_abort on; proxy_pass http://%s; }
+            ]]):format(backend.address),
+        })
+        for _, nginx in ipairs({ stock, ours }) do
+            nginx:get("/first?n=1")
+            local client = nginx:connect():send("/?n=2")
+            local call = assert(backend:accept()):await("n=2")
+            client.tcp:shutdown("send")
+            nginx:get("/ping")
+            call:respond()
+            assert.equal("ok", client:receive().body)
+            assert.equal("200 DELAYED", logged(nginx, 2)[2].result)
+        end
     end)
 end)

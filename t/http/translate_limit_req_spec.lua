@@ -88,7 +88,6 @@ http {
         limit_conn addr 5; # stays
         location /buy {
             rewrite_by_lua_block { require("resty.ratelimitly").limit_req("shop_buy") }
-            lua_check_client_abort on;
             log_by_lua_block { print(ngx.var.ratelimitly_limit_req_status, ngx.var.limit_req_status_2) }
         }
     }
@@ -163,11 +162,6 @@ http {
             "on the page too",
             server = LIMITED .. "location /b {\nssi on; }",
         },
-        ["Lua that a leaving client now stops"] = {
-            "content_by_lua",
-            "ngx.on_abort",
-            server = "limit_req zone=one burst=1; location / {\ncontent_by_lua_block { ngx.sleep(1) } }",
-        },
         ["a test of the status"] = {
             "if (",
             'compare with "-"',
@@ -180,11 +174,6 @@ http {
             files = { ["log.lua"] = "print(ngx.var.limit_req_status)" },
         },
         ["a log level"] = { "log_level", "access log", server = LIMITED .. "\nlimit_req_log_level info;" },
-        ["a hold that no client can end"] = {
-            "abort",
-            "set it to on",
-            server = "limit_req zone=one burst=1;\nlua_check_client_abort off;",
-        },
     }) do
         it("warns of " .. name, function()
             case.http = ZONE

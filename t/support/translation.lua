@@ -43,15 +43,16 @@ end
 
 -- Options: the parts `http`, `server` and `connection`, or a whole `conf`; `files`, by their path
 -- from the input's folder; `protocol` and `key`, for the responder; `flags`; `out`. Texts may use
--- {{old}}, {{port}}, {{key}}, {{dns}} and {{ok}}, a content handler.
+-- {{old}}, {{port}}, {{h2_port}}, {{key}}, {{dns}} and {{ok}}, a content handler.
 -- The result has `output`, `code`, `seconds`, and the folders `old` and `out`.
 function _M.run(options)
     local base = world.dir()
     local self = setmetatable({ base = base, old = base .. "/old", port = system.free_port() }, Translation)
-    self.dns_port, self.protocol = system.free_port(), options.protocol
+    self.dns_port, self.h2_port, self.protocol = system.free_port(), system.free_port(), options.protocol
     local values = {
         old = self.old,
         port = self.port,
+        h2_port = self.h2_port,
         key = options.key or world.keys.cookie,
         dns = "127.0.0.1:" .. self.dns_port,
         ok = 'content_by_lua_block { ngx.print("ok") }',
@@ -121,7 +122,7 @@ end
 -- Starts the input as it is, on a port of its own.
 function Translation:start_input()
     local conf = system.read(self.old .. "/nginx.conf"):gsub("127.0.0.1:" .. self.port, "127.0.0.1:{{port}}")
-    return world.nginx({ conf = conf })
+    return world.nginx({ conf = conf:gsub("127.0.0.1:" .. self.h2_port, "127.0.0.1:{{h2_port}}") })
 end
 
 -- Every name and checksum below the base folder, but for the folder `except`.
@@ -161,6 +162,7 @@ end
 function Translation:start_nginx()
     local prefix = world.dir()
     self.nginx = world.own(nginx.new(prefix, { port = self.port }))
+    self.nginx.h2_port = self.h2_port
     os.remove(prefix .. "/ratelimitly-http.conf")
     local command = "env RATELIMITLY_PREFIX=%s scripts/nginx -p %s -c %s -e error.log"
     command = command:format(world.readable_prefix(), prefix, system.quote(self.out .. "/nginx.conf"))

@@ -94,13 +94,6 @@ function _M.apply(config, scope, enforce)
     return decision.outcome, decision.status, not decision.status and hold or nil
 end
 
----Sleeps in the request itself, so nginx ends the wait whenever it ends the request.
----@param scope ratelimitly.Scope
----@param seconds number? as `apply` gave them
-function _M.hold(scope, seconds)
-    if seconds and not scope.dry_run then
-        ngx.sleep(seconds)
-    end
-end
+_M.hold = require("resty.ratelimitly.hold")
 
 return _M

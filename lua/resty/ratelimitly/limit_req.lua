@@ -24,14 +24,14 @@ end
 ---@param scope ratelimitly.Scope
 ---@param handler function?
 return function(config, scope, handler)
-    local done, outcome = var.ratelimitly_limit_req_done, "-"
-    if not done then
-        error("ratelimitly: limit_req() needs the variables of this version's ratelimitly-http.conf", 3)
-    elseif done == "-" then
+    local outcome = "-"
+    if var.ratelimitly_limit_req_done ~= "1" then
         local status, hold
         outcome, status, hold = host.apply(config, scope, true)
         if status then
             var.ratelimitly_limit_req_status, var.ratelimitly_limit_req_done = "REJECTED", "1"
+            -- Otherwise `ngx.exit` sets it, and Lua behind `error_page 503 = @name` would answer 503.
+            ngx.status = ngx.HTTP_OK
             ngx.exit(status)
         elseif outcome ~= "-" then
             var.ratelimitly_limit_req_status = status_of(scope, outcome, hold)

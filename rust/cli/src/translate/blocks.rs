@@ -157,6 +157,12 @@ impl<'a> Block<'a> {
         self.head.name() == kind.as_bytes()
     }
 
+    /// Whether nginx takes a location's directives in it, such as Lua's.
+    pub fn takes_settings(&self, blocks: &Blocks) -> bool {
+        let in_server = blocks.parent(self).is_some_and(|parent| parent.is("server"));
+        !(self.is("limit_except") || self.is("if") && in_server)
+    }
+
     /// Its own directives of this name.
     pub fn all(&self, name: &str) -> impl Iterator<Item = &'a Directive> {
         self.by_name.get(name.as_bytes()).into_iter().flatten().copied()

@@ -9,6 +9,7 @@ mod hooks;
 mod layout;
 mod limit_req;
 mod locations;
+mod lua_settings;
 mod native;
 mod output;
 mod secrets;

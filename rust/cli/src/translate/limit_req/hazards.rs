@@ -8,6 +8,7 @@ use crate::handler::Code;
 use crate::translate::blocks::{Block, Blocks};
 use crate::translate::findings::Findings;
 use crate::translate::locations::Routers;
+use crate::translate::lua_settings;
 
 pub fn find(blocks: &Blocks, findings: &mut Findings) {
     let routers = Routers::new(blocks);
@@ -22,6 +23,7 @@ pub fn find(blocks: &Blocks, findings: &mut Findings) {
         }
         if block.limits() {
             late_addresses(blocks, block, findings);
+            early_bodies(blocks, block, findings);
         } else if blocks.serves(block) {
             subrequests(blocks, block, &routers, findings);
         }
@@ -34,16 +36,19 @@ pub fn find(blocks: &Blocks, findings: &mut Findings) {
     }
 }
 
-/// `block` now watches for clients that leave, which stops any Lua that is waiting, not only a hold.
-pub fn interrupted_lua<'a>(blocks: &Blocks<'a>, block: &Block<'a>, findings: &mut Findings) {
-    for phase in ["rewrite", "access", "content"] {
-        if let Some(handler) = blocks.inherited_handler(block, phase) {
-            let message = "is now stopped if its client leaves, because lua_check_client_abort is \
-                on to end a delayed request; if it must finish, call ngx.on_abort or set that to off";
-            findings.warn(handler, message);
-        }
+/// Where the site has Lua that needs the body, ngx_lua now reads it for our handler, which is earlier.
+fn early_bodies<'a>(blocks: &Blocks<'a>, block: &Block<'a>, findings: &mut Findings) {
+    let runs = |phase| blocks.inherited_handler(block, phase).is_some();
+    if !lua_settings::has_own_lua(blocks, block) || runs("rewrite") || runs("server_rewrite") {
+        return;
     }
-    blocks.children(block).for_each(|child| interrupted_lua(blocks, child, findings));
+    for on in
+        blocks.inherited(block, "lua_need_request_body").into_iter().filter(|on| on.says("on"))
+    {
+        let message = "now has the body read before the limits and authentication; to keep it after \
+            them, call ngx.req.read_body() in your Lua instead";
+        findings.warn(on, message);
+    }
 }
 
 /// A log shows the same as before, but code can tell the difference.

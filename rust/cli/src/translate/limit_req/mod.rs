@@ -22,7 +22,7 @@ use super::hazards::find_uncached_code;
 use super::sharing::Calls;
 use super::sources::Sources;
 use super::variables::Variables;
-use super::{KEY, Moved, SETTINGS, hooks};
+use super::{KEY, Moved, SETTINGS, hooks, lua_settings};
 use limits::Limits;
 
 const CALLS: Calls =
@@ -78,9 +78,7 @@ pub fn translate(
     sources.rename_variable("limit_req_status", "ratelimitly_limit_req_status");
     hooks::start(&blocks, path, None, sources, findings);
     CALLS.insert(&blocks, &Variables::new(document, &blocks, &config), sources, findings);
-    for block in blocks.iter().filter(|block| block.name.is_some()) {
-        watch_clients(&blocks, block, &config, sources, findings);
-    }
+    lua_settings::confine(&blocks, sources);
 
     find_uncached_code(&blocks, findings);
     hazards::find(&blocks, findings);
@@ -103,31 +101,6 @@ fn require_stock(document: &Document) -> Result<()> {
         "{file}: has no limit_req, so there is nothing to translate"
     );
     Ok(())
-}
-
-/// nginx ends a request that it holds when the client leaves. Lua does so only if it is told to watch.
-fn watch_clients<'a>(
-    blocks: &Blocks<'a>,
-    block: &Block<'a>,
-    config: &Config,
-    sources: &mut Sources,
-    findings: &mut Findings,
-) {
-    let mut zones = block.scope.into_iter().flat_map(|scope| scope.zones.iter());
-    if !zones.any(|&zone| config.zones[zone].delay.is_some()) || is_dry_run(blocks, block) {
-        return;
-    }
-    match blocks.inherited(block, "lua_check_client_abort").first() {
-        None => {
-            sources.prepend(block.head, b"lua_check_client_abort on;");
-            hazards::interrupted_lua(blocks, block, findings);
-        }
-        Some(off) if off.says("off") => findings.warn(
-            off,
-            "lets a delayed request go on after its client has left; set it to on to end it",
-        ),
-        Some(_) => {}
-    }
 }
 
 fn is_dry_run<'a>(blocks: &Blocks<'a>, block: &Block<'a>) -> bool {

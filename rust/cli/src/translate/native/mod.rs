@@ -19,7 +19,7 @@ use super::hooks::{self, MODULE};
 use super::sharing::Calls;
 use super::sources::Sources;
 use super::variables::Variables;
-use super::{Moved, secrets};
+use super::{Moved, lua_settings, secrets};
 
 const MODULE_NAMES: [&str; 5] = ["ratelimitly", "rl-nginx", "rl_nginx", "_rl_module", "_rn_module"];
 const CALLS: Calls =
@@ -70,6 +70,7 @@ pub fn translate(
     }
     let variables = Variables::new(document, &blocks, &config);
     CALLS.insert(&blocks, &variables, sources, findings);
+    lua_settings::confine(&blocks, sources);
 
     find_uncached_code(&blocks, findings);
     hazards::find(&blocks, findings);
