@@ -15,6 +15,8 @@ use crate::value::Field;
 #[derive(Default)]
 pub(crate) struct ConnectionDraft {
     pub key: Option<ApiKey>,
+    /// Takes the place of a key in a file or a variable, which is then not read.
+    pub assumed_key: Option<ApiKey>,
     pub key_place: String,
     pub protocol: Option<Protocol>,
     /// nginx's own `resolver`, which counts where `dns_resolver` is absent.
@@ -55,8 +57,10 @@ impl ConnectionDraft {
             "auth_key" => {
                 self.key = Some(ApiKey::parse(field.text()?).map_err(|e| field.problem(e))?)
             }
-            "auth_key_file" => self.key = Some(keys::from_file(field, folder)?),
-            "auth_key_env" => self.key = Some(keys::from_variable(field)?),
+            "auth_key_file" => {
+                self.key = Some(keys::from_file(field, folder, self.assumed_key.take())?)
+            }
+            "auth_key_env" => self.key = Some(keys::from_variable(field, self.assumed_key.take())?),
             // Not validated: a wrong name shows at run time, as a failed look-up.
             "dns_srv" => self.dns_srv = Some(String::from_utf8_lossy(field.text()?).into_owned()),
             "dns_resolver" => self.resolvers = Some(Resolvers::read_strictly(field)?),

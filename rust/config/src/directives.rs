@@ -5,6 +5,7 @@ use std::path::Path;
 
 use bstr::ByteSlice;
 
+use crate::assumptions::Assumptions;
 use crate::definitions::Definitions;
 use crate::draft::Draft;
 use crate::instead;
@@ -24,17 +25,18 @@ pub fn is_ours(name: &[u8]) -> bool {
 impl Config {
     /// Reads a directive file, as `configure` does.
     pub fn from_file(path: &Path) -> Result<Self, Problem> {
-        match Document::read(path)? {
-            document if document.dialect == Dialect::Directives => Self::from_document(&document),
-            _ => Err(Problem::new(
-                path.display(),
-                "this is a whole nginx.conf; `ratelimitly translate` makes a directive file of it",
-            )),
-        }
+        Self::from_document(&Document::read_directives(path)?)
     }
 
     pub fn from_document(document: &Document) -> Result<Self, Problem> {
-        let mut reader = Reader { document, draft: Draft::default() };
+        Self::from_document_assuming(document, &Assumptions::default())
+    }
+
+    pub fn from_document_assuming(
+        document: &Document,
+        assumed: &Assumptions,
+    ) -> Result<Self, Problem> {
+        let mut reader = Reader { document, draft: Draft::new(assumed) };
         let context = match document.dialect {
             Dialect::Directives => Context::Top,
             Dialect::Nginx => Context::Main,

@@ -23,9 +23,16 @@ pub(crate) struct Draft {
     top: ScopeDraft,
     pub fail: Fail,
     cache_ms: u32,
+    pub assumed: crate::Assumptions,
 }
 
 impl Draft {
+    pub fn new(assumed: &crate::Assumptions) -> Self {
+        let mut draft = Self { assumed: assumed.clone(), ..Self::default() };
+        draft.connection.assumed_key = assumed.key();
+        draft
+    }
+
     /// The names that [`Self::set`] takes at the top level.
     pub fn settings() -> impl Iterator<Item = &'static str> {
         ConnectionDraft::SETTINGS.into_iter().chain(["fail", "cache"]).chain(ScopeDraft::OPTIONS)

@@ -28,20 +28,24 @@ pub fn read_key_variable(name: &OsStr) -> Option<Result<ApiKey, KeyError>> {
 }
 
 /// The key that `auth_key_file` names. A relative path starts at `folder`.
-pub(crate) fn from_file(field: &Field, folder: &Path) -> Result<ApiKey, Problem> {
+pub(crate) fn from_file(
+    field: &Field,
+    folder: &Path,
+    assumed: Option<ApiKey>,
+) -> Result<ApiKey, Problem> {
     let path = folder.join(OsStr::from_bytes(field.nonempty()?));
-    read_key_file(&path).map_err(|error| field.problem(error))
+    assumed.map_or_else(|| read_key_file(&path), Ok).map_err(|error| field.problem(error))
 }
 
 /// The key that `auth_key_env` names.
-pub(crate) fn from_variable(field: &Field) -> Result<ApiKey, Problem> {
+pub(crate) fn from_variable(field: &Field, assumed: Option<ApiKey>) -> Result<ApiKey, Problem> {
     let name = field.nonempty()?;
     if !name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_') {
         return Err(
             field.problem("must be a variable's name, such as RATELIMITLY_AUTH_KEY, with no $")
         );
     }
-    match read_key_variable(OsStr::from_bytes(name)) {
+    match assumed.map(Ok).or_else(|| read_key_variable(OsStr::from_bytes(name))) {
         Some(key) => key.map_err(|error| field.problem(format!("{}: {error}", quoted(name)))),
         None => Err(field.problem(format!(
             "the environment variable {} is not set; nginx keeps it for workers and for a binary \

@@ -3,6 +3,7 @@
 //! Both spellings are lowered to [`Value`]s and handed to one draft, so that each rule lives in one
 //! place. `docs/configuration.md` describes the settings.
 
+mod assumptions;
 mod burst;
 mod connection;
 mod definitions;
@@ -27,6 +28,7 @@ mod thresholds;
 mod value;
 mod warnings;
 
+pub use assumptions::Assumptions;
 pub use directives::is_ours;
 pub use grammar::{
     Address, duration as parse_duration, rate as parse_rate, server as parse_server,

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use ratelimitly_decision::Fail;
 use ratelimitly_proto::ApiKey;
 
-use crate::definitions::Definitions;
 use crate::draft::Draft;
 use crate::model::{Invalid, Scope, TrackerDef, Zone};
 use crate::problem::{Problem, quoted};
@@ -43,11 +42,11 @@ pub(crate) fn notes(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
     for (tracker, place) in defined.trackers.0.values() {
         note(place, key.and_then(|key| never_trips(tracker, key)));
     }
-    let switch = |index: usize| client_switch(&scopes[index], defined);
+    let switch = |index: usize| client_switch(&scopes[index], draft);
     for (index, (written, place)) in draft.scopes.0.values().enumerate() {
         let is_news = |variable: &&Variable| written.parent.and_then(switch) != Some(variable);
         let variable = switch(index).filter(|_| draft.fail == Fail::Open).filter(is_news);
-        note(place, variable.map(switches_off));
+        note(place, variable.map(|variable| switches_off(&draft.assumed.describe(variable))));
     }
     notes
 }
@@ -92,10 +91,11 @@ fn never_trips(tracker: &TrackerDef, key: &ApiKey) -> Option<String> {
 }
 
 /// A variable with which a client can make one of the scope's values unusable, and that under `invalid fail`.
-fn client_switch<'a>(scope: &Scope, defined: &'a Definitions) -> Option<&'a Variable> {
+fn client_switch<'a>(scope: &Scope, draft: &'a Draft) -> Option<&'a Variable> {
     if scope.dry_run || scope.items() == 0 {
         return None;
     }
+    let defined = &draft.defined;
     let mut templates: Vec<Option<&Template>> = Vec::new();
     for (zone, _) in scope.zones.iter().map(|&zone| &defined.zones.0[zone]) {
         if !zone.dry_run && zone.invalid.unwrap_or(scope.invalid) == Invalid::Fail {
@@ -110,10 +110,12 @@ fn client_switch<'a>(scope: &Scope, defined: &'a Definitions) -> Option<&'a Vari
         templates.push(Some(&scope.label));
     }
     let slots = templates.into_iter().flatten().flat_map(Template::slots);
-    slots.map(|slot| &defined.variables[slot]).find(|variable| variable.is_the_clients())
+    slots
+        .map(|slot| &defined.variables[slot])
+        .find(|variable| draft.assumed.client_source(variable).is_some())
 }
 
-fn switches_off(variable: &Variable) -> String {
+fn switches_off(variable: &str) -> String {
     format!(
         "a client can switch this scope off by making {variable} too long or malformed, under fail \
          open and invalid fail; set invalid to deny"

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::assumptions::Assumptions;
 use crate::definitions::Definitions;
 use crate::draft::Draft;
 use crate::model::Config;
@@ -22,11 +23,19 @@ const SECTIONS: [(&str, Define); 4] = [
 impl Config {
     /// Reads a table. A relative path in it starts at `folder`.
     pub fn from_table(table: &Value, folder: &Path) -> Result<Self, Problem> {
+        Self::from_table_assuming(table, folder, &Assumptions::default())
+    }
+
+    pub fn from_table_assuming(
+        table: &Value,
+        folder: &Path,
+        assumed: &Assumptions,
+    ) -> Result<Self, Problem> {
         let table = Field::table(table);
         let sections = SECTIONS.iter().map(|section| section.0);
         table.only(&Draft::settings().chain(sections).chain(["scopes"]).collect::<Vec<_>>())?;
 
-        let mut draft = Draft::default();
+        let mut draft = Draft::new(assumed);
         for name in Draft::settings() {
             table.optional(name, |field| draft.set(None, name, field, folder))?;
         }

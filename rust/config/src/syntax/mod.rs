@@ -1,5 +1,6 @@
 //! nginx's configuration syntax: a tree of directives, with includes followed.
 
+mod entries;
 mod includes;
 mod lexer;
 pub mod lua;
@@ -87,6 +88,17 @@ impl Document {
         let mut document = Self::parse_counting(path, read_text(path, MAX_BYTES)?, &mut words)?;
         includes::follow(&mut document, words)?;
         Ok(document)
+    }
+
+    /// Like [`Self::read`], for the file that `configure` names.
+    pub fn read_directives(path: &Path) -> Result<Self, Problem> {
+        match Self::read(path)? {
+            document if document.dialect == Dialect::Directives => Ok(document),
+            _ => Err(Problem::new(
+                path.display(),
+                "this is a whole nginx.conf; `ratelimitly translate` makes a directive file of it",
+            )),
+        }
     }
 
     /// Parses the text of one file, and leaves its includes unread.
