@@ -42,7 +42,7 @@ impl Peek {
         );
         let rate = self.burst.map_or(Some(self.rate), |burst| self.rate.with_burst(burst));
         let rate = rate.ok_or(crate::Usage("--burst must refill within 1193h at this rate"))?;
-        let connection = self.input.load()?.config.connection.context(NO_KEY)?;
+        let connection = self.input.config()?.connection.context(NO_KEY)?;
         let servers = dns::look_up(&connection.servers)?.servers;
 
         let (mut hub, link) = (Hub::default(), Link::new(connection, servers));

@@ -1,83 +1,83 @@
 //! `check`, which stands in for `nginx -t`.
 
-mod notes;
-
-use std::collections::HashSet;
+mod builtin;
+mod calls;
+mod context;
+mod early;
+mod findings;
+mod log;
+mod redirects;
+mod satisfy;
+mod snippet;
+mod sockets;
+mod templates;
+mod variables;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use ratelimitly_config::{Config, Problem, quoted, suggestion};
+use ratelimitly_config::syntax::Dialect;
 
-use crate::input::{Call, Input, Loaded};
+use crate::input::{Input, Loaded, Origin};
 use crate::terminal;
-
-const TAKE_A_SCOPE: [&str; 5] = ["access", "enforce", "check", "peek", "limit_req"];
+use context::Site;
+use findings::{Findings, Level};
 
 #[derive(Args)]
 pub struct Check {
-    /// Fail on warnings too
+    /// Fail on warnings too, such as of settings that could not be checked
     #[arg(long)]
     strict: bool,
     /// Fail on warnings and notes too
     #[arg(long)]
     pedantic: bool,
+    /// Do not read the key's file or variable, and so check nothing against the key's quotas
+    #[arg(long)]
+    no_key: bool,
     #[command(flatten)]
     input: Input,
 }
 
 impl Check {
     pub fn run(&self) -> Result<()> {
-        let Loaded { document, calls, mut config, is_configured } = self.input.load()?;
-        let file = self.input.file.display();
+        let loaded = self.input.load(self.no_key)?;
+        let (config, file) = (&loaded.config, self.input.file.display());
+        let mut findings = Findings::of(&loaded);
 
         // It would load, but is most likely what a failed copy left.
-        if document.directives.is_empty() {
-            config.warnings.push(Problem::new(&file, "holds no directives"));
+        let settings =
+            if let Origin::File(settings) = &loaded.origin { settings } else { &loaded.document };
+        if settings.directives.is_empty() {
+            findings.add(Level::Warning, settings.files[0].path.display(), "holds no directives");
         }
-        config.notes.extend(calls.iter().filter_map(notes::unreachable_code));
-        let mut errors = Vec::new();
-        if is_configured {
-            errors = unknown_scopes(&calls, &config);
-            config.notes.extend(notes::missing_snippet(&document));
-            config.notes.extend(notes::unread_files(&document, self.input.prefix()));
-            config.notes.extend(notes::unwatched_holds(&document, &config));
+        if loaded.document.dialect == Dialect::Nginx {
+            examine_nginx(&loaded, &mut findings);
         }
 
-        for (kind, problems) in
-            [("note", &config.notes), ("warning", &config.warnings), ("error", &errors)]
-        {
-            problems.iter().for_each(|problem| terminal::eprint(format_args!("{kind}: {problem}")));
-        }
-        ensure!(errors.is_empty(), "a request that comes to an unknown scope gets 500");
-        ensure!(!self.strict || config.warnings.is_empty(), "--strict allows no warnings");
-        let is_clean = config.warnings.is_empty() && config.notes.is_empty();
-        ensure!(!self.pedantic || is_clean, "--pedantic allows no warnings and no notes");
+        findings.print();
+        let errors = findings.count(Level::Error);
+        ensure!(errors == 0, "errors found: {errors}");
+        let (warnings, notes) = (findings.count(Level::Warning), findings.count(Level::Note));
+        ensure!(!self.strict || warnings == 0, "--strict allows no warnings");
+        ensure!(
+            !self.pedantic || warnings + notes == 0,
+            "--pedantic allows no warnings and no notes"
+        );
 
         let (zones, guards, scopes) =
             (config.zones.len(), config.guards.len(), config.scopes.len());
-        terminal::print(format_args!(
-            "{file}: ok (zones: {zones}, guards: {guards}, scopes: {scopes})"
-        ))?;
-        if !is_configured && !calls.is_empty() {
-            terminal::print(
-                "no configure() names a file, so its settings and scopes are unchecked",
-            )?;
-        }
-        Ok(())
+        let key = if self.no_key { "; the key was not read" } else { "" };
+        let counts = format!("zones: {zones}, guards: {guards}, scopes: {scopes}{key}");
+        Ok(terminal::print(format_args!("{file}: ok ({counts})"))?)
     }
 }
 
-fn unknown_scopes(calls: &[Call], config: &Config) -> Vec<Problem> {
-    let known = || config.scopes.iter().map(|scope| &scope.name[..]);
-    let names: HashSet<_> = known().collect();
-    let unknown = |call: &Call| {
-        let name = call.argument.as_deref().filter(|name| !names.contains(name))?;
-        let message = format!("there is no scope {}{}", quoted(name), suggestion(name, known()));
-        Some(Problem::new(format_args!("{}: {}", call.place, call.function), message))
-    };
-    calls
-        .iter()
-        .filter(|call| TAKE_A_SCOPE.contains(&&call.function[..]))
-        .filter_map(unknown)
-        .collect()
+fn examine_nginx(loaded: &Loaded, findings: &mut Findings) {
+    let (site, templates) = (Site::new(loaded), templates::of(loaded));
+    snippet::examine(&site, findings);
+    calls::examine(&site, findings);
+    early::examine(&site, findings);
+    satisfy::examine(&site, findings);
+    log::examine(&site, findings);
+    sockets::examine(&site, &templates, findings);
+    variables::examine(&loaded.declared, &templates, findings);
 }

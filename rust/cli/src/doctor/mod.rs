@@ -45,7 +45,7 @@ struct Report {
 
 impl Doctor {
     pub fn run(&self) -> Result<()> {
-        let config = self.input.load()?.config;
+        let config = self.input.config()?;
         let connection = config.connection.as_deref().context(NO_KEY)?;
         let mut report = Report::default();
         for warning in &config.warnings {

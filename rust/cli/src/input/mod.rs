@@ -1,19 +1,22 @@
 //! The `FILE` of `check`, `doctor` and `peek`, and the configuration that it comes to.
 
-mod calls;
+mod lua;
+mod variables;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Args;
-use ratelimitly_config::Config;
 use ratelimitly_config::syntax::{Dialect, Document};
+use ratelimitly_config::{Assumptions, Config, Value};
 
-pub use calls::Call;
+pub use lua::{Call, Handler, Lua};
+pub use variables::{Declared, variables_in};
 
-pub const NO_KEY: &str = "the configuration has no key, or gives it to configure() in a table";
+pub const NO_KEY: &str =
+    "the configuration has no key, or gives configure() something that only Lua can evaluate";
 
 #[derive(Args)]
 pub struct Input {
@@ -26,11 +29,20 @@ pub struct Input {
 
 pub struct Loaded {
     pub document: Document,
-    /// Those of this project in the Lua of an `nginx.conf`.
-    pub calls: Vec<Call>,
+    pub lua: Lua,
+    pub declared: Declared,
     pub config: Config,
-    /// `config` is from a file that `configure` names, rather than from the document itself.
-    pub is_configured: bool,
+    pub origin: Origin,
+}
+
+/// Where the configuration is written.
+pub enum Origin {
+    /// In `FILE`. If that has a `configure`, its argument cannot be known.
+    Input,
+    /// In a file that `configure` names.
+    File(Document),
+    /// In a table that is given to this call of [`Lua::calls`].
+    Table(usize),
 }
 
 impl Input {
@@ -38,27 +50,49 @@ impl Input {
         self.prefix.as_deref().or(self.file.parent()).unwrap_or(Path::new(""))
     }
 
-    pub fn load(&self) -> Result<Loaded> {
-        let document = Document::read(&self.file)?;
-        let calls = match document.dialect {
-            Dialect::Nginx => calls::find(&document, self.prefix()),
-            Dialect::Directives => Vec::new(),
-        };
-        let (config, is_configured) = match configured(&calls, self.prefix())? {
-            Some(config) => (config, true),
-            None => (Config::from_document(&document)?, false),
-        };
-        Ok(Loaded { document, calls, config, is_configured })
+    pub fn config(&self) -> Result<Config> {
+        Ok(self.load(false)?.config)
     }
-}
 
-/// Loads each file that `configure` names. The last call is the one that stands.
-fn configured(calls: &[Call], prefix: &Path) -> Result<Option<Config>> {
-    let mut config = None;
-    for call in calls.iter().filter(|call| call.function == "configure") {
-        let load = |path: &Vec<u8>| Config::from_file(&prefix.join(OsStr::from_bytes(path)));
-        let loaded = call.argument.as_ref().map(load).transpose();
-        config = loaded.with_context(|| format!("{}: configure", call.place))?;
+    pub fn load(&self, no_key: bool) -> Result<Loaded> {
+        let document = Document::read(&self.file)?;
+        let (lua, (declared, sources)) = match document.dialect {
+            Dialect::Nginx => (Lua::read(&document, self.prefix()), Declared::read(&document)),
+            Dialect::Directives => Default::default(),
+        };
+        let assumptions = Assumptions { no_key, sources };
+
+        // Each is loaded, and the last is the one that stands.
+        let mut configured = None;
+        for (index, call) in lua.calls.iter().enumerate() {
+            let Some(settings) = &call.settings else { continue };
+            let load = |settings| self.configure(settings, index, &assumptions);
+            let loaded = settings.as_ref().ok().map(load).transpose();
+            configured = loaded.with_context(|| format!("{}: configure", call.place))?;
+        }
+        let (config, origin) = match configured {
+            Some(configured) => configured,
+            None => (Config::from_document_assuming(&document, &assumptions)?, Origin::Input),
+        };
+        Ok(Loaded { document, lua, declared, config, origin })
     }
-    Ok(config)
+
+    fn configure(
+        &self,
+        settings: &Value,
+        call: usize,
+        assumptions: &Assumptions,
+    ) -> Result<(Config, Origin)> {
+        match settings {
+            Value::Text(path) => {
+                let file = Document::read_directives(&self.prefix().join(OsStr::from_bytes(path)))?;
+                Ok((Config::from_document_assuming(&file, assumptions)?, Origin::File(file)))
+            }
+            Value::Map(_) | Value::List(_) => {
+                let config = Config::from_table_assuming(settings, self.prefix(), assumptions)?;
+                Ok((config, Origin::Table(call)))
+            }
+            _ => bail!("takes a table or a path"),
+        }
+    }
 }
