@@ -92,6 +92,16 @@ describe("check of a limit beside return", function()
         check.notes("never runs", { location = 'rewrite_by_lua_block { rl.limit_req("api") } return 200;' })
     end)
 
+    it("warns of one that only subrequests come to, but not if they merely inherit it", function()
+        local function calling(own)
+            return { server = "location = /auth { internal; " .. own .. " }", location = "auth_request /auth;" }
+        end
+        check.warns("nginx.conf:4: access: a subrequest is not limited", calling(ACCESS))
+        local parts = calling("")
+        parts.http = ACCESS
+        check.passes(parts)
+    end)
+
     it("passes a scope with no rules", function()
         check.passes({ settings = "scope free {}", location = 'access_by_lua_block { rl.access("free") } return 200;' })
     end)

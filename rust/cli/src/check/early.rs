@@ -1,4 +1,7 @@
-//! Limits that never run, because `return` or `rewrite` is done with the request before any Lua.
+//! Limits that never run, because `return` or `rewrite` is done with the request before any Lua, or
+//! because only subrequests come to them.
+
+use std::ptr;
 
 use bstr::ByteSlice;
 use indexmap::IndexMap;
@@ -14,6 +17,10 @@ pub fn examine<'a>(site: &Site<'a>, findings: &mut Findings) {
         let mut limits = site.limits(context);
         limits.retain(Limit::has_rules);
         limits.dedup_by_key(|limit| limit.phase);
+        if !limits.is_empty() && redirects::serves_subrequests(site, context) {
+            subrequests(site, context, &limits, findings);
+            continue;
+        }
         for limit in limits {
             let forestalled = forestalling(context, limit.phase).map(|exit| (context, exit));
             let key = (limit.directive.file, limit.directive.span.start);
@@ -34,6 +41,18 @@ pub fn examine<'a>(site: &Site<'a>, findings: &mut Findings) {
             );
             findings.add_once(level, site.place(exit), limit.place(), message);
         }
+    }
+}
+
+fn subrequests(site: &Site, context: &Context, limits: &[Limit], findings: &mut Findings) {
+    let is_own = |limit: &&Limit| context.directives().any(|each| ptr::eq(each, limit.directive));
+    for limit in limits.iter().filter(is_own).filter(|limit| limit.call.function != "limit_req") {
+        let message = format!(
+            "a subrequest is not limited, so this does nothing for auth_request or mirror in {}; \
+             call it in the location that makes the subrequest",
+            site.name(context.head)
+        );
+        findings.add(Level::Warning, limit.place(), message);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Where the internal redirects that a configuration spells out lead.
+//! Where the internal redirects and subrequests that a configuration spells out lead.
 
 use bstr::ByteSlice;
 use ratelimitly_config::syntax::Directive;
@@ -39,6 +39,17 @@ pub fn target<'s, 'a>(
         _ => locations().find(matches).or(longest),
     };
     found.map(|(location, _)| location)
+}
+
+/// Whether it is an internal location that `auth_request` or `mirror` calls. No scope applies there.
+pub fn serves_subrequests(site: &Site, context: &Context) -> bool {
+    let names_it = |each: &&Directive| {
+        each.arguments().first().is_some_and(|uri| uri.starts_with(matcher(context.head).1))
+    };
+    let calls_it = |other: &Context| {
+        ["auth_request", "mirror"].iter().any(|name| other.setting(name).iter().any(names_it))
+    };
+    !context.own("internal").is_empty() && site.locations_beside(context).any(calls_it)
 }
 
 /// Those that an `error_page` is for.

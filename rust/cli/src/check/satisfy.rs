@@ -3,7 +3,7 @@
 
 use ratelimitly_config::syntax::Directive;
 
-use super::context::{Context, Limit, Site, matcher};
+use super::context::{Context, Limit, Site};
 use super::findings::{Findings, Level};
 use super::{early, redirects};
 
@@ -21,7 +21,9 @@ pub fn examine(site: &Site, findings: &mut Findings) {
         let (in_phase, others): (Vec<_>, Vec<_>) =
             limits.iter().partition(|limit| limit.phase == "access");
         let Some(first) = in_phase.first() else { continue };
-        if early::forestalling(context, "access").is_some() || serves_subrequests(site, context) {
+        if early::forestalling(context, "access").is_some()
+            || redirects::serves_subrequests(site, context)
+        {
             continue;
         }
         let under = format!("under {}", site.name(satisfy));
@@ -87,17 +89,6 @@ fn address_rule<'a>(context: &Context<'a>, kind: &[u8]) -> Option<&'a Directive>
         context.levels().find(|level| level.own("allow").len() + level.own("deny").len() > 0)?;
     let mut rules = level.directives().filter(|each| matches!(each.name(), b"allow" | b"deny"));
     rules.find(|rule| rule.name() == kind || rule.says("all")).filter(|rule| rule.name() == kind)
-}
-
-/// The access phase does not run for a subrequest.
-fn serves_subrequests(site: &Site, context: &Context) -> bool {
-    let names_it = |each: &&Directive| {
-        each.arguments().first().is_some_and(|uri| uri.starts_with(matcher(context.head).1))
-    };
-    let calls_it = |other: &Context| {
-        ["auth_request", "mirror"].iter().any(|name| other.setting(name).iter().any(names_it))
-    };
-    !context.own("internal").is_empty() && site.locations_beside(context).any(calls_it)
 }
 
 /// The limits of the named location to which `try_files` sends every request, if nothing skips them.

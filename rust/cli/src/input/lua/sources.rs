@@ -13,8 +13,11 @@ use super::tokens::{Tokens, arguments, first_text, required};
 use crate::handler::Code;
 
 /// Modules that never call this project for their user, with all that is below them.
-const LIBRARIES: [&str; 11] =
-    ["bit", "cjson", "ffi", "jit", "math", "ngx", "os", "prometheus", "resty", "string", "table"];
+#[rustfmt::skip]
+const LIBRARIES: [&str; 15] = [
+    "bit", "coroutine", "debug", "ffi", "io", "jit", "math", "os", "package", "string", "table",
+    "cjson", "ngx", "prometheus", "resty",
+];
 
 pub struct Sources<'a> {
     pub all: Vec<Source>,
