@@ -30,19 +30,23 @@ end
 local Server = {}
 Server.__index = Server
 
--- `ratelimitly serve`. Options: key, ip, port, id, protocol (2 unless told), `env` to put before it,
--- `next_key` for a second key file, and `state` to keep one in the file `self.state`.
+-- `ratelimitly serve`. Options: key, ip, port, id, protocol (2 unless told), `both_protocols` to leave that
+-- flag out, `env` to put before it, `next_key` for a second key file, and `state` to keep one in the file `self.state`.
 function _M.server(dir, options)
     local self = setmetatable(endpoint(options), Server)
     self.dir, self.key, self.protocol = dir, options.key, options.protocol or 2
     self.env, self.next_key, self.state = options.env or "", options.next_key, options.state and dir .. "/state"
+    self.both_protocols = options.both_protocols
     self:start()
     return self
 end
 
 function Server:command()
-    local command = "env %s ratelimitly serve --listen %s --protocol %d --server-id %d --metrics 127.0.0.1:0"
-    local words = { command:format(self.env, system.quote(self.address), self.protocol, self.id) }
+    local command = "env %s ratelimitly serve --listen %s --server-id %d --metrics 127.0.0.1:0"
+    local words = { command:format(self.env, system.quote(self.address), self.id) }
+    if not self.both_protocols then
+        table.insert(words, "--protocol " .. self.protocol)
+    end
     table.insert(words, "--key-file " .. system.write(self.dir .. "/api.key", self.key))
     if self.next_key then
         table.insert(words, "--key-file " .. system.write(self.dir .. "/next.key", self.next_key))

@@ -17,7 +17,7 @@ type Arrival<'a> = (u8, u16, &'a [u8]);
 fuzz_target!(|input: (u8, Vec<Arrival<'_>>)| {
     let (key, protocol) = peer(input.0);
     let (envelope, sender) = (Envelope::new(&key), key.id);
-    let mut decider = Decider::new(vec![key], protocol, 1);
+    let mut decider = Decider::new(vec![key], Some(protocol), 1);
     let mut now = Now { monotonic_ms: 0, unix_ms: 1 << 40 };
 
     for (id, elapsed_ms, bytes) in input.1 {

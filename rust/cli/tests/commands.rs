@@ -185,7 +185,7 @@ fn wrong_usage_exits_with_2() {
 #[test]
 fn serve_says_when_it_is_ready_or_why_it_is_not() {
     for (options, ending) in [
-        ("", "(protocol 1, server ID 1)\n"),
+        ("", "(protocols 1 and 2, server ID 1)\n"),
         ("--protocol 2 --server-id 9", "(protocol 2, server ID 9)\n"),
     ] {
         let mut command = ratelimitly(&format!("serve --listen 127.0.0.1:0 {options}"));

@@ -12,6 +12,7 @@ use ratelimitly_proto::{
 use crate::buckets::Buckets;
 use crate::clock::Now;
 use crate::dedup::{Dedup, MAX_RESPONSES};
+use crate::protocols::{read_report, read_request};
 use crate::state::{Changes, Saved};
 use crate::stats::{Dropped, Held, Outcome, Stats};
 use crate::trackers::Trackers;
@@ -24,7 +25,8 @@ const MAX_SKEW_MS: u64 = 30_000;
 
 pub struct Decider {
     keys: Vec<(ApiKey, Envelope)>,
-    protocol: Protocol,
+    /// `None` answers both.
+    protocol: Option<Protocol>,
     server_id: u64,
     rng: StdRng,
     buckets: Buckets,
@@ -39,7 +41,7 @@ pub struct Decider {
 }
 
 impl Decider {
-    pub fn new(keys: Vec<ApiKey>, protocol: Protocol, server_id: u64) -> Self {
+    pub fn new(keys: Vec<ApiKey>, protocol: Option<Protocol>, server_id: u64) -> Self {
         let mut decider = Self {
             keys: Vec::new(),
             protocol,
@@ -141,11 +143,11 @@ impl Decider {
                 return Err(Dropped::Clock);
             }
             if pdu.is_report() {
-                pdu.read_report(self.protocol, &mut self.samples).or(Err(Dropped::Protocol))?;
+                read_report(pdu, self.protocol, &mut self.samples)?;
                 self.record(now.monotonic_ms);
                 return Ok(None);
             }
-            pdu.read_request(self.protocol, &mut self.request).or(Err(Dropped::Protocol))?;
+            read_request(pdu, self.protocol, &mut self.request)?;
             let ttl_ms = pdu.dedup_ttl_ms.min(key.quotas.horizon_ms.unwrap_or(u32::MAX));
             let outcome = self.respond(header.request_id, ttl_ms, now.monotonic_ms);
             *self.stats.decisions.entry(outcome).or_default() += 1;

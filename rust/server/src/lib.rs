@@ -10,6 +10,7 @@ mod decider;
 mod dedup;
 mod expiring;
 mod listener;
+mod protocols;
 mod state;
 mod stats;
 mod trackers;

@@ -13,11 +13,17 @@ struct Rig {
     decider: Decider,
     envelope: Envelope,
     header: Header,
+    /// The client's.
+    protocol: Protocol,
     now_ms: u64,
 }
 
 impl Rig {
     fn new() -> Self {
+        Self::answering(Some(Protocol::V1))
+    }
+
+    fn answering(only: Option<Protocol>) -> Self {
         let key = ApiKey::parse(KEY.as_bytes()).unwrap();
         let header = Header {
             sender: key.id,
@@ -27,8 +33,9 @@ impl Rig {
         };
         Self {
             envelope: Envelope::new(&key),
-            decider: Decider::new(vec![key], Protocol::V1, 7),
+            decider: Decider::new(vec![key], only, 7),
             header,
+            protocol: Protocol::V1,
             now_ms: 0,
         }
     }
@@ -43,7 +50,7 @@ impl Rig {
             (header.sender, header.request_id, header.keep_port),
             (7, self.header.request_id, true)
         );
-        pdu.read_response(Protocol::V1, &mut response).unwrap();
+        pdu.read_response(self.protocol, &mut response).unwrap();
         Some(response)
     }
 
@@ -181,7 +188,36 @@ fn what_is_stale_foreign_or_in_the_other_protocol_gets_no_answer() {
     assert_eq!(rig.ask(&[bucket("a", 1, 1)], &[]), None);
 
     let drops = rig.decider.stats().drops;
-    assert_eq!([Dropped::Clock, Dropped::Protocol, Dropped::Key].map(|why| drops[&why]), [2, 2, 2]);
+    let reasons = [Dropped::Clock, Dropped::Malformed, Dropped::Protocol, Dropped::Key];
+    assert_eq!(reasons.map(|why| drops[&why]), [2, 1, 1, 2]);
+}
+
+#[test]
+fn no_label_makes_a_request_pass_for_one_of_the_other_protocol() {
+    let shapes = (0..5).flat_map(|guards| (0..20).map(move |label| (guards, label)));
+    for (guards, label) in shapes {
+        for only in [None, Some(Protocol::V1), Some(Protocol::V2)] {
+            for (protocol, buffer_size) in [(Protocol::V1, Some(8)), (Protocol::V2, None)] {
+                let mut rig = Rig { protocol, ..Rig::answering(only) };
+                let settings = TrackerSettings { buffer_size, ..tracker("", 8, 0).settings };
+                let (tracker, resource) = (Tracker::new(b"a", settings), bucket("a", 9, 2));
+                rig.report(tracker, &[40]);
+                let guard = Guard::new(tracker, 50);
+                let blocks = Blocks { guards: vec![guard; guards], resources: vec![resource] };
+                let request = Request { blocks, label: vec![b'x'; label] };
+                let expected = Response {
+                    guards: vec![Guard { latency_ms: 40, ..guard }; guards],
+                    usages: vec![resource.answer(2, 0)],
+                };
+                let is_answered = guards == 0 || only.is_none_or(|only| only == protocol);
+                assert_eq!(
+                    rig.send(|out| Pdu::write_request(&request, 100, out)),
+                    is_answered.then_some(expected),
+                    "{protocol:?} to {only:?}, with {guards} guards and a label of {label}"
+                );
+            }
+        }
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use ratelimitly::{Client, Decision, LatencyTracker, RequestPolicy, Resource};
-use ratelimitly_proto::{ApiKey, Auth, Protocol};
+use ratelimitly_proto::{ApiKey, Auth};
 use ratelimitly_server::{Clock, Decider, Listener, Server, Stamp};
 
 struct Dnsmasq(Child, SocketAddr);
@@ -48,7 +48,7 @@ impl Drop for Dnsmasq {
 
 async fn limits_and_sheds(auth: Auth) {
     let key = ApiKey::spell_local(auth, 42, &[5; 32]);
-    let decider = Decider::new(vec![ApiKey::parse(key.as_bytes()).unwrap()], Protocol::V2, 7);
+    let decider = Decider::new(vec![ApiKey::parse(key.as_bytes()).unwrap()], None, 7);
     let listener = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let dns =
         (0..5).find_map(|_| Dnsmasq::start(listener.local_addr())).expect("dnsmasq did not start");

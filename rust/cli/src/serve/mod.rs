@@ -28,9 +28,9 @@ pub struct Serve {
     /// The one address to listen on; port 0 takes any free port
     #[arg(long, value_name = "IP:PORT")]
     listen: SocketAddr,
-    /// The protocol version, 1 or 2
-    #[arg(long, value_name = "N", default_value = "1", value_parser = crate::protocol)]
-    protocol: Protocol,
+    /// Answer only this protocol version, 1 or 2 [default: both]
+    #[arg(long, value_name = "N", value_parser = crate::protocol)]
+    protocol: Option<Protocol>,
     /// The ID in replies, which an SRV target s-<ID> must match
     #[arg(long, value_name = "N", default_value_t = 1)]
     server_id: u64,
@@ -72,10 +72,13 @@ impl Serve {
         let (server, store) = self.load()?;
         let cannot_listen = |address| format!("cannot listen on {address}");
         let listener = Listener::bind(self.listen).with_context(|| cannot_listen(self.listen))?;
+        let protocols = match self.protocol {
+            Some(only) => format!("protocol {}", only as u8),
+            None => "protocols 1 and 2".into(),
+        };
         let mut ready = format!(
-            "listening on {} (protocol {}, server ID {})",
+            "listening on {} ({protocols}, server ID {})",
             listener.local_addr(),
-            self.protocol as u8,
             self.server_id
         );
         let (scraper, scrapes) = http::channel();
