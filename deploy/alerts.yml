@@ -40,11 +40,18 @@ groups:
           summary: The server does not answer its scrapes.
 
       - alert: RateLimitlyServerDropping
-        expr: rate(ratelimitly_server_drops_total{reason!="malformed"}[3m]) > 0
+        expr: rate(ratelimitly_server_drops_total{reason!~"malformed|late"}[3m]) > 0
         for: 5m
         labels: { severity: critical }
         annotations:
           summary: A gateway has the wrong {{ $labels.reason }}. The server's log has its address.
+
+      - alert: RateLimitlyServerBehind
+        expr: rate(ratelimitly_server_drops_total{reason="late"}[3m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The server reads requests after their gateways have given up. Look at its processor time.
 
       - alert: RateLimitlyServerFull
         expr: increase(ratelimitly_server_decisions_total{outcome="full"}[5m]) > 0

@@ -32,6 +32,7 @@ tests:
       - { series: 'up{job="ratelimitly-server"}', values: 1x10 0x20 1x10 }
       - { series: 'ratelimitly_server_drops_total{reason="key"}', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_drops_total{reason="clock"}', values: 0x10 0+5x20 100x10 }
+      - { series: 'ratelimitly_server_drops_total{reason="late"}', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_decisions_total{outcome="full"}', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_held{kind="buckets"}', values: 0x10 81x20 0x10 }
       - { series: 'ratelimitly_server_bound{kind="buckets"}', values: 100x42 }
@@ -47,6 +48,7 @@ tests:
           - { labels: '{alertname="RateLimitlyShedding"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerDown"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerDropping"}', value: 2 }
+          - { labels: '{alertname="RateLimitlyServerBehind"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerFull"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerFilling"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerCannotSave"}', value: 1 }

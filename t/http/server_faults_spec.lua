@@ -53,6 +53,54 @@ describe("an outage", function()
     end
 end)
 
+describe("a server that stalls", function()
+    after_each(world.clean_up)
+
+    it("charges none of the requests that were refused meanwhile", function()
+        local server = world.server()
+        local nginx = faults.nginx(world.reach(server, "standard unit=100ms")):allow_log("ratelimitly: timeout")
+        inspect.freeze(server.process.pid)
+        assert.same({ ["503 unavailable"] = 50 }, (nginx:tally("/user?user=ann&rate=100", 50, 50)))
+        system.sleep(0.05)
+        server.process:signal("CONT")
+        assert.equal(0, server:used("user=ann", "100r/h"))
+        assert.is_true(server:metric('drops_total{reason="late"}') >= 50)
+        server:await_log("late: datagrams that this server was too slow to read in time were dropped")
+    end)
+
+    it("charges a final cost once, however often it was sent meanwhile", function()
+        local server = world.server()
+        local scope = [[
+            ratelimitly_zone z bucket=z rate=10000r/1000h final_cost=1001;
+            scope billed { ratelimitly zone=z; }
+        ]]
+        local nginx = faults.nginx(world.reach(server, "standard unit=200ms") .. scope, {
+            server = [[
+                location = /billed {
+                    access_by_lua_block { rl.access("billed") }
+                    content_by_lua_block { ngx.req.read_body() }
+                }
+            ]],
+        })
+        nginx:allow_log("ratelimitly: timeout")
+        -- The request ends when its body comes.
+        local connection = nginx:connect():send("/billed", { ["Content-Length"] = 1 })
+        system.await("the grant", function()
+            return server:used("z", "10000r/1000h") == 1
+        end)
+        inspect.freeze(server.process.pid)
+        assert(connection.tcp:send("x"))
+        assert.equal(200, connection:receive().status)
+        system.sleep(2)
+        server.process:signal("CONT")
+        system.await("the payment", function()
+            return server:used("z", "10000r/1000h") > 1000
+        end)
+        system.sleep(0.5)
+        assert.equal(1001, server:used("z", "10000r/1000h"))
+    end)
+end)
+
 describe("a worker that stalls past the horizon", function()
     after_each(world.clean_up)
 
@@ -60,8 +108,8 @@ describe("a worker that stalls past the horizon", function()
     local SPIN = "repeat ngx.update_time() until ngx.now() > %f return 0"
 
     -- Returns a connection whose request is with a server that has yet to read it.
-    local function waiting()
-        local server = world.server()
+    local function waiting(server)
+        server = server or world.server()
         local nginx = faults.nginx(world.reach(server, POLICY))
         assert.equal("200 allowed", nginx:result("/one"))
         local worker, sockets = inspect.worker(nginx), inspect.udp_sockets(nginx)
@@ -94,7 +142,8 @@ describe("a worker that stalls past the horizon", function()
     end)
 
     it("as a whole drops a reply that came late", function()
-        local connection, server, nginx, worker = waiting()
+        -- The local server would not answer so late.
+        local connection, server, nginx, worker = waiting(world.responder())
         nginx:allow_log("ratelimitly: timeout")
         inspect.freeze(worker)
         system.sleep(HORIZON + 0.1)

@@ -15,7 +15,7 @@ end
 
 local HEAD = pack(2, 0x4C52) .. pack(2, 40) .. decode_key(KEY).id
 local MIDDLE = pack(4, 0) .. pack(2, 0x4143) .. pack(2, 36) .. decode_key(KEY).secret
-local PDU = pack(2, 0x5452) .. pack(2, 40) .. pack(4, 60) .. pack(2, 0) .. pack(2, 1)
+local PDU = pack(2, 0x5452) .. pack(2, 40) .. pack(4, 250) .. pack(2, 0) .. pack(2, 1)
 local RATE = pack(4, 3600000 * 1000) .. pack(4, 5) .. pack(4, 1)
 
 local function request(number, bucket, unix_ms)

@@ -7,30 +7,31 @@ use std::net::{IpAddr, Ipv4Addr};
 use libfuzzer_sys::fuzz_target;
 use ratelimitly_fuzz::{peer, seal, with_true_size};
 use ratelimitly_proto::{Envelope, Header, MAX_DATAGRAM, RequestId, Response};
-use ratelimitly_server::{Decider, Now};
+use ratelimitly_server::{Arrival, Decider, Now};
 
 const FROM: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
-/// A request ID, the milliseconds since the datagram before, and the bytes.
-type Arrival<'a> = (u8, u16, &'a [u8]);
+/// A request ID, the milliseconds since the datagram before, those that it waited, and the bytes.
+type Datagram<'a> = (u8, u16, u8, &'a [u8]);
 
-fuzz_target!(|input: (u8, Vec<Arrival<'_>>)| {
+fuzz_target!(|input: (u8, Vec<Datagram<'_>>)| {
     let (key, protocol) = peer(input.0);
     let (envelope, sender) = (Envelope::new(&key), key.id);
     let mut decider = Decider::new(vec![key], Some(protocol), 1);
     let mut now = Now { monotonic_ms: 0, unix_ms: 1 << 40 };
 
-    for (id, elapsed_ms, bytes) in input.1 {
+    for (id, elapsed_ms, waited_ms, bytes) in input.1 {
+        let arrival = Arrival { from: FROM, waited_ms: waited_ms.into() };
         now.monotonic_ms += u64::from(elapsed_ms);
         decider.expire(now.monotonic_ms);
         let request_id = RequestId([id; 16]);
         let header = Header { sender, request_id, unix_ms: now.unix_ms, keep_port: false };
-        let _ = decider.handle(&mut bytes.to_vec(), FROM, now);
+        let _ = decider.handle(&mut bytes.to_vec(), arrival, now);
 
         for pdu in [bytes, &with_true_size(bytes)] {
             let mut reply = Vec::new();
             let mut datagram = seal(&envelope, &header, pdu);
-            let Some(write) = decider.handle(&mut datagram, FROM, now) else { continue };
+            let Some(write) = decider.handle(&mut datagram, arrival, now) else { continue };
             write(&mut reply);
             assert!(reply.len() <= MAX_DATAGRAM);
             let (header, response) = envelope.open(&mut reply).unwrap();

@@ -43,6 +43,15 @@ impl Clock {
     }
 }
 
+impl Now {
+    pub(crate) fn before(self, ms: u64) -> Self {
+        Self {
+            monotonic_ms: self.monotonic_ms.saturating_sub(ms),
+            unix_ms: self.unix_ms.saturating_sub(ms),
+        }
+    }
+}
+
 impl Stamp {
     /// Only the wall clock can tell how long the server was down.
     fn after_downtime(self, unix_ms: u64) -> Self {

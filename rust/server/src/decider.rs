@@ -23,6 +23,14 @@ const MAX_TRACKERS: u32 = 1 << 12;
 const MAX_SAMPLES: u32 = 1 << 10;
 const MAX_SKEW_MS: u64 = 30_000;
 
+/// How a datagram reached the server.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    pub from: IpAddr,
+    /// The time since the kernel received it.
+    pub waited_ms: u64,
+}
+
 pub struct Decider {
     keys: Vec<(ApiKey, Envelope)>,
     /// `None` answers both.
@@ -81,10 +89,10 @@ impl Decider {
     pub fn handle(
         &mut self,
         datagram: &mut [u8],
-        from: IpAddr,
+        Arrival { from, waited_ms }: Arrival,
         now: Now,
     ) -> Option<impl FnOnce(&mut Vec<u8>) + use<'_>> {
-        let (key, header) = self.receive(datagram, now).unwrap_or_else(|reason| {
+        let (key, header) = self.receive(datagram, waited_ms, now).unwrap_or_else(|reason| {
             *self.stats.drops.entry(reason).or_default() += 1;
             self.stats.latest_dropped_from.insert(reason, from);
             None
@@ -120,7 +128,7 @@ impl Decider {
         self.buckets.restore(saved);
     }
 
-    /// What has changed since the last call. It takes no longer when much has.
+    /// What has changed since the last call. Runs in constant time, however many buckets changed.
     pub fn take_changes(&mut self) -> Changes {
         self.buckets.take_changes()
     }
@@ -129,8 +137,10 @@ impl Decider {
     fn receive(
         &mut self,
         datagram: &mut [u8],
+        waited_ms: u64,
         now: Now,
     ) -> Result<Option<(usize, Header)>, Dropped> {
+        let arrived = now.before(waited_ms);
         for (index, (key, envelope)) in self.keys.iter().enumerate() {
             // A datagram that does not authenticate is left as it was.
             let (header, pdu) = match envelope.open(datagram) {
@@ -139,34 +149,48 @@ impl Decider {
                 Err(_) => return Err(Dropped::Malformed),
             };
             *self.stats.by_key.entry(key.id).or_default() += 1;
-            if header.unix_ms.abs_diff(now.unix_ms) > MAX_SKEW_MS {
+            if header.unix_ms.abs_diff(arrived.unix_ms) > MAX_SKEW_MS {
                 return Err(Dropped::Clock);
             }
             if pdu.is_report() {
                 read_report(pdu, self.protocol, &mut self.samples)?;
-                self.record(now.monotonic_ms);
+                self.record(arrived.monotonic_ms);
                 return Ok(None);
             }
             read_request(pdu, self.protocol, &mut self.request)?;
             let ttl_ms = pdu.dedup_ttl_ms.min(key.quotas.horizon_ms.unwrap_or(u32::MAX));
-            let outcome = self.respond(header.request_id, ttl_ms, now.monotonic_ms);
+            let outcome =
+                self.respond(header.request_id, ttl_ms, arrived.monotonic_ms, now.monotonic_ms)?;
             *self.stats.decisions.entry(outcome).or_default() += 1;
             return Ok(Some((index, header)));
         }
         Err(Dropped::Key)
     }
 
-    fn record(&mut self, now_ms: u64) {
+    fn record(&mut self, arrived_ms: u64) {
         for sample in &self.samples {
-            self.stats.samples_dropped += u64::from(!self.trackers.record(sample, now_ms));
+            self.stats.samples_dropped += u64::from(!self.trackers.record(sample, arrived_ms));
         }
     }
 
-    fn respond(&mut self, id: RequestId, ttl_ms: u32, now_ms: u64) -> Outcome {
+    fn respond(
+        &mut self,
+        id: RequestId,
+        ttl_ms: u32,
+        arrived_ms: u64,
+        now_ms: u64,
+    ) -> Result<Outcome, Dropped> {
         self.response.clear();
-        if let Some(earlier) = self.dedup.recall(id, now_ms) {
-            self.response.extend_from_slice(earlier);
-            return Outcome::Replayed;
+        if let Some(earlier) = self.dedup.recall(id, arrived_ms) {
+            self.response.extend_from_slice(earlier.ok_or(Dropped::Late)?);
+            return Ok(Outcome::Replayed);
+        }
+        self.dedup.expire(now_ms, 2);
+        // The TTL is how long the sender waits, so it has given up, and a charge would buy nothing.
+        // The copies that it sent later have waited less, and are known by their ID.
+        if ttl_ms > 0 && now_ms - arrived_ms >= u64::from(ttl_ms) {
+            self.dedup.remember(id, None, ttl_ms, now_ms);
+            return Err(Dropped::Late);
         }
         let asked = &self.request.blocks;
         self.answer.clear();
@@ -178,8 +202,7 @@ impl Decider {
         let outcome =
             self.buckets.charge(&asked.resources, admissible, now_ms, &mut self.answer.usages);
         Pdu::write_response(&self.answer, &mut self.response);
-        self.dedup.expire(now_ms, 2);
-        self.dedup.remember(id, &self.response, now_ms + u64::from(ttl_ms));
-        outcome
+        self.dedup.remember(id, Some(&self.response), ttl_ms, now_ms);
+        Ok(outcome)
     }
 }

@@ -11,13 +11,18 @@ const MAX_BYTES: usize = 16 << 20;
 #[derive(Default)]
 pub(crate) struct Dedup {
     responses: BTreeMap<RequestId, Stored>,
+    /// Each ID once, at its `kept_until_ms`.
     expiries: BTreeSet<(u64, RequestId)>,
     bytes: usize,
 }
 
 struct Stored {
+    /// A copy that arrives before this is a replay.
     expiry_ms: u64,
-    pdu: Box<[u8]>,
+    /// One TTL later, because that is how long such a copy may wait to be read.
+    kept_until_ms: u64,
+    /// `None` for a request that was dropped as late.
+    pdu: Option<Box<[u8]>>,
 }
 
 impl Dedup {
@@ -25,29 +30,33 @@ impl Dedup {
         self.responses.len()
     }
 
-    pub fn recall(&self, id: RequestId, now_ms: u64) -> Option<&[u8]> {
+    /// What [`Self::remember`] was given, if this request is a replay.
+    pub fn recall(&self, id: RequestId, arrived_ms: u64) -> Option<Option<&[u8]>> {
         let stored = self.responses.get(&id)?;
-        (stored.expiry_ms > now_ms).then_some(&stored.pdu)
+        (stored.expiry_ms > arrived_ms).then_some(stored.pdu.as_deref())
     }
 
-    pub fn remember(&mut self, id: RequestId, pdu: &[u8], expiry_ms: u64) {
+    pub fn remember(&mut self, id: RequestId, pdu: Option<&[u8]>, ttl_ms: u32, now_ms: u64) {
         // The ID may have come again after it expired.
         self.forget(id);
-        while (self.len() >= MAX_RESPONSES || self.bytes + pdu.len() > MAX_BYTES)
+        let bytes = pdu.map_or(0, <[u8]>::len);
+        while (self.len() >= MAX_RESPONSES || self.bytes + bytes > MAX_BYTES)
             && let Some(&(_, first)) = self.expiries.first()
         {
             self.forget(first);
         }
-        self.responses.insert(id, Stored { expiry_ms, pdu: pdu.into() });
-        self.expiries.insert((expiry_ms, id));
-        self.bytes += pdu.len();
+        let expiry_ms = now_ms + u64::from(ttl_ms);
+        let kept_until_ms = expiry_ms + u64::from(ttl_ms);
+        self.responses.insert(id, Stored { expiry_ms, kept_until_ms, pdu: pdu.map(Box::from) });
+        self.expiries.insert((kept_until_ms, id));
+        self.bytes += bytes;
     }
 
     /// Forgets up to `share` expired responses. Returns whether more may have expired.
     pub fn expire(&mut self, now_ms: u64, share: usize) -> bool {
         for _ in 0..share {
             match self.expiries.first() {
-                Some(&(expiry_ms, id)) if expiry_ms <= now_ms => self.forget(id),
+                Some(&(kept_until_ms, id)) if kept_until_ms <= now_ms => self.forget(id),
                 _ => return false,
             }
         }
@@ -56,8 +65,8 @@ impl Dedup {
 
     fn forget(&mut self, id: RequestId) {
         if let Some(stored) = self.responses.remove(&id) {
-            self.expiries.remove(&(stored.expiry_ms, id));
-            self.bytes -= stored.pdu.len();
+            self.expiries.remove(&(stored.kept_until_ms, id));
+            self.bytes -= stored.pdu.map_or(0, |pdu| pdu.len());
         }
     }
 }

@@ -18,7 +18,7 @@ mod trackers;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use clock::{Clock, Now, Stamp};
-pub use decider::Decider;
+pub use decider::{Arrival, Decider};
 pub use listener::Listener;
 pub use state::{Changes, Saved, Saver, Saving, StateError, Store};
 pub use stats::{Dropped, Held, Outcome, Stats};

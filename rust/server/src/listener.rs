@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
-use ratelimitly_udp::{Inbox, Outbox, Socket};
+use ratelimitly_udp::{Inbox, Outbox, Socket, kernel_time};
 
-use crate::Server;
+use crate::{Arrival, Server};
 
 /// How often an idle server looks for state to forget.
 const IDLE_MS: u16 = 1000;
@@ -31,9 +31,14 @@ impl Listener {
         let wildcard = self.local_addr().ip().is_unspecified();
         loop {
             let more_to_read = inbox.fill(&self.0);
-            let (mut decider, now) = (server.decider(), server.clock.now());
+            let mut decider = server.decider();
+            // In this order, so that a stall between the two makes a request late, not fresh.
+            let (now, read_at) = (server.clock.now(), kernel_time());
             for (meta, datagram) in inbox.datagrams() {
-                if let Some(reply) = decider.handle(datagram, meta.addr.ip(), now) {
+                let waited = read_at.saturating_sub(meta.timestamp.unwrap_or(read_at));
+                let arrival =
+                    Arrival { from: meta.addr.ip(), waited_ms: waited.as_millis() as u64 };
+                if let Some(reply) = decider.handle(datagram, arrival, now) {
                     outbox.push((meta.addr, meta.dst_ip.filter(|_| wildcard)), reply);
                 }
             }

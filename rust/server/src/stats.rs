@@ -35,13 +35,15 @@ pub enum Outcome {
     Replayed,
 }
 
-/// Why a datagram was not looked at.
+/// Why a datagram got no decision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Dropped {
     Key,
     Clock,
     Protocol,
     Malformed,
+    /// It waited at this server for longer than its sender waits.
+    Late,
 }
 
 impl Outcome {
@@ -60,7 +62,8 @@ impl Outcome {
 }
 
 impl Dropped {
-    pub const ALL: [Self; 4] = [Self::Key, Self::Clock, Self::Protocol, Self::Malformed];
+    pub const ALL: [Self; 5] =
+        [Self::Key, Self::Clock, Self::Protocol, Self::Malformed, Self::Late];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -68,6 +71,7 @@ impl Dropped {
             Self::Clock => "clock",
             Self::Protocol => "protocol",
             Self::Malformed => "malformed",
+            Self::Late => "late",
         }
     }
 
@@ -77,6 +81,7 @@ impl Dropped {
             Self::Clock => "from a clock that is over 30 s off",
             Self::Protocol => "with guards or reports in the other protocol",
             Self::Malformed => "that are not RateLimitly's",
+            Self::Late => "that this server was too slow to read in time",
         }
     }
 }

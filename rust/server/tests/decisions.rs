@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use ratelimitly_proto::*;
-use ratelimitly_server::{Decider, Dropped, Now, Outcome};
+use ratelimitly_server::{Arrival, Decider, Dropped, Now, Outcome};
 
 /// From t/vectors.json: 100 buckets, 3 services, a buffer of 50 and a 300 ms horizon.
 const KEY: &str = "rl-cookie1jggqqqqqqqqqqqqpqgpsgpgxquyqjzstpsxsurcszyfpx9q4zct3sxg6rvwp68slvsqqqqqrqqqqqpcqqqqryqqqqqkqzqqqg0axlc";
@@ -16,6 +16,8 @@ struct Rig {
     /// The client's.
     protocol: Protocol,
     now_ms: u64,
+    /// How long each datagram has been in the socket by `now_ms`.
+    waited_ms: u64,
 }
 
 impl Rig {
@@ -37,6 +39,7 @@ impl Rig {
             header,
             protocol: Protocol::V1,
             now_ms: 0,
+            waited_ms: 0,
         }
     }
 
@@ -44,7 +47,8 @@ impl Rig {
         let (mut datagram, mut reply, mut response) = (Vec::new(), Vec::new(), Response::default());
         self.envelope.seal(&self.header, &[0; 12], &mut datagram, pdu);
         let now = Now { monotonic_ms: self.now_ms, unix_ms: UNIX_MS };
-        self.decider.handle(&mut datagram, Ipv4Addr::LOCALHOST.into(), now)?(&mut reply);
+        let arrival = Arrival { from: Ipv4Addr::LOCALHOST.into(), waited_ms: self.waited_ms };
+        self.decider.handle(&mut datagram, arrival, now)?(&mut reply);
         let (header, pdu) = self.envelope.open(&mut reply).unwrap();
         assert_eq!(
             (header.sender, header.request_id, header.keep_port),
@@ -166,6 +170,44 @@ fn a_replay_is_answered_from_memory_for_as_long_as_the_key_allows() {
         assert_eq!(figures(rig.replay(&slow, &[])), [(used, 0)], "at {now_ms}");
         rig.decider.expire(now_ms);
     }
+}
+
+#[test]
+fn a_request_that_waited_past_its_ttl_is_not_charged_nor_are_its_later_copies() {
+    let (mut rig, asked) = (Rig::new(), [bucket("a", 9, 1)]);
+    (rig.now_ms, rig.waited_ms) = (1000, 300);
+    assert_eq!(rig.ask(&asked, &[]), None);
+    rig.waited_ms = 100;
+    assert_eq!(rig.replay(&asked, &[]), None);
+    rig.waited_ms = 299;
+    assert_eq!(rig.charge(&asked), [(1, 0)]);
+    assert_eq!(rig.decider.stats().drops[&Dropped::Late], 2);
+}
+
+#[test]
+fn a_replay_that_arrived_in_time_is_not_charged_however_late_it_is_read() {
+    let slow = [Resource::new(b"a", Rate { limit: 5, window_ms: 3_600_000 }, 1)];
+    for waited_ms in [1, 299, 300, 301, 5000] {
+        let mut rig = Rig::new();
+        rig.charge(&slow);
+        (rig.now_ms, rig.waited_ms) = (299 + waited_ms, waited_ms);
+        rig.decider.expire(rig.now_ms);
+        rig.replay(&slow, &[]);
+        rig.waited_ms = 0;
+        assert_eq!(rig.charge(&slow), [(2, 0)], "after {waited_ms}");
+    }
+}
+
+#[test]
+fn a_long_stall_blames_no_clock_and_makes_no_old_sample_new() {
+    let (mut rig, backend) = (Rig::new(), tracker("backend", 8, 0));
+    (rig.now_ms, rig.waited_ms, rig.header.unix_ms) = (90_000, 60_000, UNIX_MS - 60_000);
+    rig.report(backend, &[500]);
+    assert_eq!(rig.ask(&[bucket("a", 9, 1)], &[]), None);
+    let drops = rig.decider.stats().drops;
+    assert_eq!([drops[&Dropped::Clock], drops[&Dropped::Late]], [0, 1]);
+    (rig.waited_ms, rig.header.unix_ms) = (0, UNIX_MS);
+    assert_eq!(rig.latency(backend), 0);
 }
 
 #[test]

@@ -1,12 +1,20 @@
 use std::io::IoSliceMut;
+use std::time::Duration;
 
 use quinn_udp::RecvMeta;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::socket::Socket;
 
 const SLOTS: usize = 16;
 /// The kernel may merge a sender's datagrams into one message of up to this size.
 const SLOT_BYTES: usize = 1 << 16;
+
+/// The present, on the clock of [`RecvMeta::timestamp`]. It is read past libc, because a preloaded
+/// library such as libfaketime shifts libc's time but not the kernel's stamps.
+pub fn kernel_time() -> Duration {
+    clock_gettime(ClockId::Realtime).try_into().unwrap_or_default()
+}
 
 /// Room for what one system call receives. Its pages become resident only as they are used.
 pub struct Inbox {

@@ -6,7 +6,7 @@ mod inbox;
 mod outbox;
 mod socket;
 
-pub use inbox::Inbox;
+pub use inbox::{Inbox, kernel_time};
 pub use outbox::{Batch, Outbox};
 pub use quinn_udp::RecvMeta;
 pub use socket::Socket;
