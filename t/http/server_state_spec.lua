@@ -70,6 +70,46 @@ describe("the local server's state", function()
         end
     end)
 
+    for name, case in pairs({
+        ["the home folder"] = { "", "/.local/state/ratelimitly" },
+        ["$XDG_STATE_HOME"] = { "STATE_DIRECTORY= XDG_STATE_HOME=@/xdg", "/xdg/ratelimitly" },
+        ["$STATE_DIRECTORY"] = { "STATE_DIRECTORY=@/unit:@/other XDG_STATE_HOME=@/xdg", "/unit" },
+    }) do
+        it("outlasts restarts without --state, in " .. name, function()
+            local dir = world.dir()
+            local server = world.server({ state = "default", env = (("HOME=@ " .. case[1]):gsub("@", dir)) })
+            local nginx, allowed = gateway(server), 0
+            for _ = 1, 5 do
+                allowed = allowed + (nginx:tally(HOURLY, 4)["200 allowed"] or 0)
+                server:stop()
+                server:start()
+            end
+            assert.equal(10, allowed)
+            local path = ("%s%s/%d.state"):format(dir, case[2], server.port)
+            assert.equal(path, server.process:output():match("state in (.*)\n"))
+            assert.equal("700\n600\n", system.run(("stat -c %%a %s%s %s"):format(dir, case[2], path)))
+        end)
+    end
+
+    it("is kept nowhere with --state none, or on port 0", function()
+        for _, options in ipairs({ {}, { state = "default", port = 0 } }) do
+            local server = world.server(options)
+            server:stop()
+            assert.equal("api.key\noutput\n", system.run("ls -A " .. server.dir))
+        end
+    end)
+
+    it("names the ways out when its default place cannot be used", function()
+        local server = world.server({ state = "default" })
+        for cause, other in pairs({
+            ["Not a directory"] = { address = "127.0.0.2:" .. server.port, env = "HOME=/dev/null" },
+            ["another server is using it"] = { address = "127.0.0.2:" .. server.port },
+        }) do
+            local output = refusal(setmetatable(other, { __index = server }))
+            assert.matches("give %-%-state FILE, or %-%-state none .*" .. cause, output)
+        end
+    end)
+
     for offset, expected in pairs({ ["+30m"] = 5, ["-30m"] = 0 }) do
         it(("refills %d of 10 an hour while the clock goes %s"):format(expected, offset), function()
             local server = world.server({ state = true })

@@ -65,7 +65,7 @@ end
 describe("the local server with 2^20 buckets,", function()
     after_each(world.clean_up)
 
-    it("without --state, forgets none", function()
+    it("with --state none, forgets none", function()
         pass("one bucket, for the noise", world.server({ key = KEY }), 5, 1)
         local server = world.server({ key = KEY })
         assert.equal(BATCHES, #pass("filling", server, 1))
@@ -73,7 +73,7 @@ describe("the local server with 2^20 buckets,", function()
         print_memory(server)
     end)
 
-    it("with --state, forgets none at TERM, and at most the last second at kill -9", function()
+    it("with a state file, forgets none at TERM, and at most the last second at kill -9", function()
         local server = world.server({ key = KEY, state = true })
         assert.equal(BATCHES, #pass("filling", server, 1))
         assert.equal(BATCHES, #pass("charging each again", server, 2))

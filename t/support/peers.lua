@@ -30,20 +30,28 @@ end
 local Server = {}
 Server.__index = Server
 
--- `ratelimitly serve`. Options: key, ip, port, id, protocol (2 unless told), `both_protocols` to leave that
--- flag out, `env` to put before it, `next_key` for a second key file, and `state` to keep one in the file `self.state`.
+-- `ratelimitly serve`, in the folder `dir`, which is also its home. Options: key, ip, port, id, and
+--   protocol        2 unless told; `both_protocols` leaves the flag out
+--   env             to put before the command
+--   next_key        for a second key file
+--   state           true keeps one in the file `self.state`, and "default" leaves the flag out
+--   metrics_ip      127.0.0.1 unless told
 function _M.server(dir, options)
     local self = setmetatable(endpoint(options), Server)
     self.dir, self.key, self.protocol = dir, options.key, options.protocol or 2
-    self.env, self.next_key, self.state = options.env or "", options.next_key, options.state and dir .. "/state"
-    self.both_protocols = options.both_protocols
+    self.env, self.next_key, self.both_protocols = options.env or "", options.next_key, options.both_protocols
+    self.state = options.state == true and dir .. "/state" or options.state or "none"
+    self.metrics_ip = options.metrics_ip or "127.0.0.1"
     self:start()
     return self
 end
 
 function Server:command()
-    local command = "env %s ratelimitly serve --listen %s --server-id %d --metrics 127.0.0.1:0"
-    local words = { command:format(self.env, system.quote(self.address), self.id) }
+    local words = {
+        ("env -C %s -u STATE_DIRECTORY -u XDG_STATE_HOME HOME=%s %s"):format(self.dir, self.dir, self.env),
+        ("ratelimitly serve --listen %s --server-id %d"):format(system.quote(self.address), self.id),
+        "--metrics " .. system.quote(endpoint({ ip = self.metrics_ip, port = 0 }).address),
+    }
     if not self.both_protocols then
         table.insert(words, "--protocol " .. self.protocol)
     end
@@ -51,15 +59,15 @@ function Server:command()
     if self.next_key then
         table.insert(words, "--key-file " .. system.write(self.dir .. "/next.key", self.next_key))
     end
-    if self.state then
-        table.insert(words, "--state " .. self.state)
+    if self.state ~= "default" then
+        table.insert(words, "--state " .. system.quote(self.state))
     end
     return table.concat(words, " ")
 end
 
 function Server:start()
     self.process = start(self:command(), self.dir, "listening.*\n")
-    self.metrics_port = tonumber(self.process:output():match("metrics on 127.0.0.1:(%d+)"))
+    self.metrics_port = tonumber(self.process:output():match("metrics on %S+:(%d+)"))
 end
 
 function Server:get(path)

@@ -3,10 +3,11 @@
 mod http;
 mod log;
 mod metrics;
+mod state_path;
 
 use std::io::{Write, stdout};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
@@ -37,8 +38,9 @@ pub struct Serve {
     /// Take the key in this file instead of RATELIMITLY_AUTH_KEY; may be repeated, and SIGHUP reads them again
     #[arg(long = "key-file", value_name = "FILE")]
     key_files: Vec<PathBuf>,
-    /// Keep the buckets in this file across restarts
-    #[arg(long, value_name = "FILE")]
+    /// Keep the buckets in this file across restarts; `none` keeps nothing [default: PORT.state in
+    /// $STATE_DIRECTORY, or else in $XDG_STATE_HOME/ratelimitly or ~/.local/state/ratelimitly]
+    #[arg(long, value_name = "FILE|none")]
     state: Option<PathBuf>,
     /// Serve /metrics and /healthz over HTTP
     #[arg(long, value_name = "IP:PORT")]
@@ -69,9 +71,11 @@ impl Serve {
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(&self) -> Result<()> {
         let signals = Signals::take()?;
-        let (server, store) = self.load()?;
+        let decider = Decider::new(self.keys()?, self.protocol, self.server_id);
         let cannot_listen = |address| format!("cannot listen on {address}");
         let listener = Listener::bind(self.listen).with_context(|| cannot_listen(self.listen))?;
+        let state = state_path::choose(self.state.as_deref(), self.listen.port())?;
+        let (server, store) = self.load(decider, state.as_deref())?;
         let protocols = match self.protocol {
             Some(only) => format!("protocol {}", only as u8),
             None => "protocols 1 and 2".into(),
@@ -87,22 +91,31 @@ impl Serve {
                 http::start(address, scraper).await.with_context(|| cannot_listen(address))?;
             ready += &format!(", metrics on {bound}");
         }
+        if let Some(path) = &state {
+            ready += &format!(", state in {}", path.display());
+        }
 
         let saver = store.map(|store| Saver::start(store, server.clone()));
         let mut service = Service { server, saver, has_stale_keys: false };
         writeln!(stdout(), "{ready}")?;
         let result = self.attend(&mut service, listener, signals, scrapes).await;
-        if let Some((saver, path)) = service.saver.zip(self.state.as_ref()) {
+        if let Some((saver, path)) = service.saver.zip(state) {
             saver.finish().with_context(|| format!("{}: the last save failed", path.display()))?;
         }
         result
     }
 
-    fn load(&self) -> Result<(Arc<Server>, Option<Store>)> {
-        let mut decider = Decider::new(self.keys()?, self.protocol, self.server_id);
+    fn load(
+        &self,
+        mut decider: Decider,
+        state: Option<&Path>,
+    ) -> Result<(Arc<Server>, Option<Store>)> {
         let (mut store, mut stamp) = (None, Stamp::default());
-        if let Some(path) = &self.state {
-            let (opened, saved) = Store::open(path).with_context(|| path.display().to_string())?;
+        if let Some(path) = state {
+            let (opened, saved) = Store::open(path).with_context(|| match self.state {
+                Some(_) => path.display().to_string(),
+                None => format!("{}: {}", state_path::DEFAULT_IS_UNUSABLE, path.display()),
+            })?;
             (store, stamp) = (Some(opened), saved.stamp);
             decider.restore(saved);
         }
