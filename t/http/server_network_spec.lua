@@ -1,4 +1,5 @@
 local faults = require("support.faults")
+local system = require("support.system")
 local world = require("support.world")
 
 describe("the local server", function()
@@ -18,4 +19,22 @@ describe("the local server", function()
         end
         assert.equal(2, server:metric('held{kind="trackers"}'))
     end)
+
+    for ip, asked in pairs({ ["::"] = { "127.0.0.2", "127.0.0.1", "[::1]" }, ["0.0.0.0"] = { "127.0.0.2" } }) do
+        it("on " .. ip .. " serves each address, and replies from the one that was asked", function()
+            local server = world.server({ ip = ip, metrics_ip = ip, key = world.keygen() })
+            for count, host in ipairs(asked) do
+                server.address = host .. ":" .. server.port
+                local nginx = faults.nginx(world.reach(server)):allow_log("ratelimitly: timeout")
+                assert.equal("200 allowed", nginx:result("/user?user=ann&rate=10"))
+                assert.equal(count, server:used("user=ann", "10r/h"))
+                -- Its socket is connected, so like a firewall it takes no reply from another address.
+                system.run("ratelimitly doctor " .. nginx.dir .. "/ratelimitly.conf")
+                local health = ("curl -gsS --noproxy '*' 'http://%s:%d/healthz'"):format(host, server.metrics_port)
+                assert.equal("ok\n", system.run(health))
+            end
+            faults.flood(server.port, { "junk" }, 1)
+            server:await_log("malformed: [^\n]* the latest from 127.0.0.1%)")
+        end)
+    end
 end)

@@ -17,7 +17,7 @@ pub struct Listener(Socket);
 
 impl Listener {
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        Socket::bind(address).map(Self)
+        Socket::bind_dual_stack(address).map(Self)
     }
 
     pub fn local_addr(&self) -> SocketAddr {
@@ -28,7 +28,7 @@ impl Listener {
     pub fn serve(&self, server: &Server) -> io::Error {
         let (mut inbox, mut outbox) = (Inbox::default(), Outbox::default());
         // On a wildcard, a reply must leave from the address that was asked, or a firewall drops it.
-        let wildcard = self.local_addr().ip().is_unspecified();
+        let wildcard = self.local_addr().ip().to_canonical().is_unspecified();
         loop {
             let more_to_read = inbox.fill(&self.0);
             let mut decider = server.decider();
@@ -36,8 +36,10 @@ impl Listener {
             let (now, read_at) = (server.clock.now(), kernel_time());
             for (meta, datagram) in inbox.datagrams() {
                 let waited = read_at.saturating_sub(meta.timestamp.unwrap_or(read_at));
-                let arrival =
-                    Arrival { from: meta.addr.ip(), waited_ms: waited.as_millis() as u64 };
+                let arrival = Arrival {
+                    from: meta.addr.ip().to_canonical(),
+                    waited_ms: waited.as_millis() as u64,
+                };
                 if let Some(reply) = decider.handle(datagram, arrival, now) {
                     outbox.push((meta.addr, meta.dst_ip.filter(|_| wildcard)), reply);
                 }

@@ -18,14 +18,18 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Binds to `address` and its family alone.
-    pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        Self::open(address, true)
-    }
-
-    /// Like [`Self::bind`], but `[::]` reaches IPv4 too.
+    /// `[::]` reaches IPv4 too, whatever `net.ipv6.bindv6only` says.
     pub fn bind_dual_stack(address: SocketAddr) -> io::Result<Self> {
-        Self::open(address, false)
+        let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        // Smaller buffers still work.
+        let _ = socket.set_recv_buffer_size(BUFFER_BYTES);
+        let _ = socket.set_send_buffer_size(BUFFER_BYTES);
+        socket.bind(&address.into())?;
+        let inner = UdpSocket::from(socket);
+        Ok(Self { state: UdpSocketState::new((&inner).into())?, local: inner.local_addr()?, inner })
     }
 
     pub fn local_addr(&self) -> SocketAddr {
@@ -52,19 +56,6 @@ impl Socket {
             return Ok(());
         }
         batch.datagrams().try_for_each(|datagram| send(datagram, None))
-    }
-
-    fn open(address: SocketAddr, only_v6: bool) -> io::Result<Self> {
-        let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(only_v6)?;
-        }
-        // Smaller buffers still work.
-        let _ = socket.set_recv_buffer_size(BUFFER_BYTES);
-        let _ = socket.set_send_buffer_size(BUFFER_BYTES);
-        socket.bind(&address.into())?;
-        let inner = UdpSocket::from(socket);
-        Ok(Self { state: UdpSocketState::new((&inner).into())?, local: inner.local_addr()?, inner })
     }
 }
 

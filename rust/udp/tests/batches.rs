@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ratelimitly_udp::{Inbox, Outbox, Socket};
 
 fn loopback() -> Socket {
-    Socket::bind("127.0.0.1:0".parse().unwrap()).unwrap()
+    Socket::bind_dual_stack("127.0.0.1:0".parse().unwrap()).unwrap()
 }
 
 /// Sends runs of three sizes, one longer than a batch. Returns the datagrams and the batch count.

@@ -11,12 +11,14 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 /// Idle or slow connections must not use up the descriptors that a save or a key file needs.
 const MAX_CONNECTIONS: usize = 64;
+const BACKLOG: i32 = 1024;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Asks for the text of the metrics.
@@ -29,11 +31,24 @@ pub fn channel() -> (Scraper, Scrapes) {
 }
 
 /// Serves in the background, and returns the address that was bound.
-pub async fn start(address: SocketAddr, scraper: Scraper) -> io::Result<SocketAddr> {
-    let listener = TcpListener::bind(address).await?;
+pub fn start(address: SocketAddr, scraper: Scraper) -> io::Result<SocketAddr> {
+    let listener = listen(address)?;
     let bound = listener.local_addr();
     tokio::spawn(accept(listener, scraper));
     bound
+}
+
+/// `[::]` reaches IPv4 too, as it does for the decisions.
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
 }
 
 async fn accept(listener: TcpListener, scraper: Scraper) {

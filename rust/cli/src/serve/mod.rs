@@ -26,7 +26,7 @@ use log::Log;
 
 #[derive(Args)]
 pub struct Serve {
-    /// The one address to listen on; port 0 takes any free port
+    /// The one address to listen on; [::] takes IPv4 too, and port 0 takes any free port
     #[arg(long, value_name = "IP:PORT")]
     listen: SocketAddr,
     /// Answer only this protocol version, 1 or 2 [default: both]
@@ -87,8 +87,7 @@ impl Serve {
         );
         let (scraper, scrapes) = http::channel();
         if let Some(address) = self.metrics {
-            let bound =
-                http::start(address, scraper).await.with_context(|| cannot_listen(address))?;
+            let bound = http::start(address, scraper).with_context(|| cannot_listen(address))?;
             ready += &format!(", metrics on {bound}");
         }
         if let Some(path) = &state {
