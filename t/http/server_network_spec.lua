@@ -1,4 +1,6 @@
 local faults = require("support.faults")
+local http = require("support.http")
+local inspect = require("support.inspect")
 local system = require("support.system")
 local world = require("support.world")
 
@@ -37,4 +39,26 @@ describe("the local server", function()
             server:await_log("malformed: [^\n]* the latest from 127.0.0.1%)")
         end)
     end
+
+    it("answers /healthz amid idle connections, without waiting for them or keeping them all", function()
+        local server, idle = world.server(), {}
+        local function connect_idly()
+            for _ = 1, 200 do
+                table.insert(idle, assert(http.connect(server.metrics_port)))
+            end
+        end
+        inspect.freeze(server.process.pid)
+        connect_idly()
+        local probe = assert(http.connect(server.metrics_port)):send("/healthz")
+        connect_idly()
+        server.process:signal("CONT")
+        -- An idle connection is closed after five seconds.
+        probe.tcp:settimeout(4)
+        assert.equal(200, probe:receive().status)
+        assert.equal(200, server:get("/healthz").status)
+        assert.is_true(tonumber(system.run("ls /proc/" .. server.process.pid .. "/fd | wc -l")) < 100)
+        for _, connection in ipairs(idle) do
+            connection:close()
+        end
+    end)
 end)

@@ -1,8 +1,8 @@
 //! `/metrics` and `/healthz`.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::body::Incoming;
@@ -13,7 +13,8 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{sleep, timeout};
 
 /// Idle or slow connections must not use up the descriptors that a save or a key file needs.
@@ -52,20 +53,26 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 async fn accept(listener: TcpListener, scraper: Scraper) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = room.clone().acquire_owned().await {
+    let mut open: VecDeque<JoinHandle<_>> = VecDeque::new();
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
+        // A request is answered within moments, so the oldest connection is an idle one.
+        open.retain(|connection| !connection.is_finished());
+        if open.len() == MAX_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
+        }
         let scraper = scraper.clone();
         let service = service_fn(move |request| respond(request, scraper.clone()));
         let connection =
             http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move {
-            let _place = place;
-            timeout(PATIENCE, connection).await
-        });
+        open.push_back(tokio::spawn(timeout(PATIENCE, connection)));
+        // Otherwise a queue of new connections would push this one out before it is read.
+        yield_now().await;
     }
 }
 
