@@ -18,6 +18,7 @@ use nix::sys::signal::Signal::SIGXFSZ;
 use ratelimitly_config::read_key_file;
 use ratelimitly_proto::{ApiKey, Protocol};
 use ratelimitly_server::{Clock, Decider, Listener, Saver, Saving, Server, Stamp, Stats, Store};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
@@ -97,6 +98,9 @@ impl Serve {
         let saver = store.map(|store| Saver::start(store, server.clone()));
         let mut service = Service { server, saver, has_stale_keys: false };
         writeln!(stdout(), "{ready}")?;
+        if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
+            log::write(&format!("systemd: cannot be told that the server is ready: {error}"));
+        }
         let result = self.attend(&mut service, listener, signals, scrapes).await;
         if let Some((saver, path)) = service.saver.zip(state) {
             saver.finish().with_context(|| format!("{}: the last save failed", path.display()))?;
