@@ -69,6 +69,28 @@ describe("the local server", function()
         assert.equal("429 limited", nginx:result("/one"))
     end)
 
+    it("goes on when SIGHUP finds a pipe as a key file", function()
+        local server = world.server()
+        system.run(("cd %s && rm api.key && mkfifo api.key"):format(server.dir))
+        server.process:signal("HUP")
+        server:await_log("keys: keeping the old ones: [^\n]*api.key: only a regular file can be read again")
+        assert.equal(1, server:metric("keys_stale"))
+        assert.equal("200 allowed", faults.nginx(world.reach(server)):result("/one"))
+    end)
+
+    it("can be stopped while it waits for a key from a pipe", function()
+        local pipe = world.dir() .. "/api.key"
+        system.run("mkfifo " .. pipe)
+        local process = world.spawn("ratelimitly serve --listen 127.0.0.1:0 --key-file " .. pipe)
+        -- This returns once the server has opened the other end.
+        local writer = assert(io.open(pipe, "w"))
+        process:signal("TERM")
+        system.await("the server to end", function()
+            return not process:alive()
+        end, 10)
+        writer:close()
+    end)
+
     it("counts its decisions and what it holds, as Prometheus text", function()
         local server = world.server({ state = true })
         faults.nginx(world.reach(server)):tally("/one", 3)

@@ -71,8 +71,9 @@ struct Signals {
 impl Serve {
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(&self) -> Result<()> {
-        let signals = Signals::take()?;
+        // A key may come through a pipe, and a signal must be able to end that wait.
         let decider = Decider::new(self.keys()?, self.protocol, self.server_id);
+        let signals = Signals::take()?;
         let cannot_listen = |address| format!("cannot listen on {address}");
         let listener = Listener::bind(self.listen).with_context(|| cannot_listen(self.listen))?;
         let state = state_path::choose(self.state.as_deref(), self.listen.port())?;
@@ -163,7 +164,12 @@ impl Serve {
     }
 
     fn read_keys_again(&self, service: &mut Service) {
-        let keys = self.keys();
+        // Reading a pipe could wait for ever, and with it the signals, the log and the metrics.
+        let is_special = |path: &&PathBuf| path.metadata().is_ok_and(|file| !file.is_file());
+        let keys = match self.key_files.iter().find(is_special) {
+            Some(path) => Err(anyhow!("{}: only a regular file can be read again", path.display())),
+            None => self.keys(),
+        };
         service.has_stale_keys = keys.is_err();
         match keys {
             Ok(keys) => {
