@@ -58,6 +58,15 @@ local function pass(title, server, expected, only)
     return times
 end
 
+local function peak_kb(server)
+    return tonumber(system.read("/proc/" .. server.process.pid .. "/status"):match("VmHWM:%s*(%d+)"))
+end
+
+local function assert_start_takes_no_more(server, running_kb)
+    print(("        %-32s %d MB"):format("most memory at the start", peak_kb(server) / 1000))
+    assert.is_true(peak_kb(server) <= running_kb)
+end
+
 local function print_memory(server)
     print(("        %-32s %d MB"):format("memory", inspect.resident_kb(server.process.pid) / 1000))
 end
@@ -78,17 +87,19 @@ describe("the local server with 2^20 buckets,", function()
         assert.equal(BATCHES, #pass("filling", server, 1))
         assert.equal(BATCHES, #pass("charging each again", server, 2))
         print_memory(server)
-        local began = system.now()
+        local running_kb, began = inspect.resident_kb(server.process.pid), system.now()
         server:stop()
         server:start()
         local size = system.run("du -m " .. server.state):match("%d+")
         print(("        %-32s %.1f s, with a file of %d MB"):format("restart", system.now() - began, size))
+        assert_start_takes_no_more(server, running_kb)
 
         local charged = pass("charging each after that", server, 3)
         server.process:signal("KILL")
         assert.equal(BATCHES, #charged)
         server:stop()
         server:start()
+        assert_start_takes_no_more(server, running_kb)
         local kept = #pass("charging each after kill -9", server, 4)
         local lost_s = charged[BATCHES] - charged[math.max(kept, 1)]
         print(("        %-32s the last %.2f s"):format("kill -9 lost", lost_s))

@@ -34,7 +34,7 @@ Server.__index = Server
 --   protocol        2 unless told; `both_protocols` leaves the flag out
 --   env             to put before the command
 --   next_key        for a second key file
---   state           true keeps one in the file `self.state`, and "default" leaves the flag out
+--   state           a file, or true for one at `self.state`, or "default" to leave the flag out; else none
 --   metrics_ip      127.0.0.1 unless told
 function _M.server(dir, options)
     local self = setmetatable(endpoint(options), Server)

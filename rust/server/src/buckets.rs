@@ -88,9 +88,15 @@ impl Buckets {
         })
     }
 
-    /// Takes all the saved buckets, whatever the quota, and notes every change from now on.
+    pub fn iter(&self) -> impl Iterator<Item = (&Id, &Bucket)> {
+        self.table.after(None)
+    }
+
+    /// Starts over with all the saved buckets, whatever the quota, and notes every change from now on.
     pub fn restore(&mut self, saved: Saved) {
-        saved.buckets.into_iter().for_each(|(id, bucket)| self.put(id, bucket));
+        self.counts.clear();
+        saved.buckets.values().for_each(|bucket| *self.counts.entry(bucket.rate).or_default() += 1);
+        self.table = saved.buckets.into();
         self.unsaved = Some(Changes::continuing(saved.sweep));
     }
 

@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use rand::RngExt;
 use rand::rngs::StdRng;
 use ratelimitly_proto::{
-    ApiKey, Envelope, Guard, Header, Pdu, Protocol, Quotas, Request, RequestId, Response, Sample,
-    WireError,
+    ApiKey, Envelope, Guard, Header, Id, Pdu, Protocol, Quotas, Request, RequestId, Response,
+    Sample, WireError,
 };
 
+use crate::bucket::Bucket;
 use crate::buckets::Buckets;
 use crate::clock::Now;
 use crate::dedup::{Dedup, MAX_RESPONSES};
@@ -131,6 +132,10 @@ impl Decider {
     /// What has changed since the last call. Runs in constant time, however many buckets changed.
     pub fn take_changes(&mut self) -> Changes {
         self.buckets.take_changes()
+    }
+
+    pub(crate) fn buckets(&self) -> impl Iterator<Item = (&Id, &Bucket)> {
+        self.buckets.iter()
     }
 
     /// For a request: the index of its key and its header, with the response in `self.response`.

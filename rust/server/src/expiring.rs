@@ -62,6 +62,15 @@ impl<V: Expires> ExpiringMap<V> {
     }
 }
 
+impl<V: Expires> From<BTreeMap<Id, V>> for ExpiringMap<V> {
+    fn from(entries: BTreeMap<Id, V>) -> Self {
+        // One by one, since `collect` would first hold them all in a sorted list.
+        let mut reviews = BTreeSet::new();
+        reviews.extend(entries.iter().map(|(id, value)| (value.expiry_ms(), *id)));
+        Self { entries, reviews }
+    }
+}
+
 impl<V> Default for ExpiringMap<V> {
     fn default() -> Self {
         Self { entries: BTreeMap::new(), reviews: BTreeSet::new() }

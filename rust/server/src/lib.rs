@@ -20,7 +20,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use clock::{Clock, Now, Stamp};
 pub use decider::{Arrival, Decider};
 pub use listener::Listener;
-pub use state::{Changes, Saved, Saver, Saving, StateError, Store};
+pub use state::{Changes, Rewritten, Saved, Saver, Saving, StateError, Store};
 pub use stats::{Dropped, Held, Outcome, Stats};
 
 pub struct Server {

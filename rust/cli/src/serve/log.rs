@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::io::{Write, stderr};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use ratelimitly_common::redact;
-use ratelimitly_server::Outcome;
+use ratelimitly_server::{Outcome, Rewritten};
 
 use super::Status;
 
@@ -21,6 +22,12 @@ pub struct Log {
 /// A log that nobody reads any more, or on a full disk, is no reason to stop.
 pub fn write(line: &str) {
     let _ = writeln!(stderr(), "{}", redact(line));
+}
+
+pub fn rewritten(path: &Path, Rewritten { cause, displaced }: &Rewritten) -> String {
+    let moved = displaced.as_ref().map(|to| format!("; what was there is now {}", to.display()));
+    let (path, moved) = (path.display(), moved.unwrap_or_default());
+    format!("state: every count was written to a new {path}, because {cause}{moved}")
 }
 
 impl Log {

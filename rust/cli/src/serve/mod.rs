@@ -104,7 +104,10 @@ impl Serve {
         }
         let result = self.attend(&mut service, listener, signals, scrapes).await;
         if let Some((saver, path)) = service.saver.zip(state) {
-            saver.finish().with_context(|| format!("{}: the last save failed", path.display()))?;
+            let failed = || format!("{}: the last save failed", path.display());
+            if let Some(rewritten) = saver.finish().with_context(failed)? {
+                log::write(&log::rewritten(&path, &rewritten));
+            }
         }
         result
     }

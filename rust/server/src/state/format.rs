@@ -4,11 +4,13 @@
 //! This format is released. A change needs a new [`VERSION`], and must go on reading this one.
 
 use ratelimitly_proto::{Id, Rate};
-use redb::backends::InMemoryBackend;
-use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition};
+use redb::{
+    Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, TableHandle,
+};
 use serde::{Deserialize, Serialize};
 
-use super::changes::{Changes, Sweep};
+use super::changes::Sweep;
+use super::overlay::Overlay;
 use super::{Saved, StateError};
 use crate::bucket::Bucket;
 use crate::clock::Stamp;
@@ -50,8 +52,12 @@ pub fn builder() -> redb::Builder {
 }
 
 /// Adds one save, and drops those that the sweep has made needless.
-pub fn write(database: &Database, changes: &Changes, stamp: Stamp) -> Result<(), redb::Error> {
-    let Sweep { lap, last } = changes.sweep;
+pub fn write<'a>(
+    database: &Database,
+    buckets: impl Iterator<Item = (&'a Id, &'a Bucket)>,
+    Sweep { lap, last }: Sweep,
+    stamp: Stamp,
+) -> Result<(), redb::Error> {
     let Stamp { monotonic_ms, latest_unix_ms } = stamp;
     let head = Head { monotonic_ms, latest_unix_ms, lap, last_swept: last.map(|id| id.0) };
 
@@ -64,7 +70,7 @@ pub fn write(database: &Database, changes: &Changes, stamp: Stamp) -> Result<(),
         let mut rows = transaction.open_table(RECORDS)?;
         let mut number = rows.last()?.map_or(0, |(key, _)| key.value().1);
         rows.retain_in(..(lap.saturating_sub(1), 0), |_, _| false)?;
-        let mut records = changes.buckets.iter().map(Record::of).peekable();
+        let mut records = buckets.map(Record::of).peekable();
         while records.peek().is_some() {
             let row: Vec<_> = records.by_ref().take(RECORDS_IN_A_ROW).collect();
             number += 1;
@@ -74,48 +80,71 @@ pub fn write(database: &Database, changes: &Changes, stamp: Stamp) -> Result<(),
     Ok(transaction.commit()?)
 }
 
-/// Reads a copy, because opening a database repairs it, and a refused file must stay as it is.
-pub fn read(file: Vec<u8>) -> Result<Saved, StateError> {
-    let damaged = |error: Box<dyn std::error::Error>| StateError::Damaged(error.to_string());
-    let database = open_copy(file).map_err(damaged)?;
-    match version(&database).map_err(damaged)? {
-        VERSION => contents(&database).map_err(damaged),
-        other => Err(StateError::Newer(other)),
+pub fn read(file: impl StorageBackend) -> Result<Saved, StateError> {
+    contents(&open_unchanged(file)?)
+}
+
+/// Checks every page's checksum, and loads nothing.
+pub fn verify(file: impl StorageBackend) -> Result<(), StateError> {
+    open_unchanged(file).map(drop)
+}
+
+/// Opening a database repairs it, and a file that is refused must stay as it is.
+fn open_unchanged(file: impl StorageBackend) -> Result<Database, StateError> {
+    if file.len().map_err(refusal)? == 0 {
+        return Err(damaged("it is empty"));
+    }
+    let opened =
+        builder().set_check_integrity_on_open(true).create_with_backend(Overlay::new(file)?);
+    let database = opened.map_err(refusal)?;
+    match version(&database).map_err(refusal)? {
+        Some(VERSION) => Ok(database),
+        Some(other) => Err(StateError::Newer(other)),
+        None => Err(damaged("it has no version")),
     }
 }
 
-/// Whatever goes wrong with a copy in memory is the file's fault.
-type Reading<T> = Result<T, Box<dyn std::error::Error>>;
+fn version(database: &Database) -> Result<Option<u32>, redb::Error> {
+    Ok(database.begin_read()?.open_table(FORMAT)?.get(())?.map(|version| version.value()))
+}
 
-fn open_copy(file: Vec<u8>) -> Reading<Database> {
-    if file.is_empty() {
-        return Err("it is empty".into());
+/// Tells damage from the other reasons for which redb cannot read a file.
+fn refusal(error: impl Into<redb::Error>) -> StateError {
+    match error.into() {
+        redb::Error::Io(error) if error.raw_os_error().is_some() => StateError::Io(error),
+        redb::Error::UpgradeRequired(version) => {
+            StateError::OtherRedbFormat(format!("the older version {version}"))
+        }
+        // redb has no error of its own for a newer format.
+        redb::Error::Corrupted(text) if text.contains("file format version") => {
+            StateError::OtherRedbFormat(text)
+        }
+        redb::Error::TableDoesNotExist(name) if name == FORMAT.name() => StateError::Foreign,
+        other => damaged(other),
     }
-    let copy = InMemoryBackend::new();
-    copy.set_len(file.len() as u64)?;
-    copy.write(0, &file)?;
-    Ok(builder().set_check_integrity_on_open(true).create_with_backend(copy)?)
 }
 
-fn version(database: &Database) -> Reading<u32> {
-    let table = database.begin_read()?.open_table(FORMAT)?;
-    Ok(table.get(())?.ok_or("it has no version")?.value())
+fn damaged(cause: impl ToString) -> StateError {
+    StateError::Damaged(cause.to_string())
 }
 
-fn contents(database: &Database) -> Reading<Saved> {
-    let transaction = database.begin_read()?;
-    let (head, rows) = (transaction.open_table(HEAD)?, transaction.open_table(RECORDS)?);
-    let head: Head = postcard::from_bytes(head.get(())?.ok_or("it has no head")?.value())?;
+fn contents(database: &Database) -> Result<Saved, StateError> {
+    let transaction = database.begin_read().map_err(refusal)?;
+    let heads = transaction.open_table(HEAD).map_err(refusal)?;
+    let rows = transaction.open_table(RECORDS).map_err(refusal)?;
+    let head = heads.get(()).map_err(refusal)?.ok_or_else(|| damaged("it has no head"))?;
+    let head: Head = postcard::from_bytes(head.value()).map_err(damaged)?;
     let mut saved = Saved {
         stamp: Stamp { monotonic_ms: head.monotonic_ms, latest_unix_ms: head.latest_unix_ms },
         sweep: Sweep { lap: head.lap, last: head.last_swept.map(Id) },
         ..Saved::default()
     };
-    for row in rows.iter()? {
-        for record in postcard::from_bytes::<Vec<Record>>(row?.1.value())? {
+    for row in rows.iter().map_err(refusal)? {
+        let (_, row) = row.map_err(refusal)?;
+        for record in postcard::from_bytes::<Vec<Record>>(row.value()).map_err(damaged)? {
             let rate = Rate { limit: record.limit, window_ms: record.window_ms };
             let bucket = Bucket::new(rate, record.debt, record.updated_ms);
-            let bucket = bucket.ok_or("a bucket owes more than it holds")?;
+            let bucket = bucket.ok_or_else(|| damaged("a bucket owes more than it holds"))?;
             if bucket.expiry_ms() > head.monotonic_ms {
                 saved.buckets.insert(Id(record.id), bucket);
             }

@@ -5,6 +5,8 @@
 
 mod changes;
 mod format;
+mod guarded;
+mod overlay;
 mod saver;
 mod store;
 
@@ -13,7 +15,7 @@ use std::collections::BTreeMap;
 use ratelimitly_proto::Id;
 
 pub use changes::Changes;
-pub use saver::{Saver, Saving};
+pub use saver::{Rewritten, Saver, Saving};
 pub use store::Store;
 
 use crate::bucket::Bucket;
@@ -38,12 +40,24 @@ pub enum StateError {
     Damaged(String),
     #[error("its format is version {0}, and this release reads version {known}; run the newer release", known = format::VERSION)]
     Newer(u32),
+    #[error(
+        "its header names another of redb's file formats ({0}); run the release that wrote it, or move it away to start with no counts"
+    )]
+    OtherRedbFormat(String),
+    #[error("it is another program's redb database; name another file")]
+    Foreign,
+    #[error("it is not a regular file; name one, or give --state none to keep no counts")]
+    NotAFile,
     #[error("it is a link to a file that does not exist; name that file itself")]
     BrokenLink,
     #[error("its lock, {}, cannot be opened: {}", .0.display(), .1)]
     Lock(std::path::PathBuf, std::io::Error),
     #[error("the file was removed or replaced while the server ran")]
     Replaced,
+    #[error("another program wrote over the file while the server ran")]
+    Overwritten,
+    #[error("the code that saves panicked")]
+    Panicked,
     #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error(transparent)]
@@ -53,7 +67,6 @@ pub enum StateError {
 impl From<redb::Error> for StateError {
     fn from(error: redb::Error) -> Self {
         match error {
-            redb::Error::DatabaseAlreadyOpen => Self::InUse,
             redb::Error::Io(error) => Self::Io(error),
             other => Self::Storage(other),
         }

@@ -1,12 +1,15 @@
 //! The thread that saves, so that no request waits for the disk.
 
+use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::{StateError, Store};
-use crate::{Server, lock};
+use super::{Changes, StateError, Store};
+use crate::{Server, Stamp, lock};
 
 /// A change is on disk within this and the time of two saves.
 const PAUSE: Duration = Duration::from_millis(250);
@@ -14,7 +17,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub struct Saver {
     stop: Sender<()>,
-    thread: JoinHandle<Result<(), StateError>>,
+    thread: JoinHandle<LastSave>,
     saving: Arc<Mutex<Saving>>,
 }
 
@@ -28,13 +31,33 @@ pub struct Saving {
     pub error: Option<String>,
 }
 
+/// The last save could not go into the file, so a new one was written with every count.
+#[derive(Debug)]
+pub struct Rewritten {
+    pub cause: StateError,
+    /// Where the file that was in its place has gone.
+    pub displaced: Option<PathBuf>,
+}
+
+type LastSave = Result<Option<Rewritten>, StateError>;
+
+impl Saving {
+    fn new() -> Self {
+        Self { saved: Instant::now(), failures: 0, error: None }
+    }
+}
+
 impl Saver {
-    pub fn start(store: Store, server: Arc<Server>) -> Self {
+    pub fn start(mut store: Store, server: Arc<Server>) -> Self {
         let (stop, stopped) = mpsc::channel();
-        let saving =
-            Arc::new(Mutex::new(Saving { saved: Instant::now(), failures: 0, error: None }));
+        let saving = Arc::new(Mutex::new(Saving::new()));
         let shared = saving.clone();
-        let thread = thread::spawn(move || run(store, &server, &stopped, &shared));
+        let thread = thread::spawn(move || {
+            let unsaved = keep_saving(&server, &stopped, &shared, |changes, stamp| {
+                store.save(changes, stamp)
+            });
+            save_last(store, &server, unsaved)
+        });
         Self { stop, thread, saving }
     }
 
@@ -43,35 +66,104 @@ impl Saver {
     }
 
     /// Saves for the last time. The server grants nothing after that.
-    pub fn finish(self) -> Result<(), StateError> {
+    pub fn finish(self) -> LastSave {
         drop(self.stop);
-        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        self.thread.join().unwrap_or(Err(StateError::Panicked))
     }
 }
 
-fn run(
-    mut store: Store,
+/// Returns the changes that are still unsaved when it is told to stop.
+fn keep_saving(
     server: &Server,
     stopped: &Receiver<()>,
     saving: &Mutex<Saving>,
-) -> Result<(), StateError> {
-    let mut is_failing = false;
-    let pause = |is_failing| if is_failing { PAUSE_AFTER_FAILURE } else { PAUSE };
-    while stopped.recv_timeout(pause(is_failing)) == Err(RecvTimeoutError::Timeout) {
-        let changes = server.decider().take_changes();
-        if changes.is_empty() && !is_failing {
-            continue;
-        }
-        let result = store.save(changes, server.clock.stamp());
-        is_failing = result.is_err();
+    mut save: impl FnMut(&Changes, Stamp) -> Result<(), StateError>,
+) -> Changes {
+    let (mut unsaved, mut pause) = (Changes::default(), PAUSE);
+    while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+        let result = catching_panics(|| {
+            let stamp = gather(server, &mut unsaved);
+            save(&unsaved, stamp)
+        });
+        pause = if result.is_ok() { PAUSE } else { PAUSE_AFTER_FAILURE };
+        let was_saved = result.is_ok() && !mem::take(&mut unsaved).is_empty();
         let mut saving = lock(saving);
+        saving.failures += u64::from(result.is_err());
         saving.error = result.err().map(|error| error.to_string());
-        match is_failing {
-            true => saving.failures += 1,
-            false => saving.saved = Instant::now(),
+        if was_saved {
+            saving.saved = Instant::now();
         }
     }
+    unsaved
+}
+
+fn save_last(mut store: Store, server: &Server, mut unsaved: Changes) -> LastSave {
     server.decider().set_keys(Vec::new());
-    let changes = server.decider().take_changes();
-    store.save(changes, server.clock.stamp())
+    let closed = catching_panics(|| {
+        let stamp = gather(server, &mut unsaved);
+        store.close(&unsaved, stamp)
+    });
+    let Err(cause) = closed else { return Ok(None) };
+    let displaced =
+        catching_panics(|| store.rewrite(server.decider().buckets(), server.clock.stamp()))?;
+    Ok(Some(Rewritten { cause, displaced }))
+}
+
+/// Adds the latest changes to `unsaved`, and returns a time that none of them is after.
+fn gather(server: &Server, unsaved: &mut Changes) -> Stamp {
+    let latest = server.decider().take_changes();
+    let stamp = server.clock.stamp();
+    let earlier = mem::replace(unsaved, latest);
+    unsaved.include(earlier, stamp.monotonic_ms);
+    stamp
+}
+
+/// A panic is a failed save like any other: it is counted, and the next save tries again.
+fn catching_panics<T>(work: impl FnOnce() -> Result<T, StateError>) -> Result<T, StateError> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(StateError::Panicked))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use ratelimitly_proto::*;
+
+    use super::*;
+    use crate::{Arrival, Clock, Decider};
+
+    fn server_with_a_change() -> Server {
+        let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
+        let (envelope, clock) = (Envelope::new(&key), Clock::resume(Stamp::default()));
+        let (mut decider, now) = (Decider::new(vec![key], None, 1), clock.now());
+        decider.restore(Default::default());
+        let (mut request, mut datagram) = (Request::default(), Vec::new());
+        request.blocks.resources.push(Resource::new(
+            b"a",
+            Rate { limit: 1, window_ms: 1 << 30 },
+            1,
+        ));
+        let request_id = RequestId([0; 16]);
+        let header = Header { sender: 1, request_id, unix_ms: now.unix_ms, keep_port: false };
+        envelope.seal(&header, &[0; 12], &mut datagram, |out| Pdu::write_request(&request, 9, out));
+        let arrival = Arrival { from: Ipv4Addr::LOCALHOST.into(), waited_ms: 0 };
+        assert!(decider.handle(&mut datagram, arrival, now).is_some());
+        Server::new(decider, clock)
+    }
+
+    #[test]
+    fn a_panic_is_a_failed_save_whose_changes_are_in_the_next() {
+        let server = server_with_a_change();
+        let (stop, stopped) = mpsc::channel();
+        let (saving, mut sizes) = (Mutex::new(Saving::new()), Vec::new());
+        let unsaved = keep_saving(&server, &stopped, &saving, |changes, _| {
+            sizes.push(changes.buckets.len());
+            assert!(sizes.len() > 1, "the first save panics");
+            stop.send(()).unwrap();
+            assert_eq!(lock(&saving).error, Some(StateError::Panicked.to_string()));
+            Ok(())
+        });
+        let Saving { failures, error, .. } = lock(&saving).clone();
+        assert_eq!((sizes, failures, error, unsaved.is_empty()), (vec![1, 1], 1, None, true));
+    }
 }

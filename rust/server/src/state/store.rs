@@ -1,88 +1,161 @@
 //! The state file on disk: taking it, making it, and going on after a failed save.
 
-use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
-use std::mem;
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use ratelimitly_proto::Id;
 use redb::Database;
 
+use super::changes::Sweep;
+use super::guarded::GuardedFile;
 use super::{Changes, Saved, StateError, format};
+use crate::bucket::Bucket;
 use crate::clock::Stamp;
 
 pub struct Store {
     path: PathBuf,
-    /// redb must be opened again after a failure, so its own lock would leave gaps.
-    _lock: File,
+    /// On a file of its own, so that it holds while the state file is made or replaced.
+    lock: File,
     /// The file that was loaded. A save holds only changes, so it is of no use in any other.
-    original: File,
+    file: GuardedFile,
+    /// `None` after a failure, since redb must then be opened again.
     database: Option<Database>,
-    /// What the latest save failed to write.
-    backlog: Changes,
 }
 
 impl Store {
     /// Makes the file if there is none. One that is refused is left as it is.
     pub fn open(path: &Path) -> Result<(Self, Saved), StateError> {
-        let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         if path.is_symlink() {
             return Err(StateError::BrokenLink);
         }
-        let lock_path = beside(&path, ".lock");
-        let lock = private_file(&lock_path).map_err(|error| StateError::Lock(lock_path, error))?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => StateError::InUse,
-            TryLockError::Error(error) => error.into(),
-        })?;
-        if !fs::exists(&path)? {
-            create(&path)?;
+        if path.metadata().is_ok_and(|file| !file.is_file()) {
+            return Err(StateError::NotAFile);
         }
-        let saved = format::read(fs::read(&path)?)?;
-        let database = match open_database(&path) {
+        let lock = take_lock(&path)?;
+        if !fs::exists(&path)? {
+            install(&write_new(&path, [].into_iter(), Stamp::default())?, &path)?;
+        }
+        // A hard link or a mount gives the file a name that has another lock.
+        let file = GuardedFile::new(locked(File::options().read(true).write(true).open(&path)?)?)?;
+        let saved = format::read(file.clone())?;
+        let database = match open_database(&file) {
             // The counts are known, so it is no reason not to serve. Each save tries again.
             Err(StateError::Io(error)) if error.kind() == ErrorKind::StorageFull => None,
             database => Some(database?),
         };
-        let original = File::open(&path)?;
-        Ok((Self { path, _lock: lock, original, database, backlog: Changes::default() }, saved))
+        Ok((Self { path, lock, file, database }, saved))
     }
 
-    /// If it fails, the file is as it was, and the next save holds these changes too.
-    pub fn save(&mut self, mut changes: Changes, stamp: Stamp) -> Result<(), StateError> {
-        changes.include(mem::take(&mut self.backlog), stamp.monotonic_ms);
-        self.write(&changes, stamp).inspect_err(|_| self.backlog = changes)
+    /// If it fails, the file is as it was. With no changes, it only checks that it could save.
+    pub(super) fn save(&mut self, changes: &Changes, stamp: Stamp) -> Result<(), StateError> {
+        match changes.is_empty() && self.database.is_some() {
+            true => self.check(),
+            false => self.write(changes, stamp),
+        }
+    }
+
+    /// Saves for the last time, and makes sure that the file will load.
+    pub(super) fn close(&mut self, changes: &Changes, stamp: Stamp) -> Result<(), StateError> {
+        self.write(changes, stamp)?;
+        self.database = None;
+        format::verify(self.file.clone())?;
+        self.check()
+    }
+
+    /// Puts a file with all the buckets in place. Returns where it moved the one that was there.
+    pub(super) fn rewrite<'a>(
+        mut self,
+        buckets: impl Iterator<Item = (&'a Id, &'a Bucket)>,
+        stamp: Stamp,
+    ) -> Result<Option<PathBuf>, StateError> {
+        self.database = None;
+        // If the lock went with the file, another server may have the path by now.
+        if !is_at(&self.lock.metadata()?, &beside(&self.path, LOCK))? {
+            self.lock = take_lock(&self.path)?;
+        }
+        let new = write_new(&self.path, buckets, stamp)?;
+        let displaced = beside(&self.path, DISPLACED);
+        let moved = if_found(fs::rename(&self.path, &displaced))?;
+        install(&new, &self.path)?;
+        Ok(moved.and(Some(displaced)))
+    }
+
+    fn check(&self) -> Result<(), StateError> {
+        if !is_at(&self.file.metadata()?, &self.path)? {
+            return Err(StateError::Replaced);
+        }
+        Ok(self.file.check()?)
     }
 
     fn write(&mut self, changes: &Changes, stamp: Stamp) -> Result<(), StateError> {
-        let identity = |file: fs::Metadata| (file.dev(), file.ino());
-        if fs::metadata(&self.path).map(identity).ok() != Some(identity(self.original.metadata()?))
-        {
-            return Err(StateError::Replaced);
-        }
-        let database = self.database.take().map_or_else(|| open_database(&self.path), Ok)?;
-        format::write(&database, changes, stamp)?;
+        self.check()?;
+        let database = self.database.take().map_or_else(|| open_database(&self.file), Ok)?;
+        format::write(&database, changes.buckets.iter(), changes.sweep, stamp)?;
         self.database = Some(database);
         Ok(())
     }
 }
 
-fn open_database(path: &Path) -> Result<Database, StateError> {
-    Ok(format::builder().open(path).map_err(redb::Error::from)?)
+const LOCK: &str = ".lock";
+const NEW: &str = ".new";
+const DISPLACED: &str = ".displaced";
+
+fn open_database(file: &GuardedFile) -> Result<Database, StateError> {
+    Ok(format::builder().create_with_backend(file.clone()).map_err(redb::Error::from)?)
+}
+
+fn take_lock(path: &Path) -> Result<File, StateError> {
+    let lock = beside(path, LOCK);
+    let opened = File::options().append(true).create(true).mode(0o600).open(&lock);
+    locked(opened.map_err(|error| StateError::Lock(lock, error))?)
+}
+
+fn locked(file: File) -> Result<File, StateError> {
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(StateError::InUse),
+        Err(TryLockError::Error(error)) => Err(error.into()),
+    }
 }
 
 /// Under another name, so that a crash leaves no half-made file to be refused as damaged.
-fn create(path: &Path) -> Result<(), StateError> {
-    let new = beside(path, ".new");
-    private_file(&new)?;
-    let database = format::builder().create(&new).map_err(redb::Error::from)?;
-    format::write(&database, &Changes::default(), Stamp::default())?;
-    drop(database);
-    Ok(fs::rename(new, path)?)
+fn write_new<'a>(
+    path: &Path,
+    buckets: impl Iterator<Item = (&'a Id, &'a Bucket)>,
+    stamp: Stamp,
+) -> Result<PathBuf, StateError> {
+    let new = beside(path, NEW);
+    // A leftover may have a loose mode, or be a link.
+    if_found(fs::remove_file(&new))?;
+    File::options().write(true).create_new(true).mode(0o600).open(&new)?;
+    let written = format::builder()
+        .create(&new)
+        .map_err(redb::Error::from)
+        .and_then(|database| format::write(&database, buckets, Sweep::default(), stamp));
+    // The likely cause is a full disk, which needs the room.
+    written.inspect_err(|_| drop(fs::remove_file(&new)))?;
+    Ok(new)
 }
 
-fn private_file(path: &Path) -> std::io::Result<File> {
-    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+fn install(new: &Path, path: &Path) -> io::Result<()> {
+    fs::rename(new, path)?;
+    // Until the folder is on disk, a power cut could take the name, and every later save with it.
+    File::open(path.parent().unwrap_or(path))?.sync_all()
+}
+
+fn is_at(file: &Metadata, path: &Path) -> io::Result<bool> {
+    let found = if_found(path.metadata())?;
+    Ok(found.is_some_and(|found| (found.dev(), found.ino()) == (file.dev(), file.ino())))
+}
+
+fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 fn beside(path: &Path, suffix: &str) -> PathBuf {

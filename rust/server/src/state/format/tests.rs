@@ -8,6 +8,7 @@ use super::*;
 use crate::buckets::Buckets;
 
 const HOURLY: Rate = Rate { limit: 1000, window_ms: 3_600_000 };
+const REDB_VERSION_BYTES: [usize; 2] = [64, 192];
 
 /// A file in memory that keeps what it held after each write, and halfway through each.
 #[derive(Clone, Debug, Default)]
@@ -93,12 +94,17 @@ impl Rig {
             self.buckets.charge(&[resource], true, 0, &mut Vec::new());
             *self.used.entry(resource.id).or_default() += 1;
         }
-        write(&self.database, &self.buckets.take_changes(), Stamp::default()).unwrap();
+        let changes = self.buckets.take_changes();
+        write(&self.database, changes.buckets.iter(), changes.sweep, Stamp::default()).unwrap();
     }
 
     fn rows(&self) -> usize {
         self.database.begin_read().unwrap().open_table(RECORDS).unwrap().iter().unwrap().count()
     }
+}
+
+fn read(file: Vec<u8>) -> Result<Saved, StateError> {
+    super::read(Disk(Arc::new(Mutex::new(Images { latest: file, earlier: None }))))
 }
 
 fn used(file: Vec<u8>) -> Result<BTreeMap<Id, u32>, StateError> {
@@ -155,6 +161,7 @@ fn damage_is_refused_unless_it_spares_every_count() {
             match used(damaged) {
                 Ok(used) => assert!(used == rig.used, "damage at {at} changed the counts"),
                 Err(StateError::Damaged(_)) => refused += 1,
+                Err(StateError::OtherRedbFormat(_)) if REDB_VERSION_BYTES.contains(&at) => {}
                 Err(other) => panic!("at {at}: {other}"),
             }
         }
@@ -169,6 +176,13 @@ fn a_newer_version_is_told_from_damage() {
     transaction.open_table(FORMAT).unwrap().insert((), VERSION + 1).unwrap();
     transaction.commit().unwrap();
     assert!(matches!(read(rig.disk.file()), Err(StateError::Newer(2))));
+}
+
+#[test]
+fn another_programs_database_is_told_from_damage() {
+    let disk = Disk::default();
+    drop(builder().create_with_backend(disk.clone()).unwrap());
+    assert!(matches!(read(disk.file()), Err(StateError::Foreign)));
 }
 
 #[test]
