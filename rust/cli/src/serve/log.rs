@@ -1,11 +1,9 @@
 //! The server's log: at most a line a minute for each kind of trouble.
 
 use std::collections::HashMap;
-use std::io::{Write, stderr};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use ratelimitly_common::redact;
 use ratelimitly_server::{Outcome, Rewritten};
 
 use super::Status;
@@ -17,11 +15,6 @@ pub struct Log {
     /// For each kind: its count at its latest line, and when that was.
     told: HashMap<&'static str, (u64, Instant)>,
     has_told_of_failing_saves: bool,
-}
-
-/// A log that nobody reads any more, or on a full disk, is no reason to stop.
-pub fn write(line: &str) {
-    let _ = writeln!(stderr(), "{}", redact(line));
 }
 
 pub fn rewritten(path: &Path, Rewritten { cause, displaced }: &Rewritten) -> String {

@@ -5,7 +5,6 @@ mod log;
 mod metrics;
 mod state_path;
 
-use std::io::{Write, stdout};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,7 +21,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
-use crate::keys;
+use crate::{keys, terminal};
 use log::Log;
 
 #[derive(Args)]
@@ -98,15 +97,15 @@ impl Serve {
 
         let saver = store.map(|store| Saver::start(store, server.clone()));
         let mut service = Service { server, saver, has_stale_keys: false };
-        writeln!(stdout(), "{ready}")?;
+        terminal::print(ready)?;
         if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
-            log::write(&format!("systemd: cannot be told that the server is ready: {error}"));
+            terminal::eprint(format!("systemd: cannot be told that the server is ready: {error}"));
         }
         let result = self.attend(&mut service, listener, signals, scrapes).await;
         if let Some((saver, path)) = service.saver.zip(state) {
             let failed = || format!("{}: the last save failed", path.display());
             if let Some(rewritten) = saver.finish().with_context(failed)? {
-                log::write(&log::rewritten(&path, &rewritten));
+                terminal::eprint(log::rewritten(&path, &rewritten));
             }
         }
         result
@@ -155,7 +154,7 @@ impl Serve {
                 _ = signals.interrupt.recv() => return Ok(()),
                 _ = signals.hangup.recv() => self.read_keys_again(service),
                 now = seconds.tick() => {
-                    log.lines(&service.status(), now.into()).iter().for_each(|line| log::write(line));
+                    log.lines(&service.status(), now.into()).iter().for_each(terminal::eprint);
                 }
                 Some(scrape) = scrapes.recv() => drop(scrape.send(metrics::text(&service.status()))),
                 error = &mut end => {
@@ -178,9 +177,9 @@ impl Serve {
             Ok(keys) => {
                 let ids: Vec<_> = keys.iter().map(|key| key.id.to_string()).collect();
                 service.server.decider().set_keys(keys);
-                log::write(&format!("keys: now taking the IDs {}", ids.join(", ")));
+                terminal::eprint(format!("keys: now taking the IDs {}", ids.join(", ")));
             }
-            Err(error) => log::write(&format!("keys: keeping the old ones: {error:#}")),
+            Err(error) => terminal::eprint(format!("keys: keeping the old ones: {error:#}")),
         }
     }
 }
