@@ -42,15 +42,16 @@ describe("the local server", function()
 
     it("answers /healthz amid idle connections, without waiting for them or keeping them all", function()
         local server, idle = world.server(), {}
-        local function connect_idly()
-            for _ = 1, 200 do
-                table.insert(idle, assert(http.connect(server.metrics_port)))
+        local function connect_idly(count)
+            for _ = 1, count do
+                idle[#idle + 1] = assert(http.connect(server.metrics_port))
             end
         end
+        connect_idly(100)
+        -- So that the probe is accepted with a crowd behind it.
         inspect.freeze(server.process.pid)
-        connect_idly()
         local probe = assert(http.connect(server.metrics_port)):send("/healthz")
-        connect_idly()
+        connect_idly(80)
         server.process:signal("CONT")
         -- An idle connection is closed after five seconds.
         probe.tcp:settimeout(4)

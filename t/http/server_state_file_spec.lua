@@ -52,7 +52,7 @@ describe("the state file", function()
         [": > state"] = "wrote over",
         ["mv backup state"] = "removed or replaced",
         ["rm state state.lock"] = "removed or replaced",
-        ["ln -sfn state state.loop && mv state.loop state"] = "Too many levels of symbolic links",
+        ["ln -s loop loop && ln -sf loop state"] = "Too many levels of symbolic links",
     }) do
         it(("fails to save after `%s`, and loses nothing at TERM"):format(command), function()
             local server = restarted_server()
