@@ -60,11 +60,18 @@ end
 
 ---Decides, and ends the handler: it never returns.
 ---@param name string a scope
-function _M.access(name)
+---@param handler fun(outcome: string)? runs if the request goes on
+function _M.access(name, handler)
     local config, scope = scope_named(name)
     phases.require("access")
-    local _, status, hold = host.apply(config, scope, true)
+    if handler ~= nil and type(handler) ~= "function" then
+        error("ratelimitly: the handler of access() must be a function, not " .. type(handler), 2)
+    end
+    local outcome, status, hold = host.apply(config, scope, true)
     host.hold(scope, hold)
+    if handler and not status then
+        handler(outcome)
+    end
     -- Returning, or exiting with OK, would open a `satisfy any` location to anyone.
     ngx.exit(status or ngx.DECLINED)
 end

@@ -35,7 +35,7 @@ describe("cache", function()
         local nginx = start(world.server(), one_zone({ rate = "3r/h", cache = "1m" }, { headers = "ietf" }))
         assert.same({ ["200 allowed"] = 3, ["429 limited"] = 97 }, (nginx:tally("/api", 100)))
         local headers = nginx:get("/api").headers
-        assert.same({ '"z";r=0', "3600" }, { headers.ratelimit, headers["retry-after"] })
+        assert.same({ '"z";r=0;t=1200', "1200" }, { headers.ratelimit, headers["retry-after"] })
         assert.same({ 4, 97 }, { decisions(nginx, "server"), decisions(nginx, "cache") })
         assert.equal(98, nginx:metric('ratelimitly_denials_total{zone="z",enforced="true"}'))
     end)

@@ -96,16 +96,12 @@ describe("configure", function()
         assert_hides_key(world.nginx_refusal({ init = ("rl.configure(%q)"):format(KEY) }))
     end)
 
-    it("names the snippet when that is missing, in whole or in part", function()
+    it("names the snippet at load, when that is missing or of another version", function()
         local advice = "add `include ratelimitly-http.conf;`"
         assert_has(advice, world.nginx_refusal({ snippet = "", headers = "", directives = "scope api {}" }))
-        local nginx = world.nginx({
-            snippet = "lua_shared_dict ratelimitly 1m; lua_shared_dict ratelimitly_local 1m;",
-            headers = "",
-            directives = "scope api {}",
-        })
-        assert.equal(500, nginx:get("/api").status)
-        assert_has(advice, nginx:await_log("variables are missing"))
+        local older = system.read("nginx-conf/ratelimitly-http.conf"):gsub("lua_shared_dict ratelimitly_snippet.-;", "")
+        local log = world.nginx_refusal({ snippet = older, directives = "scope api {}" })
+        assert_has("ratelimitly-http.conf is of another version: replace it", log)
     end)
 
     it("is asked for by a request that comes without it", function()
@@ -127,7 +123,6 @@ describe("configure", function()
         })
         for _, warning in ipairs({
             [[2: ratelimitly_zone "hourly": the window of 3600000ms exceeds the key's quota of 60000ms]],
-            [[3: ratelimitly_tracker "deep": protocol is not set]],
             [[3: ratelimitly_tracker "deep": buffer_size exceeds the key's quota of 32]],
             [[4: scope "many": .* the official clients refuse more than 16]],
             [[5: scope "huge": .* too large for a datagram]],

@@ -32,10 +32,10 @@ describe("the decision table", function()
         both = { "deny", "429 limited: full slow" },
         shed = { "deny", "429 shed: a g slow" },
         lost = { "-", "200 unavailable: lost; report t", "429 unavailable: lost" },
-        invalid = { "-", "200 invalid: report t", "429 invalid: " },
-        window = { "-", "200 unavailable: report t", "429 unavailable: " },
-        buffer = { "-", "200 unavailable: report t", "429 unavailable: " },
-        large = { "-", "200 unavailable: report t", "429 unavailable: " },
+        invalid = { "-", "200 invalid: a; report t", "429 invalid: " },
+        window = { "-", "200 unavailable: a; report t", "429 unavailable: " },
+        buffer = { "-", "200 unavailable: a; report t", "429 unavailable: " },
+        large = { "-", "200 unavailable: " .. ("a "):rep(38) .. "a; report t", "429 unavailable: " },
         reporting = { "-", "200 -: report t" },
     }
 

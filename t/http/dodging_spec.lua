@@ -45,7 +45,7 @@ describe("a client cannot dodge a limit:", function()
             },
         })
         nginx:allow_log("ratelimitly: invalid")
-        local open, denied = { "200 invalid", "200 invalid" }, { "429 invalid", "429 invalid" }
+        local open, denied = { "200 invalid", "429 limited" }, { "429 invalid", "429 invalid" }
         local held, nothing = { "200 allowed", "429 limited" }, { "200 -", "200 -" }
         for i, case in ipairs({
             { { Key = LONG }, fail = open, deny = denied, skip = held, strict = denied, lax = held, only = nothing },
@@ -105,6 +105,13 @@ describe("a client cannot dodge a limit:", function()
             { "2001:db8:0:2::1", "2001:DB8:0:2::" },
             { "192.0.2.1", "::ffff:192.0.2.1" },
             { "::ffff:192.0.2.2", "192.0.2.2" },
+            { "64:ff9b::192.0.2.3", "192.0.2.3" },
+            { "64:ff9b::192.0.2.4", "192.0.2.4" },
+            { "::ffff:0:192.0.2.5", "192.0.2.5" },
+            { "2001:0:cb00:7101:8000:63bf:3fff:fdf9", "192.0.2.6" },
+            { "2001:0:cb00:7101:8000:63bf:3fff:fdf8", "192.0.2.7" },
+            { "64:ff9b:1::192.0.2.8", "64:ff9b:1::c000:208" },
+            { "64:ff9b:1::192.0.2.9", "64:ff9b:1::c000:209" },
         }) do
             assert.equal("200 allowed", nginx:result("/api", { ["X-Real-IP"] = addresses[1] }))
             assert.equal("429 limited", nginx:result("/api", { ["X-Real-IP"] = addresses[2] }))

@@ -2,7 +2,17 @@ local spellings = require("support.spellings")
 local system = require("support.system")
 local world = require("support.world")
 
-local both, scope = spellings.it, spellings.scope
+local scope = spellings.scope
+
+-- Under `retry_after window`, whose headers hold no time that moves. waits_spec.lua has the default.
+local function both(name, spec)
+    spellings.it(name, function(start)
+        spec(function(peer, config, options)
+            config.retry_after = "window"
+            return start(peer, config, options)
+        end)
+    end)
+end
 
 local NAMES = { "RateLimit-Policy", "RateLimit", "X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset" }
 table.insert(NAMES, "Retry-After")

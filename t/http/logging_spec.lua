@@ -16,10 +16,11 @@ describe("the error log", function()
     end
 
     local function await_account(nginx, cause, total)
-        system.await(("%d of %s to be logged, with a recovery"):format(total, cause), function()
+        local is_fault = cause ~= "limited" and cause ~= "invalid"
+        system.await(("%d of %s to be logged"):format(total, cause), function()
             nginx:get("/many")
             local lines = nginx:log_lines("ratelimitly: " .. cause .. ": ")
-            return accounted(nginx, cause) == total and lines[#lines]:find(": recovered")
+            return accounted(nginx, cause) == total and (not is_fault or lines[#lines]:find(": recovered"))
         end)
     end
 
@@ -47,11 +48,44 @@ describe("the error log", function()
     end)
 
     it("tells of a relapse that came too soon for a line of its own", function()
-        local nginx = faults.nginx(world.reach(world.server())):allow_log("ratelimitly: invalid")
+        local responder = world.responder()
+        local nginx = faults.nginx(world.reach(responder)):allow_log("ratelimitly: mismatch")
+        for _, total in ipairs({ 1, 2 }) do
+            responder:script("reply { resources = {} }")
+            nginx:get("/many")
+            responder:script("reply()")
+            await_account(nginx, "mismatch", total)
+        end
+    end)
+
+    it("shows refusals, unusable values and a misspelt variable at nginx's default level", function()
+        local scope = "ratelimitly_zone typo bucket=b$remote_adr rate=1r/h; scope typo { ratelimitly zone=typo; }"
+        local nginx = faults.nginx(world.reach(world.server()) .. scope, { log_level = "" })
+        nginx:tally("/typo", 2)
         nginx:get("/user?rate=x")
-        await_account(nginx, "invalid", 1)
-        nginx:tally("/user?rate=y", 5)
-        await_account(nginx, "invalid", 6)
+        for _, line in ipairs({ "limited: a request was over", "invalid: the rate", "the variable $remote_adr" }) do
+            nginx:await_log("%[error%].*ratelimitly: " .. line:gsub("%$", "%%$"))
+        end
+    end)
+
+    it("tells of no recovery from a refusal", function()
+        local nginx = faults.nginx(world.reach(world.server()))
+        nginx:tally("/one", 5)
+        await_account(nginx, "limited", 4)
+        assert.same({}, nginx:log_lines("recovered"))
+    end)
+
+    it("says once that clients on a unix socket share a bucket, unless realip names them", function()
+        local scope = "ratelimitly_zone ip bucket=$ratelimitly_client rate=1r/h; scope ip { ratelimitly zone=ip; }"
+        local nginx = faults.nginx(world.reach(world.server()) .. scope, {
+            server = "listen unix:{{dir}}/http.sock; set_real_ip_from unix:;",
+        })
+        local curl = "curl --noproxy '*' -s --unix-socket " .. nginx.dir .. "/http.sock http://localhost/ip "
+        system.run(curl .. "-H 'X-Real-IP: 192.0.2.1'")
+        assert.same({}, nginx:log_lines("unix socket"))
+        system.run(curl .. ";" .. curl)
+        nginx:await_log("%[error%].*unix socket have no address.*set_real_ip_from unix:")
+        assert.equal(1, #nginx:log_lines("unix socket"))
     end)
 
     it("gets nothing from an idle worker", function()

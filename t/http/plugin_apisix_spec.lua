@@ -76,11 +76,23 @@ describe("the APISIX plugin", function()
         assert.equal(200, node:get("/a?user=u&count=1e15").status)
 
         node:allow_log("ratelimitly: invalid")
-        local unusable = { "user=u&count=0", "user=u&count=1.5", "team=t&window=nan", "team=t&window=9e9", "" }
+        local unusable = { "user=u&count=-1", "user=u&count=1.5", "team=t&window=nan", "team=t&window=9e9", "" }
         for _, query in ipairs(unusable) do
             assert.equal(500, node:get("/a?" .. query).status, query)
         end
-        node:await_log("ratelimitly: invalid: rules%[1%]: count or time_window is not a whole number")
+        node:await_log("ratelimitly: invalid: rules%[1%]: count is not a whole number")
+    end)
+
+    it("refuses a count of zero, and keeps the other rules beside an unusable one, when it may degrade", function()
+        local rules = {
+            { key = "$arg_user", count = "$arg_count", time_window = "${arg_window ?? 60}" },
+            { key = "$arg_team", count = 2, time_window = 86400 },
+        }
+        local node = apisix.start({ a = ours({ rules = rules, allow_degradation = true }) })
+        node:allow_log("ratelimitly: invalid")
+        assert.equal("503 503", statuses(node, 2, "/a?user=u&count=0"))
+        assert.equal("200 200 503", statuses(node, 3, "/a?user=u&count=x&team=a"))
+        assert.equal("200 200 503", statuses(node, 3, "/a?user=u&count=9&window=9e9&team=b"))
     end)
 
     it("refuses with rejected_code and rejected_msg, and can hide its headers", function()

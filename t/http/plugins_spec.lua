@@ -165,7 +165,7 @@ for _, gateway in ipairs(gateways.both) do
 
         it("charges what cost_header states, and nothing for one that is no number", function()
             local routes = { a = route(reach(world.server()), 100, { cost_header = "X-Cost" }) }
-            local node = gateway.start(routes, { snippet = true }):allow_log("ratelimitly: invalid: recovered")
+            local node = gateway.start(routes, { snippet = true })
             local left = {}
             for i, query in ipairs({ "cost=30", "cost=0", "", "cost=-5%0a", "cost=99999999999999999999" }) do
                 left[i] = node:get("/a?" .. query).headers[gateway.remaining]

@@ -114,7 +114,7 @@ describe("retry_after refill", function()
             local headers = nginx:get(path).headers
             return { headers["retry-after"], headers[name] }
         end
-        assert.same({ "518400", '"z";r=2;t=2073600' }, third("/ietf", "ratelimit"))
+        assert.same({ "518400", '"z";r=2;t=259200' }, third("/ietf", "ratelimit"))
         assert.same({ "518400", "2073600" }, third("/legacy", "x-ratelimit-reset"))
         assert.same({ "2592000", "2592000" }, third("/window", "x-ratelimit-reset"))
     end)

@@ -77,7 +77,7 @@ describe("a refusal", function()
     end)
 
     for style, expected in pairs({
-        ietf = { ["ratelimit-policy"] = '"real";q=3;w=600', ratelimit = '"real";r=0' },
+        ietf = { ["ratelimit-policy"] = '"real";q=3;w=600', ratelimit = '"real";r=0;t=200' },
         legacy = { ["x-ratelimit-limit"] = "3", ["x-ratelimit-remaining"] = "0", ["x-ratelimit-reset"] = "600" },
     }) do
         both("after a dry run has the wait and the " .. style .. " headers of the zone in force", function(start)
@@ -89,7 +89,7 @@ describe("a refusal", function()
             nginx:tally("/trial/api", 2)
             assert.equal("200 limited tight -", (told(nginx, "/trial/api")))
             local line, headers = told(nginx, "/trial/api")
-            assert.same({ "429 limited real 600", "600" }, { line, headers["retry-after"] })
+            assert.same({ "429 limited real 200", "200" }, { line, headers["retry-after"] })
             for name, value in pairs(expected) do
                 assert.equal(value, headers[name])
             end
@@ -111,22 +111,56 @@ describe("a refusal", function()
         nginx:allow_log("ratelimitly: invalid")
         assert.equal("200 allowed - -", (told(nginx, "/api")))
         local line, headers = told(nginx, "/api")
-        assert.same({ "200 allowed tight -", '"real";r=1' }, { line, headers.ratelimit })
+        assert.same({ "200 allowed tight -", '"real";r=1;t=1200' }, { line, headers.ratelimit })
         nginx:await_log('%(scope "api", zone "tight", dry run%)')
         nginx:get("/api")
-        assert.equal("429 limited real 3600", (told(nginx, "/api")))
+        assert.equal("429 limited real 1200", (told(nginx, "/api")))
         line, headers = told(nginx, "/alone")
         assert.same({ "200 - tight -" }, { line, headers.ratelimit })
         assert.same({ 4, 1 }, { denials(nginx, "tight", false), denials(nginx, "real", true) })
     end)
+end)
 
-    both("works with a snippet that lacks the variables for it", function(start)
-        local snippet = system.read("nginx-conf/ratelimitly-http.conf")
-        local older, removed = snippet:gsub('map "" $ratelimitly_[zr][^\n]*', "")
-        assert.equal(2, removed)
-        local config = { zones = { z = zone("b", "1r/h") }, scopes = { api = scope({ "z" }) } }
-        local nginx = start(world.server(), config, { snippet = older })
-        assert.same({ ["200 allowed"] = 1, ["429 limited"] = 2 }, (nginx:tally("/api", 3)))
+describe("access with a handler", function()
+    after_each(world.clean_up)
+
+    local CONFIG = { zones = { z = zone("b", "2r/h") }, scopes = { api = scope({ "z" }) } }
+
+    local function location(handler)
+        local text = [[location / { access_by_lua_block { rl.access("api", %s) } content_by_lua_block { ngx.print("in") } }]]
+        return text:format(handler)
+    end
+
+    both("runs it only if the request goes on, and lets it refuse", function(start)
+        local handler = [[function(outcome)
+            ngx.sleep(0.001)
+            ngx.header["X-Ran"] = outcome
+            if ngx.var.arg_bad then return ngx.exit(403) end
+        end]]
+        local nginx = start(world.server(), CONFIG, { server = location(handler) })
+        for _, case in ipairs({ { "/", 200, "allowed" }, { "/?bad=1", 403, "allowed" }, { "/", 429 } }) do
+            local response = nginx:get(case[1])
+            assert.same(case, { case[1], response.status, response.headers["x-ran"] })
+        end
+    end)
+
+    both("lets nobody in without a password under satisfy any", function(start)
+        local nginx = start(world.server(), CONFIG, {
+            server = "satisfy any; deny all; auth_basic x; auth_basic_user_file users;"
+                .. location('function() ngx.header["X-Ran"] = 1 end'),
+        })
+        system.write(nginx.dir .. "/users", "ann:{PLAIN}secret\n")
+        local response = nginx:allow_log("access forbidden"):get("/")
+        assert.same({ 401, "1" }, { response.status, response.headers["x-ran"] })
+        assert.equal("in", nginx:get("/", { Authorization = "Basic YW5uOnNlY3JldA==" }).body)
+    end)
+
+    both("names a handler that is no function, and charges nothing", function(start)
+        local responder = world.responder()
+        local nginx = start(responder, CONFIG, { server = location('"check"') })
+        assert.equal(500, nginx:get("/").status)
+        nginx:await_log("the handler of access%(%) must be a function, not string")
+        assert.same({}, responder:received("request"))
     end)
 end)
 

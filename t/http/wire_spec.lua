@@ -124,7 +124,6 @@ describe("a tracker", function()
                 scope api { ratelimitly_report t; }
             ]],
         })
-        nginx:await_log("protocol is not set")
         assert.equal("200 -", nginx:result("/api"))
         assert.equal(VECTORS.tracker_ids[1].id_hex, responder:received("report", 1)[1].samples[1].id)
     end)
@@ -191,26 +190,27 @@ describe("a template", function()
                 ]],
             })
             site.nginx:allow_log("ratelimitly: invalid")
+            local others = fail == "open" and "a" or ""
             local function x(size)
                 return ("x"):rep(size)
             end
             for scope, values in pairs({
                 bucket = { "", x(1025), good = x(1024), wire = "a b" },
-                rate = { "", "0r/s", "2r/d", "1.5r/s", "4294967296r/s", "2r/1194h", good = "2r/1193h", wire = "a b" },
+                rate = { "", "2r/d", "1.5r/s", "4294967296r/s", "2r/1194h", good = "2r/1193h", wire = "a b" },
                 service = { "", x(1025), good = x(1024), wire = "a g" },
                 threshold = { "", "0", "-1ms", "1.5s", "1y", "4294967296ms", good = "1ms", wire = "a g" },
                 label = { x(257), good = x(256), wire = "a [" .. x(256) .. "]" },
             }) do
                 for _, value in ipairs(values) do
                     local line = site:get("/" .. scope, { Value = value })
-                    assert.same({ scope, value, status .. " invalid: " }, { scope, value, line })
+                    assert.same({ scope, value, status .. " invalid: " .. others }, { scope, value, line })
                 end
                 assert.equal("200 allowed: " .. values.wire, (site:get("/" .. scope, { Value = values.good })))
             end
         end)
     end
 
-    it("warns once of a variable with no value, unless a request may well lack it", function()
+    it("tells once of a variable with no value, unless a request may well lack it", function()
         local site = trace.start({
             directives = [[
                 ratelimitly_zone z rate=1r/s
@@ -219,7 +219,7 @@ describe("a template", function()
             ]],
         })
         assert.same({ ["200 allowed"] = 3 }, (site.nginx:tally("/api", 3)))
-        site.nginx:await_log("%[warn%].* the variable $remote_adr has no value")
+        site.nginx:await_log("%[error%].* the variable $remote_adr has no value")
         assert.equal(1, #site.nginx:log_lines("has no value"))
     end)
 end)

@@ -45,7 +45,7 @@ describe("a decision of the library", function()
         local request = { resources = { resource('a "b"\r\né', "2r/h", { tokens = 2 }), resource("wide", "10r/10h") } }
         assert.same({
             ["RateLimit-Policy"] = [["a \"b\"%0D%0A%C3%A9";q=2;w=3600, "wide";q=10;w=36000]],
-            ["RateLimit"] = [["a \"b\"%0D%0A%C3%A9";r=0;t=3600, "wide";r=9;t=3600]],
+            ["RateLimit"] = [["a \"b\"%0D%0A%C3%A9";r=0;t=1800, "wide";r=9;t=3600]],
         }, client:check(request):headers("ietf"))
         local decision = client:check(request)
         assert.same({
@@ -68,19 +68,19 @@ describe("a decision of the library", function()
         local decision = client:check(request)
         assert.same({ true, "allowed", "trial" }, summary(decision))
         assert.same(
-            { ["RateLimit-Policy"] = '"real";q=5;w=3600', RateLimit = '"real";r=3;t=1440' },
+            { ["RateLimit-Policy"] = '"real";q=5;w=3600', RateLimit = '"real";r=3;t=720' },
             decision:headers("ietf")
         )
     end)
 
-    it("admits a burst and one more, refills at the rate, and shows the rate as it was written", function()
+    it("admits a burst and one more, refills at the rate, and shows a quota that covers them", function()
         local client, request = connect("server"), { resources = { resource("r", "1r/h", { burst = 3 }) } }
         for _ = 1, 4 do
             assert.is_true(client:check(request).allowed)
         end
         local decision = client:check(request)
         assert.same({ false, "limited", "r", 3600 }, summary(decision))
-        assert.equal('"r";q=1;w=3600', decision:headers("ietf")["RateLimit-Policy"])
+        assert.equal('"r";q=4;w=14400', decision:headers("ietf")["RateLimit-Policy"])
         request.resources[1].burst = 2000
         assert.matches("resources[1].burst: ", select(2, client:check(request)), 1, true)
     end)

@@ -148,8 +148,10 @@ function _M.access(conf, ctx)
     local shared = metadata()
     local limiter, route = limiter_of(conf, shared), tostring(ctx.route_id or "-")
     local limits, problem = limits_of(conf, ctx)
-    if not limits then
-        return limiter:give_up(route, "invalid", tostring(problem)).refusal and 500
+    if problem and limiter:give_up(route, "invalid", problem).refusal then
+        return 500
+    elseif #limits == 0 then
+        return
     end
 
     local owner, buckets = owner_of(conf, ctx), {}

@@ -16,8 +16,9 @@ local ngx = ngx
 ---@field name string
 ---@field limit integer
 ---@field window integer in seconds
----@field remaining integer? absent, like `reset`, if the bucket's figures are not known
+---@field remaining integer? absent, like `reset` and `refill`, if the bucket's figures are not known
 ---@field reset integer? the seconds until the bucket is full
+---@field refill integer? the seconds until it has one more token
 ---@field denied boolean
 ---@field dry_run boolean
 

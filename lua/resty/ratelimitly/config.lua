@@ -27,6 +27,8 @@ function Config.load(source)
         return nil, "scopes work only in the http block; in stream, use resty.ratelimitly.client"
     elseif not (ngx.shared.ratelimitly and ngx.shared.ratelimitly_local) then
         return nil, "its shared dicts are missing: add `include ratelimitly-http.conf;` to the http block"
+    elseif not ngx.shared.ratelimitly_snippet_2 then
+        return nil, "ratelimitly-http.conf is of another version: replace it with the one that this version installs"
     end
     local handle, err = native.configure(source, ngx.config.prefix(), fallback.charge)
     if not handle then

@@ -15,10 +15,6 @@ local QUOTA_HEADERS = {
     "X-RateLimit-Reset",
 }
 
----Whether the snippet declares `$ratelimitly_zone` and `$ratelimitly_retry_after`. An older one does not.
----@type boolean?
-local names_zones
-
 local _M = {}
 
 ---Whether `error_page` has brought the request here after a refusal by someone else: `deny`,
@@ -46,13 +42,7 @@ end
 ---@param decision ratelimitly.core.Decision
 local function set_variables(decision)
     var.ratelimitly_outcome = decision.shown
-    if not decision.zone then
-        return
-    end
-    if names_zones == nil then
-        names_zones = var.ratelimitly_zone ~= nil and var.ratelimitly_retry_after ~= nil
-    end
-    if names_zones then
+    if decision.zone then
         var.ratelimitly_zone = decision.zone
         var.ratelimitly_retry_after = decision.retry_after or "-"
     end

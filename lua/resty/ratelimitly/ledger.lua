@@ -11,16 +11,11 @@ local _M = {}
 ---@return string? ledger absent while it is empty
 function _M.read()
     local ledger = var.ratelimitly_ledger
-    if ledger == EMPTY then
-        return nil
-    elseif not ledger then
-        error("ratelimitly: its variables are missing: add `include ratelimitly-http.conf;` to the http block")
-    end
-    return ledger
+    return ledger ~= EMPTY and ledger or nil
 end
 
----The ledger for `log()` to act on. A missing variable is an empty one, and a subrequest has none
----of its own, though it shares the main request's variables.
+---The ledger for `log()` to act on. A subrequest has none of its own, though it shares the main
+---request's variables.
 ---@return string?
 function _M.final()
     local ledger = var.ratelimitly_ledger

@@ -1,4 +1,5 @@
--- The error log, throttled: however often something goes wrong, each cause gets a few lines.
+-- The error log, throttled: however often something goes wrong, each cause gets a few lines. All
+-- are at the level `error`, because nginx shows nothing below that unless it is told to.
 
 local native = require("resty.ratelimitly.native")
 
@@ -20,7 +21,7 @@ local QUIET = 1
 ---@field suppressed integer
 ---@field text string what happened last
 ---@field ending string? how it ended; absent while it goes on
----@field announced boolean a line says that it is going on
+---@field announced boolean a line says that this fault is going on, so another must say that it has ended
 
 ---@type table<string, ratelimitly.Trouble>
 local troubles = {}
@@ -38,9 +39,8 @@ end
 ---@param trouble ratelimitly.Trouble
 ---@param text string
 local function write(trouble, text)
-    local level = native.causes[trouble.cause].fault and ngx.ERR or ngx.WARN
     local client = trouble.client and ", for " .. trouble.client or ""
-    ngx.log(level, "ratelimitly: ", trouble.cause, ": ", text, client)
+    ngx.log(ngx.ERR, "ratelimitly: ", trouble.cause, ": ", text, client)
     trouble.suppressed = 0
 end
 
@@ -50,7 +50,7 @@ local function announce(trouble, now)
     local count = trouble.suppressed > 0 and (" (%d more suppressed)"):format(trouble.suppressed) or ""
     write(trouble, trouble.text .. count)
     trouble.next_line = now + INTERVAL
-    trouble.announced = true
+    trouble.announced = native.causes[trouble.cause].fault
 end
 
 ---@param trouble ratelimitly.Trouble
@@ -133,7 +133,7 @@ local function has_gone_quiet(trouble, now)
     return not native.causes[trouble.cause].lasting and decisions > trouble.decisions and now - trouble.latest >= QUIET
 end
 
----Logs the recovery of every cause that has gone quiet, and each relapse that came too soon for a line.
+---Logs the recovery of every cause that has gone quiet, and whatever came too soon for a line.
 function _M.review()
     local now = native.clock()
     for key, trouble in pairs(troubles) do

@@ -15,15 +15,17 @@ local OPTIONAL = {
     "^arg_",
     "^args$",
     "^query_string$",
+    "^remote_user$",
 }
 
 ---@type table<string|integer, true>
 local seen_missing = {}
+local seen_socket = false
 
 local _M = {}
 
 ---@param name string|integer
-local function warn_once(name)
+local function note_missing(name)
     seen_missing[name] = true
     if type(name) == "number" then
         return
@@ -33,7 +35,19 @@ local function warn_once(name)
             return
         end
     end
-    ngx.log(ngx.WARN, "ratelimitly: the variable $", name, " has no value; is it misspelt? (logged once)")
+    ngx.log(ngx.ERR, "ratelimitly: the variable $", name, " has no value; is it misspelt? (logged once)")
+end
+
+---@param name string|integer of a variable whose value is `unix:`
+local function note_socket(name)
+    if name == "remote_addr" or name == "binary_remote_addr" then
+        seen_socket = true
+        ngx.log(
+            ngx.ERR,
+            "ratelimitly: clients on a unix socket have no address, so they all share one bucket; ",
+            "add `set_real_ip_from unix:;` and a real_ip_header that the proxy sets (logged once)"
+        )
+    end
 end
 
 ---Leaves the values where the core looks for them. They are valid until the caller yields.
@@ -45,7 +59,9 @@ function _M.read(config, slots)
         local slot = slots[i]
         local value = var[names[slot]]
         if not value and not seen_missing[names[slot]] then
-            warn_once(names[slot])
+            note_missing(names[slot])
+        elseif value == "unix:" and not seen_socket then
+            note_socket(names[slot])
         end
         values[slot] = value or ""
     end

@@ -23,8 +23,8 @@ impl Accounts {
     ) {
         let Some(asked) = claims.reviewed.take() else { return };
         let now = now();
-        match plan.failure() {
-            Some(cause) => self.conditions.silent |= !cause.blames_the_request(),
+        match plan.failure().filter(|cause| !cause.blames_the_request()) {
+            Some(_) => self.conditions.silent = true,
             None if plan.decided_by() == Some(By::Server) => {
                 self.conditions.handle_reply(asked, now)
             }

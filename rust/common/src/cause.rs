@@ -66,7 +66,7 @@ impl Cause {
         self.words().1
     }
 
-    /// Refusals are the product at work; anything else is a fault.
+    /// A fault begins and ends. Any other cause is about one request, and has no recovery.
     pub fn is_fault(self) -> bool {
         !matches!(self, Self::Limited | Self::Shed | Self::Invalid | Self::Report)
     }

@@ -20,7 +20,13 @@ pub(crate) fn decimal<T: FromStr>(text: &[u8]) -> Option<T> {
     text.iter().all(u8::is_ascii_digit).then(|| parse(text))?
 }
 
+/// A rate that is written in a configuration, where zero can only be a slip.
 pub fn rate(text: &[u8]) -> Result<Rate, &'static str> {
+    rate_or_zero(text).and_then(|rate| if rate.limit > 0 { Ok(rate) } else { Err(A_RATE) })
+}
+
+/// A rate that comes with a request. Zero admits nothing, as for a customer who is suspended.
+pub(crate) fn rate_or_zero(text: &[u8]) -> Result<Rate, &'static str> {
     let read = || {
         let (limit, period) = text.split_once_str("r/")?;
         let (unit, count) = period.split_last()?;
@@ -31,16 +37,13 @@ pub fn rate(text: &[u8]) -> Result<Rate, &'static str> {
             _ => return None,
         };
         let count: u32 = if count.is_empty() { 1 } else { decimal(count)? };
-        let limit = decimal(limit).filter(|&limit| limit > 0)?;
-        Some(Rate { limit, window_ms: count.max(1).checked_mul(unit_ms)? })
+        Some(Rate { limit: decimal(limit)?, window_ms: count.max(1).checked_mul(unit_ms)? })
     };
     read().ok_or(match text.last() {
         Some(b'd' | b'w') if text.contains_str("r/") => {
             "a rate: a window is in s, m or h, so write r/24h for a day and r/168h for a week"
         }
-        _ => {
-            "a rate such as 100r/s, 5r/10m or 1000r/h (1 to 4294967295 requests, in at most 1193h)"
-        }
+        _ => A_RATE,
     })
 }
 
@@ -120,6 +123,9 @@ pub(crate) fn name_server(text: &[u8]) -> Result<SocketAddr, &'static str> {
         .or_else(|| ip(text).ok().map(|ip| (ip, 53).into()))
         .ok_or("an IP address with an optional port, such as 127.0.0.1:5353 or [::1]")
 }
+
+const A_RATE: &str =
+    "a rate such as 100r/s, 5r/10m or 1000r/h (1 to 4294967295 requests, in at most 1193h)";
 
 const SECOND: u32 = 1000;
 const MINUTE: u32 = 60 * SECOND;

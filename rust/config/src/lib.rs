@@ -3,6 +3,7 @@
 //! Both spellings are lowered to [`Value`]s and handed to one draft, so that each rule lives in one
 //! place. `docs/configuration.md` describes the settings.
 
+mod address;
 mod assumptions;
 mod burst;
 mod connection;

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use ratelimitly_common::Connection;
-use ratelimitly_decision::{Ask, Fail, Item, Name, Plan, RetryAfter};
+use ratelimitly_decision::{Ask, Fail, Item, Name, Plan};
 use ratelimitly_proto::{ApiKey, Guard, Protocol, Resource, Tracker};
 
 use crate::burst::read_burst;
@@ -146,13 +146,12 @@ fn resource(index: usize, field: &Field, least_tokens: u32) -> Result<Item, Prob
     field.only(&RESOURCE_SETTINGS)?;
     let bucket = field.require("bucket")?;
     let bucket = sized(&bucket, 1..=MAX_NAME)?;
-    let rate = field.require("rate")?.parse(grammar::rate)?;
+    let rate = field.require("rate")?.parse(grammar::rate_or_zero)?;
     let scaled = read_burst(field, [rate])?.and_then(|burst| rate.with_burst(burst));
     let tokens = field.optional("tokens", |tokens| tokens.number(least_tokens..=u32::MAX))?;
     Ok(Item {
         written_rate: scaled.and(Some(rate)),
         mode: ModeDraft::read(field)?.finish(0),
-        retry_after: RetryAfter::Refill,
         trial: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
         ..Item::zone(index, Resource::new(bucket, scaled.unwrap_or(rate), tokens.unwrap_or(1)))
     })

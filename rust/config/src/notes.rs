@@ -90,7 +90,7 @@ fn never_trips(tracker: &TrackerDef, key: &ApiKey) -> Option<String> {
     })
 }
 
-/// A variable with which a client can make one of the scope's values unusable, and that under `invalid fail`.
+/// A variable with which a client can make one of the scope's zones or guards unusable, under `invalid fail`.
 fn client_switch<'a>(scope: &Scope, draft: &'a Draft) -> Option<&'a Variable> {
     if scope.dry_run || scope.items() == 0 {
         return None;
@@ -99,7 +99,7 @@ fn client_switch<'a>(scope: &Scope, draft: &'a Draft) -> Option<&'a Variable> {
     let mut templates: Vec<Option<&Template>> = Vec::new();
     for (zone, _) in scope.zones.iter().map(|&zone| &defined.zones.0[zone]) {
         if !zone.dry_run && zone.invalid.unwrap_or(scope.invalid) == Invalid::Fail {
-            templates.extend([Some(&zone.bucket), zone.rate.template(), zone.cost.template()]);
+            templates.extend([Some(&zone.bucket), zone.rate.template()]);
         }
     }
     if scope.invalid == Invalid::Fail {
@@ -107,7 +107,6 @@ fn client_switch<'a>(scope: &Scope, draft: &'a Draft) -> Option<&'a Variable> {
             let (tracker, _) = &defined.trackers.0[guard.tracker];
             templates.extend([Some(&tracker.service), guard.threshold_ms.template()]);
         }
-        templates.push(Some(&scope.label));
     }
     let slots = templates.into_iter().flatten().flat_map(Template::slots);
     slots
@@ -117,7 +116,7 @@ fn client_switch<'a>(scope: &Scope, draft: &'a Draft) -> Option<&'a Variable> {
 
 fn switches_off(variable: &str) -> String {
     format!(
-        "a client can switch this scope off by making {variable} too long or malformed, under fail \
-         open and invalid fail; set invalid to deny"
+        "a client can escape the zone or guard that uses {variable} by making it too long or \
+         malformed, under fail open and invalid fail; set invalid to deny"
     )
 }

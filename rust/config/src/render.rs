@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ratelimitly_decision::{Ask, Item, Name, Plan};
+use ratelimitly_decision::{Ask, Fail, Item, Name, Plan};
 use ratelimitly_proto::{Guard, Rate, Resource, Tracker};
 
 use crate::burst::{self, TOO_SLOW};
@@ -44,6 +44,9 @@ enum Fault {
         limit: usize,
     },
     EmptyVariable,
+    OverQuota {
+        window_ms: u32,
+    },
     Grammar {
         text: Vec<u8>,
         expected: &'static str,
@@ -57,10 +60,10 @@ impl<'a, V: Variables> Renderer<'a, V> {
         for &index in scope.zones.iter() {
             let zone = &self.config.zones[index];
             let invalid = zone.invalid.unwrap_or(scope.invalid);
-            let name = Name::Zone(index);
-            let item = self.zone(name, zone, invalid).unwrap_or_else(|why| why.item(name, invalid));
             let (trial, mode, retry_after) = (zone.dry_run, zone.mode, scope.retry_after);
-            plan.items.push(Item { trial, mode, retry_after, ..item });
+            self.zone(index, invalid, |item| {
+                plan.items.push(Item { trial, mode, retry_after, ..item })
+            });
         }
         for &index in scope.guards.iter() {
             let guard = &self.config.guards[index];
@@ -89,7 +92,7 @@ impl<'a, V: Variables> Renderer<'a, V> {
                 continue;
             }
             let invalid = zone.invalid.unwrap_or(scope.invalid);
-            match self.bucket(zone, invalid, Some(0)) {
+            match self.bucket(zone, invalid, 0) {
                 Ok(Some((resource, written_rate))) => {
                     plan.items.push(Item { written_rate, ..Item::zone(index, resource) })
                 }
@@ -117,26 +120,40 @@ impl<'a, V: Variables> Renderer<'a, V> {
         Ok(Tracker::new(&self.scratch.text, tracker.settings))
     }
 
-    fn zone(&mut self, name: Name, zone: &'a Zone, invalid: Invalid) -> Result<Item, Unusable<'a>> {
+    /// Gives `add` the zone's item, and a second one if its cost is unusable and was taken to be 1.
+    fn zone(&mut self, index: usize, invalid: Invalid, mut add: impl FnMut(Item)) {
+        let (name, zone) = (Name::Zone(index), &self.config.zones[index]);
+        let grammar = if zone.final_cost.is_some() { grammar::tokens } else { grammar::cost };
+        let cost = self.value(&zone.cost, grammar);
         let rendered = match zone.fixed {
-            Some(fixed) => Some((fixed, None)),
-            None => self.bucket(zone, invalid, None)?,
+            Some(fixed) => Ok(Some((fixed, None))),
+            None => self.bucket(zone, invalid, *cost.as_ref().unwrap_or(&1)),
         };
-        let Some((resource, written_rate)) = rendered else { return Ok(Item::skipped(name)) };
+        let (resource, written_rate) = match rendered {
+            Ok(Some(rendered)) => rendered,
+            Ok(None) => return add(Item::skipped(name)),
+            Err(unusable) => return add(unusable.item(name, invalid)),
+        };
+        if let Err(fault) = cost {
+            add(fault.of("the cost of zone", &zone.name).item(name, invalid));
+            // Where the request goes on, a client must not make it free by spoiling its cost.
+            if (invalid, self.config.fail) != (Invalid::Fail, Fail::Open) {
+                return;
+            }
+        }
         // A local rate that does not render gives way to the rate.
         let local_rate = zone.local_rate.as_ref().and_then(|rate| self.rate(rate, zone).ok());
         let local_rate = local_rate.map_or(resource.rate, |(_, scaled)| scaled);
-        let item = Item::open(name, Ask::Tokens { resource, local_rate });
-        Ok(Item { written_rate, delay: zone.delay, ..item })
+        let item = Item::zone_with_local_rate(index, resource, local_rate);
+        add(Item { written_rate, delay: zone.delay, ..item })
     }
 
-    /// The zone's block, at its own cost unless `tokens` are given, and its written rate if the block
-    /// has another. `None` if its key is empty.
+    /// The zone's block, and its written rate if the block has another. `None` if its key is empty.
     fn bucket(
         &mut self,
         zone: &'a Zone,
         invalid: Invalid,
-        tokens: Option<u32>,
+        tokens: u32,
     ) -> Result<Option<(Resource, Option<Rate>)>, Unusable<'a>> {
         if let Some(key) = &zone.key {
             key.render(&mut self.variables, &mut self.scratch.key);
@@ -145,13 +162,12 @@ impl<'a, V: Variables> Renderer<'a, V> {
             }
         }
         let of = |part| move |fault: Fault| fault.of(part, &zone.name);
-        let grammar = if zone.final_cost.is_some() { grammar::tokens } else { grammar::cost };
-        let tokens = match tokens {
-            Some(tokens) => tokens,
-            None => self.value(&zone.cost, grammar).map_err(of("the cost of zone"))?,
-        };
-        let (written, rate) = self.rate(&zone.rate, zone).map_err(of("the rate of zone"))?;
-        self.name(&zone.bucket, invalid != Invalid::Fail).map_err(of("the bucket of zone"))?;
+        let (written, rate) = self.wire_rate(zone).map_err(of("the rate of zone"))?;
+        let named = self.name(&zone.bucket, invalid != Invalid::Fail);
+        // A rate of zero refuses whatever the bucket, so spoiling that is no way past it.
+        if rate.limit > 0 || invalid != Invalid::Fail {
+            named.map_err(of("the bucket of zone"))?;
+        }
 
         let Scratch { text, key, recent } = &mut *self.scratch;
         if zone.key.is_some() {
@@ -160,9 +176,21 @@ impl<'a, V: Variables> Renderer<'a, V> {
         Ok(Some((recent.resource(text, rate, tokens), zone.burst.and(Some(written)))))
     }
 
+    /// Like [`Self::rate`], for the servers. A fixed rate over the key's quota has had a warning at load.
+    fn wire_rate(&mut self, zone: &Zone) -> Result<(Rate, Rate), Fault> {
+        let (written, Rate { limit, window_ms }) = self.rate(&zone.rate, zone)?;
+        let quotas = self.config.connection.as_ref().map(|connection| &connection.key.quotas);
+        let is_allowed = quotas.is_none_or(|quotas| quotas.allows_window(window_ms));
+        if is_allowed || limit == 0 || zone.rate.fixed().is_some() {
+            Ok((written, Rate { limit, window_ms }))
+        } else {
+            Err(Fault::OverQuota { window_ms })
+        }
+    }
+
     /// One of the zone's rates, as it is written and as its burst scales it.
     fn rate(&mut self, rate: &Dynamic<Rate>, zone: &Zone) -> Result<(Rate, Rate), Fault> {
-        let written = self.value(rate, grammar::rate)?;
+        let written = self.value(rate, grammar::rate_or_zero)?;
         match burst::scale(written, zone.burst) {
             Some(scaled) => Ok((written, scaled)),
             None => Err(Fault::Grammar { text: self.scratch.text.clone(), expected: TOO_SLOW }),
@@ -222,6 +250,9 @@ impl fmt::Display for Unusable<'_> {
             Fault::Size { size: 0, .. } => f.write_str("is empty"),
             Fault::Size { size, limit } => write!(f, "is {size} bytes; the limit is {limit}"),
             Fault::EmptyVariable => f.write_str("holds an empty variable"),
+            Fault::OverQuota { window_ms } => {
+                write!(f, "has a window of {window_ms}ms, which is over the key's quota")
+            }
             Fault::Grammar { text, expected } => write!(f, "is {}, not {expected}", quoted(text)),
         }
     }

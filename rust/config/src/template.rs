@@ -1,12 +1,11 @@
 //! nginx's complex values: text with variables, rendered for each request.
 
 use std::fmt;
-use std::io::Write;
-use std::net::{IpAddr, Ipv6Addr};
 
 use indexmap::IndexSet;
 
-use crate::grammar::{self, Grammar};
+use crate::address;
+use crate::grammar::Grammar;
 use crate::problem::{Problem, quoted};
 use crate::value::Field;
 
@@ -105,7 +104,7 @@ impl Template {
                 Part::Variable(slot) => variables.append(*slot, out),
                 Part::Client(slot) => {
                     variables.append(*slot, out);
-                    generalize_address(out, start);
+                    address::generalize(out, start);
                 }
             }
             whole &= out.len() > start;
@@ -199,19 +198,4 @@ fn split_name(text: &[u8]) -> Result<(String, &[u8]), &'static str> {
         return Err("has a \"$\" without a variable name");
     }
     Ok((String::from_utf8_lossy(name).to_ascii_lowercase(), rest))
-}
-
-/// Rewrites an IPv6 address at `out[start..]` as its /64, or as the IPv4 address it maps.
-/// One subscriber holds a whole /64, and could otherwise take a fresh bucket for every request.
-fn generalize_address(out: &mut Vec<u8>, start: usize) {
-    let text = &out[start..];
-    let Some(Ok(IpAddr::V6(address))) = text.contains(&b':').then(|| grammar::ip(text)) else {
-        return;
-    };
-    out.truncate(start);
-    // Writing to a Vec cannot fail.
-    let _ = match address.to_ipv4_mapped() {
-        Some(address) => write!(out, "{address}"),
-        None => write!(out, "{}/64", Ipv6Addr::from_bits(address.to_bits() >> 64 << 64)),
-    };
 }

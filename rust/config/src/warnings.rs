@@ -85,7 +85,7 @@ fn too_large(defined: &Definitions, scope: &Scope, key: &ApiKey) -> Option<Strin
     };
     let counts = format!("a request with {resources} resources and {guards} guards");
     if smallest.size() > key.auth.max_pdu() {
-        return Some(format!("{counts} is too large for a datagram, and will fail"));
+        return Some(format!("{counts} is too large for a datagram; what does not fit will fail"));
     }
     smallest.label = vec![0; scope.label.least_size()];
     if smallest.size() > key.auth.max_pdu() {

@@ -21,6 +21,8 @@ pub struct Quota {
     pub remaining: u32,
     /// The seconds until the bucket is full, under `retry_after refill`.
     pub full_s: Option<u32>,
+    /// The seconds until it has one more token, likewise.
+    pub more_s: Option<u32>,
     pub denied: bool,
 }
 
@@ -35,7 +37,7 @@ const IETF: [(&str, WriteParameters); 2] = [
     }),
     ("RateLimit", |quota, list| {
         add_parameter(";r=", quota.remaining, list);
-        if let Some(seconds) = quota.full_s {
+        if let Some(seconds) = quota.more_s {
             add_parameter(";t=", seconds, list);
         }
     }),
@@ -63,14 +65,20 @@ impl Headers {
     ) -> Result<(), E> {
         match self {
             Self::Off => Ok(()),
-            Self::Ietf => IETF.into_iter().try_for_each(|(name, add_parameters)| {
-                scratch.clear();
-                for quota in quotas.clone() {
-                    start_member(&zone_names[quota.zone], scratch);
-                    add_parameters(&quota, scratch);
-                }
-                set(name, Some(&scratch[..]).filter(|list| !list.is_empty()))
-            }),
+            Self::Ietf => {
+                // A zone that has tokens must not seem to ask for a longer wait than `Retry-After`.
+                let denied = quotas.clone().filter(|quota| quota.denied);
+                let longest_s = denied.filter_map(|quota| quota.more_s).max().unwrap_or(u32::MAX);
+                IETF.into_iter().try_for_each(|(name, add_parameters)| {
+                    scratch.clear();
+                    for mut quota in quotas.clone() {
+                        quota.more_s.take_if(|seconds| *seconds > longest_s);
+                        start_member(&zone_names[quota.zone], scratch);
+                        add_parameters(&quota, scratch);
+                    }
+                    set(name, Some(&scratch[..]).filter(|list| !list.is_empty()))
+                })
+            }
             Self::Legacy => {
                 let (tightest, mut digits) = (tightest(quotas), itoa::Buffer::new());
                 LEGACY.into_iter().try_for_each(|(name, figure)| {

@@ -39,9 +39,9 @@ pub type Deposit = u64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RetryAfter {
     /// In whole windows, which is enough however the servers refill.
-    #[default]
     Window,
     /// As if they refill evenly.
+    #[default]
     Refill,
 }
 
@@ -104,6 +104,8 @@ pub enum By {
     Cache,
     Lease,
     Credit,
+    /// Nobody was asked: the rate is zero, or the cost is too large to send.
+    Size,
     /// `fail local`, because of this failure.
     Local(Cause),
 }
@@ -134,7 +136,17 @@ impl Item {
 
     /// An open zone with no local rate of its own.
     pub fn zone(index: usize, resource: Resource) -> Self {
-        Self::open(Name::Zone(index), Ask::Tokens { resource, local_rate: resource.rate })
+        Self::zone_with_local_rate(index, resource, resource.rate)
+    }
+
+    /// A zone whose rate is zero is denied from the start, since the wire has no such rate.
+    pub fn zone_with_local_rate(index: usize, resource: Resource, local_rate: Rate) -> Self {
+        let mut item = Self::open(Name::Zone(index), Ask::Tokens { resource, local_rate });
+        if resource.rate.limit == 0 {
+            item.figures = Some(Figures::Bucket(resource.answer(0, resource.tokens.max(1))));
+            item.state = State::Denied { by: By::Size, wait_s: resource.rate.window_ms / 1000 };
+        }
+        item
     }
 
     pub fn skipped(name: Name) -> Self {
@@ -187,14 +199,30 @@ impl Item {
         Some(self.resource()?.rate.limit.saturating_sub(self.usage()?.used))
     }
 
-    /// The rate that a zone's client is told.
+    /// The rate that a zone's client is told. Where a burst makes the bucket larger than the written
+    /// rate, it is stated over as many windows as cover the bucket: no more can remain than the limit.
     pub fn shown_rate(&self) -> Option<Rate> {
-        self.written_rate.or(Some(self.resource()?.rate))
+        let bucket = self.resource()?.rate;
+        let Some(Rate { limit, window_ms }) = self.written_rate else { return Some(bucket) };
+        let windows = bucket.limit.div_ceil(limit.max(1)).max(1);
+        Some(Rate {
+            limit: limit.saturating_mul(windows),
+            window_ms: window_ms.saturating_mul(windows),
+        })
     }
 
     /// The seconds until a zone's bucket is full, if its figures are known.
     pub fn full_in_s(&self) -> Option<u32> {
         Some(refill_s(self.resource()?.rate, self.usage()?.used.into()).ceil() as u32)
+    }
+
+    /// The seconds until a zone has one more token to give, if its figures are known.
+    pub fn more_in_s(&self) -> Option<u32> {
+        let (rate, used) = (self.resource()?.rate, self.usage()?.used);
+        let debt = used.saturating_sub(rate.limit);
+        let seconds = refill_s(rate, f64::from(debt) + f64::from(used.min(1))).ceil() as u32;
+        // An account knows the fraction of a token that the figures round away.
+        Some(if self.state.is_denied() { seconds.min(self.state.wait_s()) } else { seconds })
     }
 
     /// Denies a zone whose bucket lacks `missing` tokens, debts included.
@@ -217,9 +245,14 @@ impl RetryAfter {
     pub const NAMES: [(&str, Self); 2] = [("window", Self::Window), ("refill", Self::Refill)];
 }
 
-/// The seconds in which so many tokens refill.
+/// The seconds in which so many tokens refill. At a rate of zero it is a window, after which the
+/// client may as well ask again.
 fn refill_s(rate: Rate, tokens: f64) -> f64 {
-    tokens * f64::from(rate.window_ms) / (f64::from(rate.limit) * 1000.0)
+    let window_ms = f64::from(rate.window_ms);
+    match rate.limit {
+        0 => window_ms / 1000.0,
+        limit => tokens * window_ms / (f64::from(limit) * 1000.0),
+    }
 }
 
 impl By {
@@ -232,6 +265,7 @@ impl By {
             Self::Cache => "cache",
             Self::Lease => "lease",
             Self::Credit => "credit",
+            Self::Size => "size",
             Self::Local(_) => "local",
         }
     }

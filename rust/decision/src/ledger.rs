@@ -108,7 +108,7 @@ impl Ledger {
             // The request is refused whatever this scope finds, so it must not be charged.
             plan.items.retain(|item| item.recalled && item.outcome(visit.fail).refusal().is_some());
         }
-        plan.stop_if_settled(visit.fail);
+        plan.stop_if_refused(visit.fail);
     }
 
     /// Notes that the plan's open items have gone on the wire.

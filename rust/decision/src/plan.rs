@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use ratelimitly_common::Cause;
-use ratelimitly_proto::{Request, Resource, Response, Verdict};
+use ratelimitly_proto::{ApiKey, Request, Resource, Response, Verdict};
 use smallvec::SmallVec;
 
 use crate::fallback::Fail;
@@ -100,10 +100,35 @@ impl Plan {
             && let Some((_, dearest)) = self.open_mut(part).max_by_key(|(_, item)| cost(item))
             && cost(dearest) > Resource::BLOCK_TOKENS
         {
-            dearest.deny(By::Cache, cost(dearest).into());
+            dearest.deny(By::Size, cost(dearest).into());
             return self.end(part, State::Skipped);
         }
         self.end(part, State::Unanswered(cause));
+    }
+
+    /// Leaves unanswered each item that no datagram under this key can carry, so that the others are
+    /// still decided. It is for `fail open`: the other policies lift no limit when a request fails whole.
+    pub fn leave_out_unsendable(&mut self, key: &ApiKey) {
+        // Zones that cost nothing have a datagram of their own, and a closing resource in it.
+        let room = key.auth.max_pdu() - Request::EMPTY_SIZE;
+        let (mut for_looks, mut for_others) = (room - Resource::SIZE, room);
+        for (_, item) in self.open_mut(Part::Enforced) {
+            let (allowed, size) = match &item.ask {
+                Ask::Tokens { resource, .. } => {
+                    (key.quotas.allows_window(resource.rate.window_ms), Resource::SIZE)
+                }
+                Ask::Latency(guard) => {
+                    (key.quotas.allows_buffer(guard.tracker.settings.buffer_size), guard.size())
+                }
+                Ask::Nothing { .. } => continue,
+            };
+            let room = if item.is_look() { &mut for_looks } else { &mut for_others };
+            match room.checked_sub(size) {
+                _ if !allowed => item.state = State::Unanswered(Cause::OverQuota),
+                Some(left) => *room = left,
+                None => item.state = State::Unanswered(Cause::TooLarge),
+            }
+        }
     }
 
     /// Gives this state to the part's open items, and to those that were waiting for the part.
@@ -143,9 +168,10 @@ impl Plan {
         self.close(State::Unanswered(Cause::Timeout));
     }
 
-    /// Why the enforced items got no decision from a server in this scope.
+    /// Why enforced items got no decision from a server in this scope. An outage comes first.
     pub fn failure(&self) -> Option<Cause> {
-        self.enforced().filter(|item| !item.recalled).find_map(|item| item.state.failure())
+        let fresh = self.enforced().filter(|item| !item.recalled);
+        fresh.filter_map(|item| item.state.failure()).min_by_key(|cause| cause.blames_the_request())
     }
 
     /// Who decided in this scope: the servers if they were needed, or else the account that took
@@ -155,19 +181,16 @@ impl Plan {
             self.items.iter().any(|item| !item.recalled && item.state.decided_by() == Some(by))
         };
         let by = By::ALL.into_iter().find(|&by| decided(by));
-        by.filter(|_| self.failure().is_none())
+        by.filter(|_| self.failure().is_none_or(Cause::blames_the_request))
     }
 
-    /// Skips what is open if one item has settled the request already: it is unusable, or refuses.
-    pub(crate) fn stop_if_settled(&mut self, fail: Fail) {
+    /// Skips what is open if one item refuses the request already, so that nothing is charged.
+    pub fn stop_if_refused(&mut self, fail: Fail) {
         // With nothing to send, an unusable label does no harm.
         if self.open(Part::Enforced).next().is_none() {
             self.items.retain(|item| item.name != Name::Label);
         }
-        let settles = |item: &Item| {
-            matches!(item.state, State::Unusable { .. }) || item.outcome(fail).refusal().is_some()
-        };
-        if self.enforced().any(settles) {
+        if self.enforced().any(|item| item.outcome(fail).refusal().is_some()) {
             self.close(State::Skipped);
         }
     }

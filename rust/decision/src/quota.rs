@@ -98,13 +98,14 @@ fn quota_of(name: Name, plan: &Plan) -> Option<Quota> {
     let Name::Zone(zone) = name else { return None };
     let occurrences = || plan.items.iter().filter(|item| item.name == name);
     let lowest: &Item = occurrences().max_by_key(|item| item.usage().map(|usage| usage.used))?;
-    let rate = lowest.shown_rate()?;
+    let (rate, tells_refill) = (lowest.shown_rate()?, lowest.retry_after == RetryAfter::Refill);
     Some(Quota {
         zone,
         limit: rate.limit,
         window_s: rate.window_ms / 1000,
         remaining: lowest.remaining()?,
-        full_s: lowest.full_in_s().filter(|_| lowest.retry_after == RetryAfter::Refill),
+        full_s: lowest.full_in_s().filter(|_| tells_refill),
+        more_s: lowest.more_in_s().filter(|_| tells_refill),
         denied: occurrences().any(|item| item.state.is_denied()),
     })
 }

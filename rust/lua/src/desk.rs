@@ -9,7 +9,7 @@ use std::time::Instant;
 use ratelimitly_accounts::{Accounts, Payment};
 use ratelimitly_client::{Call, Hub, Link, ServerList};
 use ratelimitly_common::{Cause, Connection};
-use ratelimitly_decision::{By, Mode, Part, State, Ticket};
+use ratelimitly_decision::{By, Fail, Mode, Part, State, Ticket};
 use ratelimitly_proto::Resource;
 use slab::Slab;
 
@@ -34,6 +34,7 @@ pub struct Desk {
 /// A link, and the accounts that it pays for.
 pub struct Channel {
     pub link: Link,
+    connection: Arc<Connection>,
     pub accounts: RefCell<Accounts>,
     /// The desk has it in its list.
     listed: Cell<bool>,
@@ -75,7 +76,10 @@ impl Desk {
             self.list(channel);
         }
         if purpose == Purpose::Decide {
-            let Inquiry { plan, claims, .. } = inquiry;
+            let Inquiry { plan, claims, visit, .. } = inquiry;
+            if visit.fail == Fail::Open {
+                plan.leave_out_unsendable(&channel.connection.key);
+            }
             channel.accounts.borrow_mut().review(plan, claims, Instant::now);
         }
         let pays = self.pay(channel, &inquiry.plan.label);
@@ -227,6 +231,7 @@ impl Channel {
     pub fn new(connection: &Arc<Connection>, known: ServerList) -> Rc<Self> {
         Rc::new(Self {
             link: Link::new(connection.clone(), known),
+            connection: connection.clone(),
             accounts: RefCell::new(Accounts::new(connection.key.quotas)),
             listed: Cell::new(false),
             decisions: Cell::default(),

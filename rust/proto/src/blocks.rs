@@ -22,8 +22,11 @@ pub struct Rate {
 
 impl Rate {
     /// The bucket that holds `burst` + 1 tokens and refills at this rate, as nearly as a window of
-    /// whole milliseconds allows. `None` if no window is long enough.
+    /// whole milliseconds allows. `None` if no window is long enough. A rate of zero has no burst.
     pub fn with_burst(self, burst: u32) -> Option<Self> {
+        if self.limit == 0 {
+            return Some(self);
+        }
         let limit = burst.checked_add(1)?;
         let (tokens_ms, per_window) =
             (u64::from(limit) * u64::from(self.window_ms), u64::from(self.limit));
@@ -87,7 +90,8 @@ pub struct Sample {
 }
 
 impl Resource {
-    pub(crate) const SIZE: usize = 28;
+    /// The bytes of one block.
+    pub const SIZE: usize = 28;
     /// The most that one block can ask for.
     pub const BLOCK_TOKENS: u32 = u16::MAX as u32;
 
@@ -194,7 +198,8 @@ impl Guard {
         self.latency_ms < self.threshold_ms
     }
 
-    pub(crate) fn size(&self) -> usize {
+    /// In bytes, on the wire.
+    pub fn size(&self) -> usize {
         self.tracker.size() + 8
     }
 

@@ -92,6 +92,9 @@ impl Response {
 }
 
 impl Request {
+    /// The size of a PDU with no block and no label.
+    pub const EMPTY_SIZE: usize = 12;
+
     pub fn clear(&mut self) {
         self.blocks.clear();
         self.label.clear();
@@ -100,7 +103,7 @@ impl Request {
     /// The size of the PDU. Compare it with [`crate::Auth::max_pdu`] before writing.
     pub fn size(&self) -> usize {
         let guards: usize = self.blocks.guards.iter().map(Guard::size).sum();
-        12 + guards + self.blocks.resource_blocks() * Resource::SIZE + self.label_size()
+        Self::EMPTY_SIZE + guards + self.blocks.resource_blocks() * Resource::SIZE + self.label_size()
     }
 
     fn label_size(&self) -> usize {

@@ -6,6 +6,7 @@ local fields = require("resty.ratelimitly.gateway.fields")
 local resolve_var = core.utils.resolve_var
 
 local MOST_TOKENS = 2 ^ 32 - 1
+local MOST_SECONDS = MOST_TOKENS / 1000
 
 ---@class ratelimitly.apisix.Limit: ratelimitly.gateway.Limit
 ---@field key string whose count it is. It names state on the servers, so its spelling must never change.
@@ -16,17 +17,20 @@ local MOST_TOKENS = 2 ^ 32 - 1
 ---@return integer?
 local function whole_number(value, ctx)
     local number = tonumber(type(value) == "string" and resolve_var(value, ctx.var) or value)
-    if number and number >= 1 and number % 1 == 0 then
+    if number and number >= 0 and number % 1 == 0 then
         return math.min(number, MOST_TOKENS)
     end
 end
 
+---A count of zero, which only a variable can give, refuses every request.
 ---@param rule table
 ---@param ctx table
 ---@return string?
 local function rate_of(rule, ctx)
     local count, seconds = whole_number(rule.count, ctx), whole_number(rule.time_window, ctx)
-    return count and seconds and fields.rate(count, seconds)
+    if count and seconds and seconds >= 1 and seconds <= MOST_SECONDS then
+        return fields.rate(count, seconds)
+    end
 end
 
 ---@param template string
@@ -53,34 +57,31 @@ local function key_of(conf, ctx)
     return key ~= nil and "key=" .. tostring(key) or "ip=" .. ctx.var.remote_addr
 end
 
-local UNUSABLE = "count or time_window is not a whole number above 0"
+local UNUSABLE = "count is not a whole number, or time_window is not one from 1 to 4294967"
 
 ---@param conf table
 ---@param ctx table
----@return ratelimitly.apisix.Limit[]?, string?
+---@return ratelimitly.apisix.Limit[] limits those that are usable
+---@return string? problem present if any is not, or none applies
 return function(conf, ctx)
     if not conf.rules then
         local rate = rate_of(conf, ctx)
         if not rate then
-            return nil, UNUSABLE
+            return {}, UNUSABLE
         end
         return { { name = "count", key = key_of(conf, ctx), rate = rate } }
     end
 
-    local limits = {}
+    local limits, problem = {}, nil
     for index, rule in ipairs(conf.rules) do
         local key = render(rule.key, ctx)
-        if key then
-            local rate, prefix = rate_of(rule, ctx), rule.header_prefix or tostring(index)
-            if not rate then
-                return nil, ("rules[%d]: %s"):format(index, UNUSABLE)
-            end
+        local rate, prefix = key and rate_of(rule, ctx), rule.header_prefix or tostring(index)
+        if rate then
             key = ("rule=%d:%s"):format(#rule.key, rule.key) .. key
             table.insert(limits, { name = "rule " .. prefix, key = key, rate = rate, header_prefix = prefix })
+        elseif key then
+            problem = problem or ("rules[%d]: %s"):format(index, UNUSABLE)
         end
     end
-    if #limits == 0 then
-        return nil, "no rule's key has a variable with a value"
-    end
-    return limits
+    return limits, problem or #limits == 0 and "no rule's key has a variable with a value" or nil
 end

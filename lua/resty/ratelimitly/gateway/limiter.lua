@@ -51,13 +51,13 @@ Limiter.__index = Limiter
 ---@field service string? present if its time is to be reported
 
 ---@type table<string, true>
-local warned = {}
+local complaints = {}
 
 ---@param text string
-local function warn_once(text)
-    if not warned[text] then
-        warned[text] = true
-        ngx.log(ngx.WARN, "ratelimitly: ", text)
+local function complain_once(text)
+    if not complaints[text] then
+        complaints[text] = true
+        ngx.log(ngx.ERR, "ratelimitly: ", text)
     end
 end
 
@@ -70,14 +70,11 @@ function Limiter.new(conf, connection, tolerant)
     if fail == "open" or fail == "close" then
         tolerant = fail == "open"
     elseif fail == "local" and fallback.lacking() then
-        warn_once("fail: " .. fallback.lacking() .. "; until then, an outage is handled as if `fail` were not set")
+        complain_once("fail: " .. fallback.lacking() .. "; until then, an outage is handled as if `fail` were not set")
         fail = nil
     end
     local settings = fields.connection(connection)
     settings.fail = fail or (tolerant and "open" or "close")
-    if given(conf.guard) and not settings.protocol then
-        warn_once("a plugin has a guard and no `protocol`, so it uses protocol 1; set it to that of the servers")
-    end
 
     local cost_header = given(conf.cost_header)
     return setmetatable({

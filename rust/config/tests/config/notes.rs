@@ -62,13 +62,13 @@ fn of_a_tracker_whose_guards_never_trip() {
 }
 
 #[test]
-fn once_of_a_scope_that_a_client_can_switch_off() {
+fn once_of_a_zone_that_a_client_can_escape() {
     for (top, zone, scope, variable) in [
         ("", "bucket=$http_x_key", "", Some("$http_x_key")),
         ("", "bucket=$arg_a", "", Some("$arg_a")),
-        ("", "bucket=b cost=$cookie_c", "", Some("$cookie_c")),
+        ("", "bucket=b cost=$cookie_c", "", None),
         ("", "bucket=$1", "", Some("$1")),
-        ("", "bucket=b invalid=deny", "ratelimitly_label $uri;", Some("$uri")),
+        ("", "bucket=b invalid=deny", "ratelimitly_label $uri;", None),
         ("", "bucket=$ratelimitly_client", "", None),
         ("", "bucket=b key=$http_x_key", "", None),
         ("", "bucket=$http_x_key invalid=deny", "", None),
@@ -79,7 +79,8 @@ fn once_of_a_scope_that_a_client_can_switch_off() {
         let directives = format!(
             "{top} ratelimitly_zone z {zone} rate=9r/s; scope s {{ ratelimitly zone=z; {scope} scope child {{}} }}"
         );
-        let note = variable.map(|variable| format!("switch this scope off by making {variable} "));
+        let note =
+            variable.map(|variable| format!("escape the zone or guard that uses {variable} "));
         notes(&directives, note.as_deref());
     }
 }

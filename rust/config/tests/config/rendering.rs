@@ -74,6 +74,9 @@ fn the_client_is_an_ipv4_address_or_an_ipv6_network() {
     for (address, client) in [
         ("192.0.2.1", "192.0.2.1"),
         ("::ffff:192.0.2.1", "192.0.2.1"),
+        ("64:ff9b::c000:201", "192.0.2.1"),
+        ("64:ff9b:1::c000:201", "64:ff9b:1::c000:201"),
+        ("::1", "::/64"),
         ("2001:db8:1:2:3:4:5:6", "2001:db8:1:2::/64"),
         ("2001:db8:1:2::9", "2001:db8:1:2::/64"),
         ("2001:db8:1:3::9", "2001:db8:1:3::/64"),
@@ -102,7 +105,7 @@ fn values<'a>(changes: Values<'a>) -> Vec<(&'a str, &'a str)> {
     let usable = [
         ("bucket", "b"),
         ("more", "c"),
-        ("rate", "5r/2m"),
+        ("rate", "5r/30s"),
         ("cost", "3"),
         ("service", "s\0"),
         ("threshold", "2"),
@@ -122,7 +125,7 @@ fn renders_each_value_for_the_request() {
     assert_eq!((&items[..], &request.label[..]), (&[0, 1, 2, 3][..], &b"l\0"[..]));
     assert_eq!(
         request.blocks.resources[0],
-        Resource::new(b"bc", Rate { limit: 5, window_ms: 120_000 }, 3)
+        Resource::new(b"bc", Rate { limit: 5, window_ms: 30_000 }, 3)
     );
     assert_eq!(
         request.blocks.guards[0],
@@ -205,5 +208,6 @@ fn a_local_rate_that_is_absent_or_unusable_gives_way_to_the_rate() {
         limits.collect::<Vec<_>>()
     };
     assert_eq!(local_limits("7r/s"), [7, 1]);
+    assert_eq!(local_limits("0r/s"), [0, 1]);
     assert_eq!(local_limits("soon"), [5, 1]);
 }

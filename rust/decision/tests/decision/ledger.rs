@@ -105,13 +105,13 @@ fn only_an_outage_that_an_enforcing_scope_waited_out_stands_for_a_later_scope() 
 }
 
 #[test]
-fn an_unusable_item_stops_its_scope_and_settles_nothing() {
+fn an_unusable_item_leaves_the_others_to_be_decided_and_is_rendered_again() {
     let mut request = Request::default();
     let unusable = Item::unusable(B, false, "why".into());
     let decision = request.meet(check(0), vec![item(A), unusable], GRANT);
     assert_eq!((decision.outcome, decision.unusable), (Outcome::Invalid, Some("why".into())));
     request.meet(access(1), items(&[A, B]), GRANT);
-    assert_eq!(request.sent, [[A, B]]);
+    assert_eq!(request.sent, [[A], [B]]);
 }
 
 #[test]

@@ -46,7 +46,7 @@ pub fn item(name: Name) -> Item {
             Ask::Latency(Guard::new(Tracker::new(b"service", settings), 100))
         }
     };
-    Item::open(name, ask)
+    Item { retry_after: RetryAfter::Window, ..Item::open(name, ask) }
 }
 
 pub fn items(names: &[Name]) -> Vec<Item> {

@@ -70,6 +70,7 @@ pub fn conclude(
         let quota: Table = quota?;
         quota.raw_set("remaining", item.remaining())?;
         quota.raw_set("reset", item.full_in_s())?;
+        quota.raw_set("refill", item.more_in_s())?;
         quota.raw_set("denied", item.state.is_denied())?;
     }
     Ok(decision.refusal.is_none())
@@ -103,6 +104,7 @@ pub fn headers(lua: &Lua, tables: &Table, style: &[u8]) -> Result<Option<Table>>
             window_s: quota.raw_get("window")?,
             remaining,
             full_s: quota.raw_get("reset")?,
+            more_s: quota.raw_get("refill")?,
             denied: quota.raw_get("denied")?,
         });
         names.push(quota.raw_get("name")?);

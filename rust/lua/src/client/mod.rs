@@ -91,6 +91,7 @@ impl ClientHandle {
         // With no policy, nothing is granted without a decision, so leased tokens go back.
         let fail = self.fail.unwrap_or(Fail::Close);
         inquiry.borrow_mut().visit = Visit { fail, ..Visit::default() };
+        inquiry.borrow_mut().plan.stop_if_refused(fail);
         self.ask(inquiry, Purpose::Decide, usable)
     }
 
@@ -111,6 +112,8 @@ impl ClientHandle {
         let mut plan = Plan::default();
         library::read_resources(&convert::value(request)?, &mut plan)?;
         let charges = plan.items.iter().filter_map(|item| Some((item.resource()?, item.mode)));
+        // A bucket that never refills could never pay.
+        let charges = charges.filter(|(resource, _)| resource.rate.limit > 0);
         let quotas = &self.shared.connection.key.quotas;
         if !charges.clone().all(|(resource, _)| quotas.allows_window(resource.rate.window_ms)) {
             return Err(Cause::OverQuota.into());
