@@ -93,6 +93,33 @@ describe("a server given by its host name", function()
     end)
 end)
 
+describe("a server that has moved behind a NAT", function()
+    after_each(world.clean_up)
+
+    -- As with a stale conntrack entry, the ports that were in use reach nobody for as long as they are used.
+    local FIRST_TWO_PORTS_ARE_DEAD = [[
+        _G.first = first or request.source_port
+        _G.second = second or request.source_port ~= first and request.source_port
+        if request.source_port ~= first and request.source_port ~= second then reply() end
+    ]]
+
+    it("is reached from a new port, and from another while the silence lasts", function()
+        local responder = world.responder({ script = FIRST_TWO_PORTS_ARE_DEAD })
+        local nginx = faults.nginx(world.reach(responder, "standard unit=100ms")):allow_log("ratelimitly: timeout")
+        nginx:await_result("/many", "200 allowed", 10)
+    end)
+
+    it("is reached by the next request, however seldom requests come", function()
+        local responder = world.responder({ script = "" })
+        local nginx = faults.nginx(world.reach(responder, "standard")):allow_log("ratelimitly: timeout")
+        nginx:get("/many")
+        system.sleep(2.5)
+        nginx:get("/many")
+        local requests = responder:received("request")
+        assert.not_equal(requests[1].source_port, requests[#requests].source_port)
+    end)
+end)
+
 describe("auth_key_env", function()
     after_each(world.clean_up)
 

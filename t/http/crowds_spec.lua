@@ -82,6 +82,15 @@ describe("a flood of requests, under fail open and the default policy,", functio
         assert.equal(160 * STREAMS, flood(nginx:allow_log("ratelimitly: overload"), "/api", 160))
     end)
 
+    for workers = 1, 2 do
+        it(("is charged once for each request by a slow server, with %d workers"):format(workers), function()
+            local server = world.server()
+            local nginx = faults.nginx(world.reach(world.relay(server, 0, "slow"), "standard"), { workers = workers })
+            assert.equal(48 * STREAMS, flood(nginx, "/user?user=a&rate=100000", 48))
+            assert.equal(48 * STREAMS, server:metric('decisions_total{outcome="granted"}'))
+        end)
+    end
+
     it("follows the fail policy when the server is silent", function()
         local responder = world.responder({ script = "" })
         local nginx = faults.nginx(world.reach(responder, "standard"), { fail = "open" })

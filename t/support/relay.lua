@@ -1,6 +1,7 @@
 -- Puts a server on loopback at a distance. It is a program:
---   luajit relay.lua udp|tcp PORT SERVER_PORT ROUND_TRIP_MS
--- Each direction is delayed by half the round trip.
+--   luajit relay.lua udp|slow|tcp PORT SERVER_PORT ROUND_TRIP_MS
+-- Each direction is delayed by half the round trip. The kind `slow` is `udp` to a server that takes
+-- 3,000 datagrams a second, and loses none.
 
 local socket = require("socket")
 
@@ -54,6 +55,27 @@ local function relay_udp()
     end)
 end
 
+local function relay_slowly()
+    local front, clients = udp_socket(), {}
+    local back = assert(socket.udp4())
+    -- A reply has the ID of its request, at the same place.
+    local function id_of(datagram)
+        return datagram:sub(13, 28)
+    end
+    watch(front, function()
+        for datagram, _, from in datagrams(front) do
+            clients[id_of(datagram)] = from
+            later(back.sendto, back, datagram, "127.0.0.1", server_port)
+            queue[last].due = math.max(queue[last].due, last > first and queue[last - 1].due + 1 / 3000 or 0)
+        end
+    end)
+    watch(back, function()
+        for reply in datagrams(back) do
+            front:sendto(reply, "127.0.0.1", clients[id_of(reply)])
+        end
+    end)
+end
+
 local function pipe(from, to)
     from:setoption("tcp-nodelay", true)
     watch(from, function()
@@ -75,7 +97,7 @@ local function relay_tcp()
     end)
 end
 
-local start = assert(({ udp = relay_udp, tcp = relay_tcp })[kind], "udp or tcp")
+local start = assert(({ udp = relay_udp, slow = relay_slowly, tcp = relay_tcp })[kind], "udp, slow or tcp")
 start()
 print("listening")
 io.stdout:flush()

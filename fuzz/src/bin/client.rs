@@ -24,7 +24,7 @@ fuzz_target!(|input: (u8, &[u8])| {
     let connection = Connection {
         key,
         servers: Servers::Fixed(address),
-        protocol,
+        protocol: Some(protocol),
         policy: Policy::default(),
         bind: None,
         breaker: false,
@@ -66,6 +66,6 @@ fn call(choice: u8, protocol: Protocol) -> Box<Call> {
     let mut call = Box::<Call>::default();
     let blocks = &mut call.request.blocks;
     blocks.resources.extend((0..=choice & 3).map(|i| Resource { id: id(i), rate, tokens: 1 }));
-    blocks.guards.extend((0..choice >> 4).map(|i| Guard::new(Tracker { id: id(i), settings }, 1)));
+    blocks.guards.extend((0..choice >> 4).map(|i| Guard::new(Tracker { id: id(i), settings, other: None }, 1)));
     call
 }

@@ -65,8 +65,8 @@ impl std::ops::Deref for ServerList {
     }
 }
 
-/// `ID=ADDRESS` or `ADDRESS` for each address, with spaces between. Workers of different versions
-/// pass this to each other across a reload.
+/// `ID=ADDRESS` or `ADDRESS` for each address, with spaces between. Workers pass this to each other
+/// across a reload.
 impl fmt::Display for ServerList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut separator = "";

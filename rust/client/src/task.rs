@@ -140,7 +140,7 @@ impl Task {
         })
     }
 
-    /// Opens the first port, or the next one when a server has asked for it.
+    /// Opens the first port, or the next one when the exchange wants it.
     fn rebind(&self, binding: &mut Binding, now: Now, output: &mut Output<Port>) {
         binding.ports.close_unused();
         binding.retry = binding.retry.filter(|&retry| retry > now.instant);

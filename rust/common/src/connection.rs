@@ -11,7 +11,8 @@ use crate::redact::redact;
 pub struct Connection {
     pub key: ApiKey,
     pub servers: Servers,
-    pub protocol: Protocol,
+    /// `None` if it is to be found out.
+    pub protocol: Option<Protocol>,
     pub policy: Policy,
     pub bind: Option<IpAddr>,
     pub breaker: bool,

@@ -125,7 +125,7 @@ impl ConnectionDraft {
         Some(Connection {
             key,
             servers,
-            protocol: self.protocol.unwrap_or_default(),
+            protocol: self.protocol,
             policy: self.policy.map(|(policy, _)| policy).unwrap_or_default(),
             bind: self.bind,
             breaker: self.breaker,

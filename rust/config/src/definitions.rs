@@ -2,7 +2,7 @@
 
 use bstr::BString;
 use indexmap::{IndexMap, IndexSet};
-use ratelimitly_proto::{ApiKey, Protocol, Resource, TrackerSettings};
+use ratelimitly_proto::{ApiKey, Protocol, Resource, Tracker, TrackerSettings};
 
 use crate::burst::{read_burst, read_delay};
 use crate::grammar;
@@ -169,10 +169,10 @@ pub(crate) fn read_tracker_settings(field: &Field) -> Result<TrackerSettings, Pr
 /// Protocol 1 always has a `buffer_size`, by default the key's quota; protocol 2 never has one.
 pub(crate) fn settle_buffer(
     settings: &mut TrackerSettings,
-    protocol: Protocol,
+    protocol: Option<Protocol>,
     key: Option<&ApiKey>,
 ) -> Result<(), &'static str> {
-    match (protocol, settings.buffer_size) {
+    match (protocol.unwrap_or_default(), settings.buffer_size) {
         (Protocol::V1, None) => settings.buffer_size = key.map(|key| key.quotas.buffer_size),
         (Protocol::V2, Some(_)) => {
             return Err("buffer_size does not exist in protocol 2; remove it");
@@ -180,6 +180,18 @@ pub(crate) fn settle_buffer(
         _ => {}
     }
     Ok(())
+}
+
+/// With no `protocol` set, the client may come to speak either.
+pub(crate) fn new_tracker(
+    service: &[u8],
+    settings: TrackerSettings,
+    protocol: Option<Protocol>,
+) -> Tracker {
+    match protocol {
+        Some(_) => Tracker::new(service, settings),
+        None => Tracker::in_both(service, settings),
+    }
 }
 
 fn read_cost(field: &Field, known: &mut IndexSet<Variable>) -> Result<Dynamic<u32>, Problem> {

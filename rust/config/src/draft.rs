@@ -3,10 +3,9 @@
 use std::path::Path;
 
 use ratelimitly_decision::Fail;
-use ratelimitly_proto::Tracker;
 
 use crate::connection::ConnectionDraft;
-use crate::definitions::{Definitions, Registry, settle_buffer};
+use crate::definitions::{Definitions, Registry, new_tracker, settle_buffer};
 use crate::mode::read_cache;
 use crate::model::Config;
 use crate::notes::notes;
@@ -86,13 +85,14 @@ impl Draft {
             zone.mode = mode.finish(self.cache_ms);
         }
 
-        let (protocol, key) =
-            (self.connection.protocol.unwrap_or_default(), self.connection.key.as_ref());
+        let (protocol, key) = (self.connection.protocol, self.connection.key.as_ref());
         for (tracker, place) in self.defined.trackers.0.values_mut() {
             settle_buffer(&mut tracker.settings, protocol, key)
                 .map_err(|why| Problem::new(place, why))?;
-            tracker.fixed =
-                tracker.service.fixed().map(|service| Tracker::new(service, tracker.settings));
+            tracker.fixed = tracker
+                .service
+                .fixed()
+                .map(|service| new_tracker(service, tracker.settings, protocol));
         }
 
         let notes = notes(&self, &scopes);

@@ -9,7 +9,7 @@ use ratelimitly_proto::{ApiKey, Guard, Protocol, Resource, Tracker};
 
 use crate::burst::read_burst;
 use crate::connection::ConnectionDraft;
-use crate::definitions::{TRACKER_SETTINGS, read_tracker_settings, settle_buffer};
+use crate::definitions::{TRACKER_SETTINGS, new_tracker, read_tracker_settings, settle_buffer};
 use crate::grammar;
 use crate::mode::{ModeDraft, read_guard_mode};
 use crate::model::{MAX_LABEL, MAX_NAME};
@@ -41,7 +41,7 @@ pub fn read_settings(table: &Value, folder: &Path) -> Result<Settings, Problem> 
 pub fn validate(settings: &Value, request: &Value) -> Result<(), Problem> {
     let (draft, _) = read_draft(&Field::table(settings), Path::new(""))?;
     let (request, mut plan) = (Field::table(request), Plan::default());
-    read_request(draft.protocol.unwrap_or_default(), draft.key.as_ref(), &request, &mut plan)?;
+    read_request(draft.protocol, draft.key.as_ref(), &request, &mut plan)?;
     let Some(key) = &draft.key else { return Ok(()) };
     draft.check_usable("the client")?;
     let windows = plan.items.iter().filter_map(Item::resource).map(|asked| asked.rate.window_ms);
@@ -112,7 +112,7 @@ fn read_draft(table: &Field, folder: &Path) -> Result<(ConnectionDraft, Option<F
 }
 
 fn read_request(
-    protocol: Protocol,
+    protocol: Option<Protocol>,
     key: Option<&ApiKey>,
     table: &Field,
     plan: &mut Plan,
@@ -163,10 +163,14 @@ fn name(item: &Field) -> Result<String, Problem> {
     Ok(given.unwrap_or_else(|| item.to_string()))
 }
 
-fn tracker(protocol: Protocol, key: Option<&ApiKey>, field: &Field) -> Result<Tracker, Problem> {
+fn tracker(
+    protocol: Option<Protocol>,
+    key: Option<&ApiKey>,
+    field: &Field,
+) -> Result<Tracker, Problem> {
     let mut settings = read_tracker_settings(field)?;
     settle_buffer(&mut settings, protocol, key).map_err(|why| field.misuse(why))?;
-    Ok(Tracker::new(sized(&field.require("service")?, 1..=MAX_NAME)?, settings))
+    Ok(new_tracker(sized(&field.require("service")?, 1..=MAX_NAME)?, settings, protocol))
 }
 
 fn sized<'a>(field: &Field<'a>, sizes: RangeInclusive<usize>) -> Result<&'a [u8], Problem> {

@@ -6,6 +6,7 @@ use ratelimitly_decision::{Ask, Fail, Item, Name, Plan};
 use ratelimitly_proto::{Guard, Rate, Resource, Tracker};
 
 use crate::burst::{self, TOO_SLOW};
+use crate::definitions::new_tracker;
 use crate::grammar::{self, Grammar};
 use crate::model::{Config, GuardDef, Invalid, MAX_LABEL, MAX_NAME, Scope, TrackerDef, Zone};
 use crate::problem::quoted;
@@ -117,7 +118,8 @@ impl<'a, V: Variables> Renderer<'a, V> {
         }
         self.name(&tracker.service, false)
             .map_err(|fault| fault.of("the service of tracker", &tracker.name))?;
-        Ok(Tracker::new(&self.scratch.text, tracker.settings))
+        let protocol = self.config.connection.as_ref().and_then(|connection| connection.protocol);
+        Ok(new_tracker(&self.scratch.text, tracker.settings, protocol))
     }
 
     /// Gives `add` the zone's item, and a second one if its cost is unusable and was taken to be 1.

@@ -3,9 +3,10 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use bstr::ByteSlice;
+use resolv_conf::{ParseError, ScopedIp};
 
 use crate::grammar;
-use crate::problem::{Problem, quoted};
+use crate::problem::Problem;
 use crate::value::Field;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
@@ -65,17 +66,27 @@ impl Resolvers {
     }
 
     fn from_resolv_conf(text: &[u8]) -> Self {
-        let entries = text.lines().enumerate().filter_map(|(index, line)| {
-            let uncommented = line.split(|b| b"#;".contains(b)).next()?;
-            let mut words = uncommented.fields_with(|c| c.is_ascii_whitespace());
-            (words.next()? == b"nameserver").then_some((index + 1, words.next()?))
-        });
-        let mut resolvers = Self { search: Search::from_resolv_conf(text), ..Self::default() };
-        for (line, entry) in entries.take(MAX_SYSTEM_ENTRIES) {
-            resolvers.add(grammar::ip(entry).map(|ip| (ip, 53).into()).map_err(|expected| {
-                let message = format!("nameserver {} is not {expected}", quoted(entry));
-                Problem::new(format_args!("{RESOLV_CONF}:{line}"), message)
-            }));
+        let (config, errors) =
+            resolv_conf::Config::parse_with_errors(text.to_str_lossy().as_bytes());
+        let domains = config.get_last_search_or_domain().map(|domain| domain.trim_matches('.'));
+        let domains = domains.filter(|domain| !domain.is_empty()).map(String::from).collect();
+        let search = Search { domains, ndots: config.ndots as usize };
+
+        let mut resolvers = Self { search, ..Self::default() };
+        for error in errors {
+            if let ParseError::InvalidIp(index, _) = error {
+                let place = format_args!("{RESOLV_CONF}:{}", index + 1);
+                resolvers.skipped.push(Problem::new(place, "is not an IPv4 or IPv6 address"));
+            }
+        }
+        for server in config.nameservers.into_iter().take(MAX_SYSTEM_ENTRIES) {
+            resolvers.add(match server {
+                ScopedIp::V6(_, Some(_)) => Err(Problem::new(
+                    RESOLV_CONF,
+                    format!("nameserver {server} names an interface"),
+                )),
+                plain => Ok(SocketAddr::new(plain.into(), 53)),
+            });
         }
         if resolvers.addresses.is_empty() {
             resolvers.addresses.push((Ipv4Addr::LOCALHOST, 53).into());
@@ -92,13 +103,6 @@ impl Resolvers {
 }
 
 impl Search {
-    fn from_resolv_conf(text: &[u8]) -> Self {
-        let (config, _) = resolv_conf::Config::parse_with_errors(text);
-        let domains = config.get_last_search_or_domain().map(|domain| domain.trim_matches('.'));
-        let domains = domains.filter(|domain| !domain.is_empty()).map(String::from).collect();
-        Self { domains, ndots: config.ndots as usize }
-    }
-
     /// The whole names that `host` may stand for, in the order in which the C library tries them.
     pub fn names_of(&self, host: &str) -> Vec<String> {
         if host.ends_with('.') {
@@ -133,7 +137,8 @@ mod tests {
 
     #[test]
     fn a_short_name_is_completed_as_the_c_library_would() {
-        let names = |text: &str, host| Search::from_resolv_conf(text.as_bytes()).names_of(host);
+        let names =
+            |text: &str, host| Resolvers::from_resolv_conf(text.as_bytes()).search.names_of(host);
         let pod = "search shop.svc.test svc.test.\r\nnameserver junk\r\noptions ndots:5";
         assert_eq!(names(pod, "rl.dev"), ["rl.dev.shop.svc.test.", "rl.dev.svc.test.", "rl.dev."]);
         assert_eq!(names(pod, "rl.dev."), ["rl.dev."]);
@@ -143,17 +148,24 @@ mod tests {
     }
 
     #[test]
-    fn reads_only_the_first_sixteen_entries_usable_or_not() {
+    fn takes_the_first_sixteen_addresses_and_warns_of_what_is_none() {
         let good: String = (1..=20).map(|n| format!("nameserver 127.0.0.{n}\n")).collect();
-        let (addresses, skipped) = read(&format!("nameserver junk\n{good}"));
-        assert_eq!((addresses.len(), skipped.len()), (15, 1));
-        assert_eq!(addresses[14], "127.0.0.15:53");
+        let (addresses, skipped) = read(&format!("\nnameserver junk\n{good}"));
+        assert_eq!((addresses.len(), &addresses[15][..]), (16, "127.0.0.16:53"));
+        assert_eq!(skipped, ["/etc/resolv.conf:2: is not an IPv4 or IPv6 address"]);
+    }
+
+    #[test]
+    fn a_comment_in_another_encoding_costs_no_line() {
+        let resolvers =
+            Resolvers::from_resolv_conf(b"search a.test # caf\xe9\nnameserver ::1 ;\xe9");
+        assert_eq!(resolvers.search.names_of("rl"), ["rl.a.test.", "rl."]);
+        assert_eq!(resolvers.addresses, ["[::1]:53".parse().unwrap()]);
     }
 
     #[test]
     fn skips_a_scoped_address_with_a_warning_and_falls_back_to_loopback() {
-        let warning =
-            "/etc/resolv.conf:2: nameserver \"fe80::1%eth0\" is not an IPv4 or IPv6 address";
+        let warning = "/etc/resolv.conf: nameserver fe80::1%eth0 names an interface";
         assert_eq!(
             read("\nnameserver fe80::1%eth0\n"),
             (vec!["127.0.0.1:53".into()], vec![warning.into()])

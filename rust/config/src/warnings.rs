@@ -38,17 +38,12 @@ pub(crate) fn warnings(
         warn(place, &[over_quota, unused_credit, never_fits("bucket", &zone.bucket, MAX_NAME)]);
     }
 
-    for (index, (tracker, place)) in defined.trackers.0.values().enumerate() {
-        let unset = (index == 0 && connection.protocol.is_none()).then(|| {
-            "protocol is not set, so trackers use protocol 1; the official clients and newer \
-             builds of rl-nginx speak 2, and the version is never guessed: set protocol to 1 or 2"
-                .into()
-        });
+    for (tracker, place) in defined.trackers.0.values() {
         let over_quota = (!key.quotas.allows_buffer(tracker.settings.buffer_size)).then(|| {
             let quota = key.quotas.buffer_size;
             format!("buffer_size exceeds the key's quota of {quota}; its guards will fail and its reports be dropped")
         });
-        warn(place, &[unset, over_quota, never_fits("service", &tracker.service, MAX_NAME)]);
+        warn(place, &[over_quota, never_fits("service", &tracker.service, MAX_NAME)]);
     }
 
     for (scope, (written, place)) in scopes.iter().zip(written.0.values()) {

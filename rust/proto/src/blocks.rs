@@ -13,6 +13,12 @@ pub enum Protocol {
     V2 = 2,
 }
 
+impl Protocol {
+    pub fn other(self) -> Self {
+        if self == Self::V1 { Self::V2 } else { Self::V1 }
+    }
+}
+
 /// So many tokens in a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rate {
@@ -72,6 +78,8 @@ pub struct TrackerSettings {
 pub struct Tracker {
     pub id: Id,
     pub settings: TrackerSettings,
+    /// Its ID and `buffer_size` in the other protocol, if it may have to be sent in either.
+    pub other: Option<(Id, Option<u32>)>,
 }
 
 /// A condition on a tracker's latency. `latency_ms` is 0 in a request.
@@ -165,7 +173,27 @@ impl Tracker {
             Some(_) => "ratelimitly.latency-tracker.v1",
             None => "ratelimitly.latency-tracker.v2",
         };
-        Self { id: Id::derive(domain, service, settings.fields()), settings }
+        Self { id: Id::derive(domain, service, settings.fields()), settings, other: None }
+    }
+
+    /// A tracker that can be sent in either protocol. `settings` are those of protocol 1.
+    pub fn in_both(service: &[u8], settings: TrackerSettings) -> Self {
+        let second = Self::new(service, TrackerSettings { buffer_size: None, ..settings });
+        Self { other: Some((second.id, None)), ..Self::new(service, settings) }
+    }
+
+    /// The tracker as `protocol` has it. One that was made for a single protocol stays as it is.
+    pub fn in_protocol(self, protocol: Protocol) -> Self {
+        match self.other {
+            Some((id, buffer_size)) if buffer_size.is_some() == (protocol == Protocol::V1) => {
+                Self {
+                    id,
+                    settings: TrackerSettings { buffer_size, ..self.settings },
+                    other: Some((self.id, self.settings.buffer_size)),
+                }
+            }
+            _ => self,
+        }
     }
 
     fn size(&self) -> usize {
@@ -185,7 +213,7 @@ impl Tracker {
             buffer_size: (protocol == Protocol::V1).then(|| reader.u32()).transpose()?,
             min_samples: reader.u32()?,
         };
-        Ok(Self { id, settings })
+        Ok(Self { id, settings, other: None })
     }
 }
 

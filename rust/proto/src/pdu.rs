@@ -103,7 +103,10 @@ impl Request {
     /// The size of the PDU. Compare it with [`crate::Auth::max_pdu`] before writing.
     pub fn size(&self) -> usize {
         let guards: usize = self.blocks.guards.iter().map(Guard::size).sum();
-        Self::EMPTY_SIZE + guards + self.blocks.resource_blocks() * Resource::SIZE + self.label_size()
+        Self::EMPTY_SIZE
+            + guards
+            + self.blocks.resource_blocks() * Resource::SIZE
+            + self.label_size()
     }
 
     fn label_size(&self) -> usize {

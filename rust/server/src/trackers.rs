@@ -30,7 +30,7 @@ impl Trackers {
     /// Returns `false` if the tracker is new and there is no room for it.
     pub fn record(&mut self, sample: &Sample, now_ms: u64) -> bool {
         self.expire(now_ms, 2);
-        let Tracker { id, settings } = sample.tracker;
+        let Tracker { id, settings, .. } = sample.tracker;
         let expiry_ms = now_ms + u64::from(settings.ttl_ms);
         let observation = Observation { expiry_ms, latency_ms: sample.observed_ms };
         let Some(History(history)) = self.histories.get_mut(id) else {

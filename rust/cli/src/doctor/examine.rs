@@ -121,7 +121,7 @@ fn judge_reply(connection: &Connection, id: Option<u64>, reply: &Reply) -> Vec<F
 
 fn judge_protocol(
     prober: &mut Prober,
-    ours: Protocol,
+    set: Option<Protocol>,
     round_trip: Duration,
     uses_trackers: bool,
 ) -> io::Result<Finding> {
@@ -132,10 +132,17 @@ fn judge_protocol(
             reply.is_some_and(|reply| reply.matches && reply.probe.guard == Some(protocol)),
         )
     };
-    let other = if ours == Protocol::V1 { Protocol::V2 } else { Protocol::V1 };
+    let ours = set.unwrap_or_default();
+    let other = ours.other();
     let text = if speaks(ours)? {
         return Ok(Finding::Fine(format!("speaks protocol {}", ours as u8)));
     } else if speaks(other)? {
+        if set.is_none() {
+            return Ok(Finding::Fine(format!(
+                "speaks protocol {}, which workers move to",
+                other as u8
+            )));
+        }
         format!(
             "speaks protocol {0}, not {1}; set ratelimitly_protocol {0}",
             other as u8, ours as u8

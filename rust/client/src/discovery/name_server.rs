@@ -7,6 +7,8 @@ use futures_util::future::join;
 use hickory_resolver::TokioResolver;
 use hickory_resolver::config::{ConnectionConfig, NameServerConfig, ResolveHosts, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::net::{DnsError, NetError};
+use hickory_resolver::proto::op::ResponseCode;
 use hickory_resolver::proto::rr::{Name, Record, RecordType};
 use ratelimitly_proto::MAX_SERVERS;
 
@@ -15,7 +17,13 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct NameServer(TokioResolver);
 
 /// The records of one type, which may be none, or why the query failed.
-pub type Answer = Result<Vec<Record>, String>;
+pub type Answer = Result<Vec<Record>, Failure>;
+
+pub struct Failure {
+    pub text: String,
+    /// The name server is there, and said that it could not resolve this name.
+    pub is_servfail: bool,
+}
 
 /// The answers for a name's A and AAAA records.
 pub struct Addresses {
@@ -46,7 +54,13 @@ impl NameServer {
         match self.0.lookup(name.clone(), kind).await {
             Ok(answer) => Ok(answer.answers().into()),
             Err(error) if error.is_no_records_found() => Ok(Vec::new()),
-            Err(error) => Err(error.to_string()),
+            Err(error) => Err(Failure {
+                text: error.to_string(),
+                is_servfail: matches!(
+                    error,
+                    NetError::Dns(DnsError::ResponseCode(ResponseCode::ServFail))
+                ),
+            }),
         }
     }
 

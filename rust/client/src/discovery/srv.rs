@@ -37,7 +37,7 @@ pub async fn look_up(
     name: &Name,
     known: &ServerList,
 ) -> Result<Found, String> {
-    let records = server.query(name, RecordType::SRV).await?;
+    let records = server.query(name, RecordType::SRV).await.map_err(|failure| failure.text)?;
     if records.is_empty() {
         return Err("there is no SRV record".into());
     }

@@ -11,7 +11,7 @@ use super::output::Route;
 use super::queue::Queued;
 use super::replays::Replay;
 use super::sealer::Sealer;
-use super::{Destination, Exchange, Now, Output};
+use super::{Destination, Exchange, Now, Output, PORT_PATIENCE};
 use crate::call::Call;
 
 pub(super) struct Flight<P> {
@@ -22,6 +22,8 @@ pub(super) struct Flight<P> {
     number: u64,
     /// The number of the first request that was sent after this one's latest transmission.
     follower: u64,
+    /// It has waited past its first horizon, after which a server may have forgotten its ID.
+    is_old: bool,
     /// A replay of it waits for evidence of loss.
     withheld: bool,
     /// A replay of it waits for room on the wire.
@@ -33,7 +35,7 @@ pub(super) struct Flight<P> {
 impl<P: Clone> Exchange<P> {
     pub(super) fn launch(
         &mut self,
-        Queued { call, submitted }: Queued,
+        Queued { mut call, submitted }: Queued,
         route: Arc<Route<P>>,
         horizon: Instant,
         now: Now,
@@ -43,8 +45,10 @@ impl<P: Clone> Exchange<P> {
         let number = self.pacer.handle_send(sent);
         self.replays.handle_send();
         self.silence.handle_send(sent);
+        self.port_deadline.get_or_insert(sent + PORT_PATIENCE);
         if call.is_guarded() {
             self.guarded_silence.handle_send(sent);
+            self.version.handle_send(&mut call.request.blocks.guards, sent);
         }
         let delivery = Delivery::new(&self.connection.policy, servers, sent, horizon);
         let follower = number + 1;
@@ -54,6 +58,7 @@ impl<P: Clone> Exchange<P> {
             sent,
             number,
             follower,
+            is_old: false,
             withheld: false,
             lost: false,
             delivery,
@@ -74,6 +79,10 @@ impl<P: Clone> Exchange<P> {
     ) {
         let patient = self.is_patient(header.request_id, arrived);
         let flight = self.flights.get_mut(&header.request_id);
+        if flight.as_ref().is_some_and(|flight| self.version.is_misread(&flight.call, &self.reply))
+        {
+            return self.stats.dropped_invalid += 1;
+        }
         let route = flight.as_ref().map(|flight| &flight.route).or(self.route.as_ref());
         let Some(rank) = route.and_then(|route| route.servers.rank(header.sender)) else {
             return self.stats.dropped_unexpected += 1;
@@ -84,6 +93,7 @@ impl<P: Clone> Exchange<P> {
         }
         // Even a reply to a request that has ended shows that the server is there.
         self.silence.handle_reply(arrived);
+        self.port_deadline = None;
         if !self.reply.guards.is_empty() {
             self.guarded_silence.handle_reply(arrived);
         }
@@ -91,11 +101,14 @@ impl<P: Clone> Exchange<P> {
         let Some((reception, flight)) = reception else {
             return self.stats.dropped_unexpected += 1;
         };
+        if flight.call.is_guarded() {
+            self.version.confirm();
+        }
         self.answered = Some(arrived);
         self.breaker.handle_reply();
         self.replays.handle_reply(flight.number);
         // Ignore steering in replies to an older port: we have moved since.
-        self.steered |= !header.keep_port
+        self.wants_new_port |= !header.keep_port
             && self.route.as_ref().is_some_and(|route| Arc::ptr_eq(route, &flight.route));
         if reception != Reception::Ignore {
             self.pacer.handle_reply(flight.number, arrived.saturating_duration_since(flight.sent));
@@ -142,6 +155,17 @@ impl<P: Clone> Exchange<P> {
         }
     }
 
+    /// Puts the flights with guards back in the queue, each with a new horizon.
+    pub(super) fn requeue_guarded(&mut self, now: Instant) {
+        let mut flights: Vec<_> =
+            self.flights.extract_if(|_, flight| flight.call.is_guarded()).collect();
+        flights.sort_unstable_by_key(|(_, flight)| flight.number);
+        for (_, flight) in flights {
+            self.pacer.handle_end(flight.number);
+            self.queue.push_back(Queued { call: flight.call, submitted: now });
+        }
+    }
+
     /// Ends a flight, with `failure` or else with the reply that it holds.
     pub(super) fn land(
         &mut self,
@@ -167,7 +191,9 @@ impl<P: Clone> Exchange<P> {
         if call.outcome == Err(Cause::Timeout) && self.connection.breaker {
             self.breaker.handle_timeout(now.instant);
         }
-        out.notices.extend(self.suspicion.observe(call, self.connection.protocol));
+        if let Some(protocol) = self.connection.protocol {
+            out.notices.extend(self.suspicion.observe(call, protocol));
+        }
         self.stats.observe(now.instant - flight.submitted);
         self.debug(out, || {
             let buckets: Vec<_> =
@@ -183,14 +209,16 @@ impl<P: Clone> Exchange<P> {
         out.finished.push(flight.call);
     }
 
-    /// Whether a flight may wait past its horizon: it is in a crowd, or the servers are working
-    /// through what was sent before it.
+    /// Whether a flight may wait past its horizon: it is in a crowd, the servers are working
+    /// through what was sent before it, or it is about to be sent in the other protocol.
     fn is_patient(&self, id: RequestId, at: Instant) -> bool {
         let is_behind = |flight: &Flight<P>| {
             self.answered.is_some_and(|answered| answered > flight.sent)
                 && !self.replays.is_overtaken(flight.number + 1)
         };
-        self.is_crowded(at) || self.flights.get(&id).is_some_and(is_behind)
+        let will_move = |flight: &Flight<P>| self.version.is_moving() && flight.call.is_guarded();
+        self.is_crowded(at)
+            || self.flights.get(&id).is_some_and(|flight| is_behind(flight) || will_move(flight))
     }
 
     /// Ends a flight that has no reply, unless it may wait on and the servers answer others.
@@ -211,23 +239,31 @@ impl<P: Clone> Exchange<P> {
         let (policy, servers) = (&self.connection.policy, flight.route.servers.len());
         let horizon = (now.instant + policy.horizon()).min(outage).min(overdue);
         let delivery = Delivery::new(policy, servers, now.instant, horizon);
-        self.flights.entry(id).and_modify(|flight| flight.delivery = delivery);
+        self.flights
+            .entry(id)
+            .and_modify(|flight| (flight.delivery, flight.is_old) = (delivery, true));
         self.replay(id, ServerSet::first(servers), now, out);
     }
 
     fn replay(&mut self, id: RequestId, servers: ServerSet, now: Now, out: &mut Output<P>) {
+        let is_crowded = self.is_crowded(now.instant);
         let Some(flight) = self.flights.get_mut(&id).filter(|flight| !flight.lost) else { return };
         let replay = Replay { id, servers, follower: flight.follower };
         let newest = flight.number + 1 == self.pacer.next_number();
         if self.replays.is_overtaken(flight.follower) {
             flight.lost = true;
             self.pacer.handle_loss();
-            self.replays.lost.push_back(replay);
-        } else if self.replays.afford(newest, now.instant) {
-            self.send_again(replay, now, out);
-        } else if !flight.withheld {
-            flight.withheld = true;
+            return self.replays.lost.push_back(replay);
+        }
+        let is_affordable = self.replays.afford(newest, now.instant);
+        if is_affordable && !is_crowded && !flight.is_old {
+            return self.send_again(replay, now, out);
+        }
+        if !std::mem::replace(&mut flight.withheld, true) {
             self.replays.withheld.push_back(replay);
+        }
+        if is_affordable {
+            self.probe_for_loss(now, out);
         }
     }
 

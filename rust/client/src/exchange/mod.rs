@@ -6,16 +6,18 @@ mod breaker;
 mod flight;
 mod output;
 mod pacer;
+mod probes;
 mod queue;
 mod replays;
 mod sealer;
 mod silence;
 mod suspicion;
+mod version;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashMap;
 use rand::rngs::StdRng;
@@ -31,14 +33,19 @@ use flight::Flight;
 use output::Route;
 pub use output::{Destination, Output};
 use pacer::Pacer;
+use probes::Probes;
 use queue::Queued;
 pub use queue::longest_wait;
 use replays::Replays;
 use sealer::Sealer;
 use silence::Silence;
 use suspicion::Suspicion;
+use version::Version;
 
 const MAX_PARKED_REPORTS: usize = 256;
+/// A port is left after this long without a reply. A NAT keeps sending a port's datagrams to the same
+/// place for as long as they come, even if the server has moved.
+const PORT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Exchange<P> {
     pub stats: Stats,
@@ -48,8 +55,10 @@ pub struct Exchange<P> {
     port: Supply<P>,
     /// Present when both of the above are ready.
     route: Option<Arc<Route<P>>>,
-    /// A server has asked us to leave the current port.
-    steered: bool,
+    /// A server has asked us to leave the current port, or none answers it.
+    wants_new_port: bool,
+    /// When to leave the current port, unless a reply comes first.
+    port_deadline: Option<Instant>,
     flights: HashMap<RequestId, Flight<P>>,
     /// Each flight's deadline. An entry outlives its flight until it comes to the top.
     deadlines: BinaryHeap<Reverse<(Instant, RequestId)>>,
@@ -58,6 +67,7 @@ pub struct Exchange<P> {
     parked_reports: Vec<Sample>,
     pacer: Pacer,
     replays: Replays,
+    probes: Probes,
     crowded_until: Option<Instant>,
     /// When a flight last had a reply.
     answered: Option<Instant>,
@@ -65,6 +75,7 @@ pub struct Exchange<P> {
     /// Under the wrong protocol, servers ignore requests with guards and answer the rest.
     guarded_silence: Silence,
     breaker: Breaker,
+    version: Version,
     suspicion: Suspicion,
     reply: Response,
 }
@@ -100,17 +111,20 @@ impl<P: Clone> Exchange<P> {
             sealer: Sealer::new(&connection, rng),
             silence: Silence::new(connection.policy.horizon()),
             guarded_silence: Silence::new(connection.policy.horizon()),
+            version: Version::new(&connection),
             connection,
             servers,
             port: Supply::Awaited,
             route: None,
-            steered: false,
+            wants_new_port: false,
+            port_deadline: None,
             flights: HashMap::default(),
             deadlines: BinaryHeap::new(),
             queue: VecDeque::new(),
             parked_reports: Vec::new(),
             pacer: Pacer::default(),
             replays: Replays::default(),
+            probes: Probes::default(),
             crowded_until: None,
             answered: None,
             breaker: Breaker::default(),
@@ -131,10 +145,13 @@ impl<P: Clone> Exchange<P> {
         let allowed = self.connection.key.quotas.allows_buffer(sample.tracker.settings.buffer_size);
         match self.route() {
             Ok(Some(route)) if allowed => {
-                let servers = ServerSet::first(route.servers.len());
+                let tracker = sample.tracker.in_protocol(self.version.protocol());
+                let (sample, servers) =
+                    (Sample { tracker, ..sample }, ServerSet::first(route.servers.len()));
                 out.outbox.push(Destination { route, servers, first: false }, |out| {
                     self.sealer.report(sample, now, out)
                 });
+                self.confirm_version(tracker, now, out);
                 self.stats.reports_sent += 1;
                 self.debug(out, || {
                     format!("reported {}ms to tracker {}", sample.observed_ms, sample.tracker.id)
@@ -156,10 +173,15 @@ impl<P: Clone> Exchange<P> {
         out: &mut Output<P>,
     ) {
         let opened = self.sealer.envelope.open(datagram).and_then(|(header, pdu)| {
-            pdu.read_response(self.connection.protocol, &mut self.reply).map(|()| header)
+            let protocol = self.version.of_reply(header.request_id);
+            pdu.read_response(protocol, &mut self.reply).map(|()| header)
         });
         let Ok(header) = opened else { return self.stats.dropped_invalid += 1 };
-        self.handle_reply(&header, arrived, now, out);
+        if !self.handle_version_reply(header.request_id, arrived, now, out)
+            && !self.handle_probe_reply(header.request_id, arrived)
+        {
+            self.handle_reply(&header, arrived, now, out);
+        }
     }
 
     /// Ends a request whose first transmission reached no address.
@@ -171,13 +193,16 @@ impl<P: Clone> Exchange<P> {
     pub fn handle_timeout(&mut self, now: Now, out: &mut Output<P>) {
         self.expire_flights(now, out);
         self.expire_queue(now.instant, out);
+        self.try_other_version(now, out);
+        self.wants_new_port |= self.port_deadline.take_if(|at| *at <= now.instant).is_some();
     }
 
-    /// When [`Self::handle_timeout`] and [`Self::send_queued`] are next due. `None` means that no
-    /// request is waiting.
+    /// When [`Self::handle_timeout`] and [`Self::send_queued`] are next due.
     pub fn next_deadline(&self) -> Option<Instant> {
         let of_flights = self.deadlines.peek().map(|&Reverse((deadline, _))| deadline);
-        of_flights.into_iter().chain(self.queue_deadline()).min()
+        let deadlines =
+            [of_flights, self.queue_deadline(), self.version.deadline(), self.port_deadline];
+        deadlines.into_iter().flatten().min()
     }
 
     /// Later requests go to these servers; those in flight keep theirs.
@@ -188,7 +213,7 @@ impl<P: Clone> Exchange<P> {
 
     /// Later requests leave from this port; those in flight keep theirs.
     pub fn set_port(&mut self, port: Supply<P>, now: Now, out: &mut Output<P>) {
-        (self.port, self.steered) = (port, false);
+        (self.port, self.wants_new_port, self.port_deadline) = (port, false, None);
         self.reroute(now, out);
     }
 
@@ -202,7 +227,7 @@ impl<P: Clone> Exchange<P> {
     }
 
     pub fn wants_new_port(&self) -> bool {
-        self.steered
+        self.wants_new_port
     }
 
     pub fn is_idle(&self) -> bool {
@@ -254,6 +279,12 @@ impl<P: Clone> Exchange<P> {
             self.report(sample, now, out);
         }
         self.send_queued(now, out);
+    }
+
+    /// Notes that a server is there, whatever it has answered.
+    fn note_reply(&mut self, arrived: Instant) {
+        self.silence.handle_reply(arrived);
+        self.port_deadline = None;
     }
 
     fn fail(&self, mut call: Box<Call>, failure: Cause, out: &mut Output<P>) {

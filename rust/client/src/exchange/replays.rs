@@ -1,7 +1,8 @@
 //! Which replays are worth their load.
 //!
 //! A request was lost if a later one has been answered, and is replayed as soon as the pacer has
-//! room. Without that evidence the server may only be slow, and a small budget pays for replays.
+//! room. Without that evidence the server may only be slow, and a small budget pays for replays,
+//! or for the probes that stand in for them.
 
 use std::collections::VecDeque;
 use std::time::Instant;

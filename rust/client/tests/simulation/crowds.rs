@@ -76,6 +76,16 @@ fn replays_add_little_to_a_server_that_is_only_slow() {
 }
 
 #[test]
+fn a_slow_server_that_loses_nothing_gets_each_request_of_a_crowd_once() {
+    for cost_us in [333, 700] {
+        let mut network = Network::timed(Policy::default(), server(cost_us, u64::MAX, 0));
+        network.flood(6144).run_until(10_000);
+        let requests = network.sent.iter().filter(|sent| !sent.is_probe).count();
+        assert_eq!((network.ended(None), requests), (6144, 6144));
+    }
+}
+
+#[test]
 fn a_crowd_outlasts_a_server_that_stalls_past_the_horizon() {
     let mut network =
         Network::timed(Policy::default(), |now| vec![after(200u64.saturating_sub(now))]);

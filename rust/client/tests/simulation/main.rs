@@ -3,6 +3,7 @@
 
 mod crowds;
 mod network;
+mod versions;
 
 use network::{Answer, Network, after, servers};
 use proptest::collection::vec;
@@ -157,6 +158,18 @@ fn a_request_in_flight_keeps_its_servers_and_its_port() {
     assert_eq!(routes, [(1, 1), (1, 1), (2, 7), (1, 1)]);
     assert_eq!(network.endings, [(1, Ok((Granted, 1))), (21, Ok((Granted, 1)))]);
     assert!(!network.exchange.wants_new_port(), "a reply to the old port asked again");
+}
+
+#[test]
+fn a_port_is_left_after_two_seconds_without_a_reply_and_only_then() {
+    for (answers, leaves) in [(false, true), (true, false)] {
+        let mut network =
+            Network::timed(Policy::default(), move |_| vec![after(1); answers.into()]);
+        assert!(!network.submit().run_until(1999).exchange.wants_new_port());
+        assert_eq!(network.run_until(2000).exchange.wants_new_port(), leaves);
+        network.with(|exchange, now, out| exchange.set_port(Supply::Ready(2), now, out));
+        assert!(!network.run_until(9000).exchange.wants_new_port(), "nothing was sent from it");
+    }
 }
 
 #[test]

@@ -30,6 +30,9 @@ pub struct Sent {
     pub port: u16,
     pub header: Header,
     pub nonce: Nonce,
+    pub protocol: Protocol,
+    /// It is the exchange's own, and charges nothing.
+    pub is_probe: bool,
 }
 
 /// How a request ended: when, and on a verdict by which server.
@@ -43,6 +46,10 @@ pub struct Network {
     pub sent: Vec<Sent>,
     pub endings: Vec<Ending>,
     pub now_ms: u64,
+    /// The protocols in which the servers understand a guard.
+    pub speaks: Vec<Protocol>,
+    /// They answer a guard that they do not understand, with other IDs.
+    pub babbles: bool,
     script: Script,
     output: Output<u16>,
     envelope: Envelope,
@@ -84,7 +91,7 @@ impl Network {
         let connection = Connection {
             key: key.clone(),
             servers: Servers::Discovered { name: "unused.test".into(), resolvers: Vec::new() },
-            protocol: Protocol::V2,
+            protocol: None,
             policy,
             bind: None,
             breaker: true,
@@ -95,6 +102,8 @@ impl Network {
             sent: Vec::new(),
             endings: Vec::new(),
             now_ms: 0,
+            speaks: vec![Protocol::V1, Protocol::V2],
+            babbles: false,
             script,
             output: Output::default(),
             envelope: Envelope::new(&key),
@@ -108,7 +117,18 @@ impl Network {
     }
 
     pub fn submit(&mut self) -> &mut Self {
+        self.submit_with(None)
+    }
+
+    pub fn submit_guarded(&mut self) -> &mut Self {
+        let settings =
+            TrackerSettings { ttl_ms: 1, max_samples: 1, buffer_size: Some(1), min_samples: 1 };
+        self.submit_with(Some(Guard::new(Tracker::in_both(b"service", settings), 100)))
+    }
+
+    fn submit_with(&mut self, guard: Option<Guard>) -> &mut Self {
         let mut call = Box::<Call>::default();
+        call.request.blocks.guards.extend(guard);
         call.request.blocks.resources.push(Resource::new(
             b"a",
             Rate { limit: 9, window_ms: 1000 },
@@ -196,16 +216,28 @@ impl Network {
         let nonce = datagram[44..56].try_into().unwrap();
         let (header, pdu) = self.envelope.open(&mut datagram).unwrap();
         let mut request = Request::default();
-        pdu.read_request(Protocol::V2, &mut request).unwrap();
+        let parses = |&protocol: &Protocol| pdu.read_request(protocol, &mut request).is_ok();
+        let protocol = [Protocol::V1, Protocol::V2].into_iter().find(parses).unwrap();
+        let Blocks { mut guards, resources } = request.blocks;
+        let is_probe = resources.iter().all(|&resource| resource == Resource::never_granted());
         let received = self.received.entry(server).or_default();
         let earlier = std::mem::replace(received, *received + 1);
-        let sent = Sent { at_ms: self.now_ms, server, port, header, nonce };
+        let sent = Sent { at_ms: self.now_ms, server, port, header, nonce, protocol, is_probe };
         self.sent.push(sent);
+        if !guards.is_empty() && !self.speaks.contains(&protocol) {
+            if !self.babbles {
+                return;
+            }
+            guards[0].tracker.id.0[0] ^= 1;
+        }
 
         for answer in (self.script)(sent, earlier) {
-            let mut usage = request.blocks.resources[0].answer(server as u32, answer.deficit);
-            usage.id.0[0] ^= u8::from(answer.wrong_bucket);
-            let response = Response { usages: vec![usage], guards: Vec::new() };
+            let usages = resources.iter().map(|resource| {
+                let mut usage = resource.answer(server as u32, answer.deficit);
+                usage.id.0[0] ^= u8::from(answer.wrong_bucket);
+                usage
+            });
+            let response = Response { usages: usages.collect(), guards: guards.clone() };
             let header = Header {
                 sender: answer.claims.unwrap_or(server),
                 keep_port: !answer.change_port,

@@ -24,7 +24,7 @@ fn discovered(name: &str, resolvers: &[&str]) -> Servers {
 #[test]
 fn has_the_defaults_of_rl_nginx() {
     let Connection { key, servers, protocol, policy, bind, breaker, debug } = keyed("", "");
-    assert_eq!((key.id, protocol, bind, breaker, debug), (4242, Protocol::V1, None, false, false));
+    assert_eq!((key.id, protocol, bind, breaker, debug), (4242, None, None, false, false));
     assert_eq!((policy, policy.horizon_ms()), (Policy::standard(20).unwrap(), 60));
     assert_eq!(both(KEYED).fail, Fail::Open);
     let Servers::Discovered { name, resolvers } = servers else { panic!("{servers:?}") };
@@ -40,7 +40,10 @@ fn takes_each_setting() {
         r#""server": "[::1]:9", "protocol": 2, "bind": "::1", "breaker": true, "debug": true"#,
     );
     assert_eq!(servers, Servers::Fixed("[::1]:9".parse().unwrap()));
-    assert_eq!((protocol, bind, breaker, debug), (Protocol::V2, "::1".parse().ok(), true, true));
+    assert_eq!(
+        (protocol, bind, breaker, debug),
+        (Some(Protocol::V2), "::1".parse().ok(), true, true)
+    );
     let other = keyed(
         "ratelimitly_bind 127.0.0.2; ratelimitly_debug off;",
         r#""bind": "127.0.0.2", "debug": false"#,

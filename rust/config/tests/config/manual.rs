@@ -1,11 +1,9 @@
 //! The directive files in the manual load as they are printed.
 
-use ratelimitly_proto::Protocol;
-
 use crate::support::*;
 
 #[test]
-fn every_directive_file_loads_and_sets_protocol_2() {
+fn every_directive_file_loads_without_a_warning() {
     let pages = [
         include_str!("../../../../docs/configuration.md"),
         include_str!("../../../../docs/accounts.md"),
@@ -18,6 +16,6 @@ fn every_directive_file_loads_and_sets_protocol_2() {
     for text in files {
         let text = format!("{text} resolver 127.0.0.1;");
         let config = load(&[("main.conf", &text[..]), ("api.key", KEY)]).unwrap();
-        assert_eq!((config.connection.unwrap().protocol, config.warnings), (Protocol::V2, vec![]));
+        assert_eq!(config.warnings, []);
     }
 }

@@ -48,12 +48,12 @@ fn of_a_buffer_over_quota() {
 }
 
 #[test]
-fn once_of_trackers_without_a_protocol() {
+fn not_of_trackers_without_a_protocol() {
     let trackers = (
         "ratelimitly_tracker t service=s; ratelimitly_tracker u service=s;",
         r#""trackers": {"t": {"service": "s"}, "u": {"service": "s"}}"#,
     );
-    warns(QUIET, trackers, Some(("trackers.t: ", "protocol is not set")));
+    warns(QUIET, trackers, None);
 }
 
 #[test]
