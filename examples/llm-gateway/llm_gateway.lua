@@ -1,14 +1,12 @@
 -- The gateway's handlers. Each account's plan is in a shared dict, so it changes without a reload.
 
+local Usage = require("usage")
 local ratelimitly = require("resty.ratelimitly")
 
 local PLANS = {
     free = { requests = "10r/m", tokens = "200000r/m", monthly = "5000000r/720h" },
     pro = { requests = "100r/m", tokens = "2000000r/m", monthly = "500000000r/720h" },
 }
--- The usage is looked for in this many bytes at the end of the response.
-local TAIL = 1024
-local BYTES_PER_TOKEN = 4
 
 local _M = {}
 
@@ -23,24 +21,25 @@ end
 -- estimate until then: the prompt's size, and a token for each event.
 function _M.admit()
     choose_rates()
-    ratelimitly.enforce("chat")
-    ngx.req.read_body()
-    ngx.var.tokens_used = math.ceil(ngx.var.request_length / BYTES_PER_TOKEN)
+    ratelimitly.access("chat", function()
+        ngx.req.read_body()
+        ngx.ctx.usage = Usage.new(ngx.var.request_length)
+        ngx.var.tokens_used = math.ceil(ngx.ctx.usage.estimate)
+    end)
 end
 
 function _M.meter()
-    if ngx.status ~= ngx.HTTP_OK then
+    local usage, is_last = ngx.ctx.usage, ngx.arg[2]
+    if not usage or ngx.status >= ngx.HTTP_SPECIAL_RESPONSE then
         ngx.var.tokens_used = 0
         return
     end
-    local chunk, is_last = ngx.arg[1], ngx.arg[2]
-    local _, events = chunk:gsub("data:", "")
-    ngx.var.tokens_used = ngx.var.tokens_used + events
-    ngx.ctx.tail = ((ngx.ctx.tail or "") .. chunk):sub(-TAIL)
-    -- An earlier event may echo the client's own words, so only the last figure of all counts.
-    if is_last then
-        ngx.var.tokens_used = ngx.ctx.tail:match('.*"total_tokens": *(%d+)') or ngx.var.tokens_used
+    usage:feed(ngx.arg[1], is_last)
+    local total = usage:total()
+    if is_last and not total then
+        ngx.log(ngx.ERR, "the response states no usage, so an estimate is charged")
     end
+    ngx.var.tokens_used = math.ceil(is_last and total or math.max(usage.estimate, total or 0))
 end
 
 function _M.explain_refusal()

@@ -19,6 +19,16 @@ local BACKEND = [[
         }
     }
 
+    # Answers with the file that ?file= names, in pieces of 7 bytes.
+    location = /v1/file {
+        content_by_lua_block {
+            for piece in io.open("{{dir}}/" .. ngx.var.arg_file):read("*a"):gmatch(".?.?.?.?.?.?.?") do
+                ngx.print(piece)
+                ngx.flush(true)
+            end
+        }
+    }
+
     location = /verify {
         content_by_lua_block {
             ngx.shared.attempts:incr("all", 1, 0)
@@ -111,7 +121,7 @@ describe("the example", function()
         local nginx, free = start("api-plans"), { ["X-API-Key"] = "example-key-free" }
         assert.equal(401, nginx:get("/", { ["X-API-Key"] = "invented" }).status)
         assert.equal(3, served(nginx, free))
-        assert.equal('"minute";r=0;t=60, "day";r=97;t=2592', nginx:get("/", free).headers["ratelimit"])
+        assert.equal('"minute";r=0;t=20, "day";r=97', nginx:get("/", free).headers["ratelimit"])
         assert.equal(20, served(nginx, { ["X-API-Key"] = "example-key-pro" }))
     end)
 
@@ -163,6 +173,38 @@ describe("the example", function()
         local change = "curl --noproxy '*' -sSf -X POST 'http://127.0.0.1:%d/plans?account=acme&plan=pro'"
         system.run(change:format(nginx.h2_port))
         assert.equal(200, connection:get("/v1/chat", acme).status)
+    end)
+
+    local PADDING = ('"padding":"%s"'):format(("x"):rep(1200))
+    for name, body in pairs({
+        ["input and output"] = '{"usage":{"input_tokens":15000,"output_tokens":5000}}',
+        ["far from the end"] = '{"usage":{"total_tokens":20000},' .. PADDING .. "}",
+        ["before an echo"] = '{"usage":{"total_tokens":20000},"metadata":{"usage":{"total_tokens":1}}}',
+        ["in an event that is not the last"] = 'data: {"usage":{"prompt_tokens":1,"completion_tokens":19999}}\r\n\r\n'
+            .. ('data: {"usage":null,%s}\r\n\r\n'):format(PADDING),
+        ["in the first event and the last"] = 'event: message_start\ndata: {"message":{"usage":'
+            .. '{"input_tokens":5000,"cache_read_input_tokens":10000,"output_tokens":1}}}\n\n'
+            .. 'data: {"usage":{"output_tokens":5000}}',
+    }) do
+        it("llm-gateway charges a usage that is stated: " .. name, function()
+            local nginx, _, backend = start("llm-gateway")
+            local connection, acme = nginx:connect(), { Authorization = "Bearer example-key-acme" }
+            system.write(backend.dir .. "/body", body)
+            assert.equal(body, connection:get("/v1/file?file=body", acme).body)
+            system.await("20,000 tokens to be charged", function()
+                local left = connection:get("/quota", acme).body:match('(%d+),"window":2592000')
+                return math.abs(5000000 - 20000 - left) < 50
+            end, 5)
+        end)
+    end
+
+    it("llm-gateway logs a response that states no usage, and charges an estimate", function()
+        local nginx, _, backend = start("llm-gateway")
+        local acme = { Authorization = "Bearer example-key-acme" }
+        system.write(backend.dir .. "/body", ('{"text":"%s"}'):format(("x"):rep(8000)))
+        nginx:get("/v1/file?file=body", acme)
+        nginx:await_log("states no usage", 5)
+        await_estimate(nginx, acme)
     end)
 
     it("llm-gateway charges an estimate to a client that leaves before the usage", function()
