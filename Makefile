@@ -8,16 +8,19 @@ CONFDIR ?= $(PREFIX)/share/ratelimitly
 # Cargo.toml holds the one version number.
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TARGET  := $(or $(CARGO_TARGET_DIR),target)
-# Cargo's profile. What is installed, packed or measured is `release`; the demo and the tests use `dev`.
+# Cargo's profile. What is installed, packed or measured is `release`. The other two are quicker to build.
 PROFILE := release
-BUILT   := $(TARGET)/$(PROFILE:dev=debug)
+BUILT   := $(TARGET)/$(if $(filter dev test,$(PROFILE)),debug,$(PROFILE))
 STAGE   := $(CURDIR)/build/stage
 STAGED  := PATH="$(STAGE)/bin:$$PATH:$(CURDIR)/build/bin" RATELIMITLY_PREFIX="$(STAGE)"
 TOOLS   := PATH="$$PATH:$(CURDIR)/build/tools/bin"
 MODULES := $(shell cd lua && find resty kong apisix -name "*.lua")
+GIT_URL ?= file://$(CURDIR)
+ROCKS   ?= build/rocks
+SCM     := lua-resty-ratelimitly-scm-1.rockspec
 SCRIPTS := .ci/run $(wildcard scripts/*)
 
-.PHONY: build install stage optimized demo run test specs packages soak gateways bench lint format rock clean
+.PHONY: build install stage optimized demo run test specs packages soak gateways bench lint format rock rockspec clean
 
 build:
 	@scripts/need build
@@ -32,7 +35,7 @@ install: build
 	install -m 644 nginx-conf/*.conf deploy/* "$(DESTDIR)$(CONFDIR)/"
 
 # The demo, the specs and the benchmark all run an installed copy.
-stage: PROFILE := dev
+stage: PROFILE := test
 stage:
 	@rm -rf "$(STAGE)"
 	@$(MAKE) --no-print-directory --silent install PREFIX="$(STAGE)" PROFILE=$(PROFILE)
@@ -40,7 +43,8 @@ stage:
 optimized:
 	@$(MAKE) --no-print-directory stage PROFILE=release
 
-demo run: stage
+demo run:
+	@$(MAKE) --no-print-directory stage PROFILE=dev
 	@scripts/need demo
 	@$(STAGED) scripts/demo $@
 
@@ -81,7 +85,12 @@ bench: optimized
 
 rock:
 	@scripts/need build rock
-	scripts/rock $(VERSION) $(or $(ROCKS),build/rocks)
+	scripts/rock $(VERSION) $(ROCKS)
+
+# A rockspec that `luarocks install` takes in any folder, and that builds what is committed at GIT_URL.
+rockspec:
+	@mkdir -p "$(ROCKS)"
+	sed 's|^    url = .*|    url = "git+$(GIT_URL)",|; /^-- .luarocks make/d' rockspec/$(SCM) > "$(ROCKS)/$(SCM)"
 
 lint:
 	@scripts/need build lint

@@ -3,7 +3,7 @@ rockspec_format = "1.0"
 package = "lua-resty-ratelimitly"
 version = "scm-1"
 
--- `luarocks make` builds the checkout it is run in. `make rock` writes a release's version and source here.
+-- `luarocks make` builds the checkout it is run in. For `luarocks install`, `make rockspec` writes a source here.
 source = {
     url = "git+file://.",
 }
