@@ -116,7 +116,24 @@ describe("the recipe for", function()
             server = recipe_text:gsub("http://backend", "http://127.0.0.1:{{port}}/inner") .. upstream,
         })
         local headers = nginx:get("/").headers
-        assert.same({ '"all";r=1' }, { headers.ratelimit, headers["x-ratelimit-limit"] })
+        assert.same({ '"all";r=1;t=1800' }, { headers.ratelimit, headers["x-ratelimit-limit"] })
+    end)
+
+    it("browsers charges a call and not its preflight, and lets the page read the headers", function()
+        local nginx = world.nginx({
+            directives = world.reach(world.server()) .. API:gsub("2r/h", "4r/h") .. "ratelimitly_headers ietf;",
+            http = BACKEND,
+            server = recipe("Browsers on another origin"),
+        })
+        local curl = "curl --noproxy '*' -si -H 'Origin: https://app.example.com' " .. nginx:url("/api/")
+        nginx:allow_log("ratelimitly: limited")
+        for _, status in ipairs({ 200, 200, 200, 200, 429 }) do
+            local preflight = system.run(curl .. " -X OPTIONS -H 'Access-Control-Request-Method: GET'")
+            assert.matches("^HTTP/1.1 204.*Allow%-Origin: https://app.example.com", preflight)
+            local call = system.run(curl)
+            assert.matches("^HTTP/1.1 " .. status .. ".*Allow%-Origin: https://app.example.com", call)
+            assert.matches("Expose%-Headers: RateLimit, RateLimit%-Policy, Retry%-After", call)
+        end
     end)
 
     it("gRPC refuses with status 8, in a response that is only headers", function()
