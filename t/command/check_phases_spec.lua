@@ -117,6 +117,7 @@ describe("check under satisfy any", function()
             { true, 'if ngx.var.arg_a then rl.access("api") end' },
             { true, 'if not ngx.var.arg_a then return end rl.access("api")' },
             { true, 'rl.enforce("api") ngx.exit(ngx.OK)' },
+            { true, 'rl.access("api", function() ngx.exit(ngx.OK) end)' },
             { true, 'rl.enforce("api") local _ = ngx.var.arg_a and ngx.exit(ngx.DECLINED)' },
             { true, 'rl.enforce("api") for _ in pairs({}) do ngx.exit(ngx.DECLINED) end' },
             { true, 'local function limit() rl.enforce("api") end return limit()' },

@@ -193,6 +193,15 @@ describe("check of the snippet", function()
         check.fails("error: nginx.conf: nginx will not start without", { snippet = "" })
     end)
 
+    it("fails if it is of another version, as nginx does", function()
+        local old = "lua_shared_dict ratelimitly 16m; lua_shared_dict ratelimitly_local 8m;"
+        check.fails(
+            "error: ratelimitly-http.conf: is of another version",
+            { files = { ["ratelimitly-http.conf"] = old } }
+        )
+        assert.matches("another version", world.nginx_refusal({ snippet = old, headers = "", directives = "" }))
+    end)
+
     for _, size in ipairs({ "map_hash_bucket_size 128;", "map_hash_max_size 4096;" }) do
         it("fails on " .. size .. " after it, as nginx does", function()
             local late = "include ratelimitly-http.conf; " .. size

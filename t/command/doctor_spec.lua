@@ -56,6 +56,15 @@ describe("ratelimitly doctor", function()
         end)
     end
 
+    it("takes either protocol when none is set", function()
+        for protocol = 1, 2 do
+            local reach = world.reach(world.server({ protocol = protocol })):gsub("ratelimitly_protocol %d;", "")
+            local output, code = doctor(reach .. RULES)
+            assert.matches("ok +server [^\n]*speaks protocol " .. protocol, output)
+            assert.equal(0, code, output)
+        end
+    end)
+
     it("tells a skewed clock", function()
         local output, code = doctor(world.reach(world.server()), system.fake_clock("FAKETIME=+10m"))
         assert_fault("clock is about %d+ s ahead of the server's", output, code)

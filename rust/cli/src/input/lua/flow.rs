@@ -73,6 +73,11 @@ impl Reader<'_> {
                     flow.exits_with_ok = flow.exits_with_ok.or(Some(at));
                 }
                 Word(_) if brackets == 0 && !is_optional && self.ends_the_handler(at) => {
+                    // The function that `access` is given runs first.
+                    let end =
+                        arguments(&tail[1..]).map_or(at + 1, |(_, rest)| block.end - rest.len());
+                    let inner = self.block(at + 1..end, depth + 1);
+                    flow.exits_with_ok = flow.exits_with_ok.or(inner.exits_with_ok);
                     return flow;
                 }
                 sign @ Sign(_) => brackets += nesting(sign),
