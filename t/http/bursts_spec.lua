@@ -25,23 +25,26 @@ end
 describe("a zone", function()
     after_each(world.clean_up)
 
-    spellings.it("with a burst admits one more than that, and shows its rate over enough windows to cover it", function(start_with)
-        local server = world.server()
-        local nginx = start_with(server, {
-            headers = "ietf",
-            zones = { z = { bucket = "b", rate = "$arg_rate", burst = 4 } },
-            scopes = { api = { rules = { { zone = "z" } } } },
-        })
-        nginx:allow_log("ratelimitly: invalid")
-        assert.same({ ["200 allowed"] = 5, ["429 limited"] = 2 }, (nginx:tally("/api?rate=2r/h", 7)))
-        local headers = nginx:get("/api?rate=2r/h").headers
-        assert.same(
-            { '"z";q=6;w=10800', '"z";r=0;t=1800', "1800" },
-            { headers["ratelimit-policy"], headers.ratelimit, headers["retry-after"] }
-        )
-        assert.equal(5, server:used("b", "5r/150m"))
-        assert.equal("200 invalid", nginx:result("/api?rate=1r/1000h"))
-    end)
+    spellings.it(
+        "with a burst admits one more than that, and shows its rate over enough windows to cover it",
+        function(start_with)
+            local server = world.server()
+            local nginx = start_with(server, {
+                headers = "ietf",
+                zones = { z = { bucket = "b", rate = "$arg_rate", burst = 4 } },
+                scopes = { api = { rules = { { zone = "z" } } } },
+            })
+            nginx:allow_log("ratelimitly: invalid")
+            assert.same({ ["200 allowed"] = 5, ["429 limited"] = 2 }, (nginx:tally("/api?rate=2r/h", 7)))
+            local headers = nginx:get("/api?rate=2r/h").headers
+            assert.same(
+                { '"z";q=6;w=10800', '"z";r=0;t=1800', "1800" },
+                { headers["ratelimit-policy"], headers.ratelimit, headers["retry-after"] }
+            )
+            assert.equal(5, server:used("b", "5r/150m"))
+            assert.equal("200 invalid", nginx:result("/api?rate=1r/1000h"))
+        end
+    )
 
     it("with a burst has it in an outage too, and holds nothing then", function()
         local silent = world.responder({ script = "" })

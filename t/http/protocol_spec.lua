@@ -15,7 +15,8 @@ local SLOW = [[location /slow { access_by_lua_block { rl.access("slow") } conten
 local function serve(peer, options)
     options = options or {}
     options.directives = world.reach(peer, "standard unit=200ms"):gsub("ratelimitly_protocol %d;", "") .. SCOPES
-    options.server = options.server or SLOW .. require("support.nginx").BY_NAME:gsub("%(%?<scope>\\w%+%)", "(?<scope>api)")
+    options.server = options.server
+        or SLOW .. require("support.nginx").BY_NAME:gsub("%(%?<scope>\\w%+%)", "(?<scope>api)")
     return world.nginx(options):allow_log("ratelimitly: limited", "ratelimitly: shed")
 end
 

@@ -127,7 +127,8 @@ describe("access with a handler", function()
     local CONFIG = { zones = { z = zone("b", "2r/h") }, scopes = { api = scope({ "z" }) } }
 
     local function location(handler)
-        local text = [[location / { access_by_lua_block { rl.access("api", %s) } content_by_lua_block { ngx.print("in") } }]]
+        local text =
+            [[location / { access_by_lua_block { rl.access("api", %s) } content_by_lua_block { ngx.print("in") } }]]
         return text:format(handler)
     end
 
