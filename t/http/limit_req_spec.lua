@@ -257,6 +257,94 @@ describe("a configuration and its translation from limit_req", function()
         end
     end)
 
+    for name, case in pairs({
+        ["key a zone on a variable that nginx hides from Lua"] = {
+            http = "limit_req_zone $proxy_add_x_forwarded_for zone=z:1m rate=1r/m;",
+            server = "location / { limit_req zone=z; {{ok}} }",
+            expected = "200 nil, 503 nil",
+        },
+        ["have an empty $limit_req_status where no limit applied"] = {
+            server = [[
+                add_header X-Seen $limit_req_status always;
+                location / { if ($limit_req_status) { return 410; } {{ok}} }
+            ]] .. "location /other { limit_req zone=z; }",
+            expected = "200 nil, 200 nil",
+        },
+        ["pass $limit_req_status on where one did"] = {
+            server = "add_header X-Seen $limit_req_status always; location / { limit_req zone=z; {{ok}} }",
+            expected = "200 PASSED, 503 REJECTED",
+        },
+        ["let Lua choose the status of a refusal that error_page diverts"] = {
+            server = "location / { limit_req zone=z; error_page 503 = @spare; {{ok}} } location @spare { {{ok}} }",
+            expected = "200 nil, 200 nil",
+        },
+        ["apply only the first limit after a handler that ends early"] = {
+            server = [[
+                limit_req zone=y burst=5 nodelay;
+                location / { rewrite_by_lua_block { ngx.exit(ngx.OK) } try_files /.none @b; }
+                location @b { limit_req zone=z; {{ok}} }
+            ]],
+            expected = "200 nil, 200 nil",
+        },
+        ["limit a path that a rewrite of all paths misses"] = {
+            server = "location / { limit_req zone=z; rewrite ^(.*)$ /elsewhere redirect; {{ok}} }",
+            paths = { "/", "/a%0Ab", "/a%0Ab" },
+            expected = "302 nil, 200 nil, 503 nil",
+        },
+        ["limit what a break or a limit_except lets past a return"] = {
+            server = [[
+                location / { limit_req zone=y; return 204; location /a { if ($uri) { break; } return 204; } }
+                location /b { limit_req zone=z; limit_except POST { allow all; } return 204; }
+            ]],
+            paths = { "/", "/", "/a", "/a", "/b", "/b" },
+            expected = "204 nil, 204 nil, 404 nil, 503 nil, 404 nil, 503 nil",
+        },
+    }) do
+        it(name, function()
+            local zones = "limit_req_zone all zone=y:1m rate=1r/m; limit_req_zone all zone=z:1m rate=1r/m;"
+            local stock, ours = start_both({ http = case.http or zones, server = case.server })
+            for _, nginx in ipairs({ stock, ours }) do
+                local results = {}
+                for i, path in ipairs(case.paths or { "/", "/" }) do
+                    local response = nginx:get(path)
+                    results[i] = response.status .. " " .. tostring(response.headers["x-seen"])
+                end
+                assert.equal(case.expected, table.concat(results, ", "))
+            end
+        end)
+    end
+
+    for _, target in ipairs({ "@done", "/done" }) do
+        it(
+            ("run a post_action at %s under an inherited limit, and keep that limit elsewhere"):format(target),
+            function()
+                local backend = backends.listen()
+                local server = [[
+                location /a { post_action TARGET; empty_gif; }
+                location /b { empty_gif; }
+                location TARGET { internal; proxy_set_header X-After $request_uri; proxy_pass http://BACKEND; }
+            ]]
+                local stock, ours = start_both({
+                    http = "limit_req_zone $uri zone=z:1m rate=1r/m; limit_req zone=z;",
+                    server = server:gsub("%u+", { TARGET = target, BACKEND = backend.address }),
+                })
+                for _, nginx in ipairs({ stock, ours }) do
+                    local client = nginx:connect()
+                    assert.equal(200, client:get("/a").status)
+                    assert(backend:accept(), "the action did not run"):await("X-After: /a"):respond()
+                    client:close()
+                    local statuses = {}
+                    for i, path in ipairs({ "/b", "/b", "/none", "/none" }) do
+                        statuses[i] = nginx:get(path).status
+                    end
+                    assert.same({ 200, 503, 404, 503 }, statuses)
+                    assert.equal(503, nginx:get("/a").status)
+                    assert(backend:accept(), "the action did not follow a refusal"):respond()
+                end
+            end
+        )
+    end
+
     it("finish a request whose client leaves after its hold", function()
         local backend = backends.listen()
         local stock, ours = start_both({

@@ -190,6 +190,18 @@ describe("translate", function()
             "old/tls/a.pem is not copied",
             server = "ssl_certificate tls/a.pem;",
         },
+        ["a certificate that is named for the server"] = {
+            "ssl_cert",
+            "old/$ssl_server_name.crt is not copied",
+            server = "ssl_certificate $ssl_server_name.crt;",
+        },
+        ["a relative certificate in a map"] = {
+            "ssl_cert",
+            "old/tls/b.pem is not copied",
+            http = "map $ssl_server_name $cert { hostnames; a /full/a.pem; default tls/b.pem; }",
+            server = "ssl_certificate $cert;",
+        },
+        ["post_action to other limits"] = { "post_action", "limits of both", server = redirect("post_action @b", "@b") },
         ["a relative password file"] = {
             "auth_basic",
             "old/users is not copied",
@@ -204,8 +216,11 @@ describe("translate", function()
 
     it("warns of no redirect that cannot happen, and of no path that still resolves", function()
         local run = translation.run({
-            http = "js_path /usr/share/njs; js_import main.js;",
+            http = "js_path /usr/share/njs; js_import main.js; map $host $cert { default /full/a.pem; }",
             server = [[
+                ssl_certificate $cert;
+                ssl_certificate_key ${cert}.key;
+                auth_basic_user_file $document_root/users;
                 index index.php;
                 ratelimitly zone=a;
                 location / { ratelimitly zone=b; }
@@ -216,6 +231,19 @@ describe("translate", function()
             ]],
         })
         assert.same({ 0 }, { run.code, run.output:match("warning.*") })
+    end)
+
+    it("escapes the control characters of paths and of the input in all that it prints", function()
+        local ESCAPE = "\27]0;x\7"
+        for code, server in pairs({
+            [0] = ("ssl_certificate '%s'; ratelimitly zone=a;"):format(ESCAPE),
+            [1] = ("location '/%s' { satisfy any; ratelimitly zone=a; }"):format(ESCAPE),
+        }) do
+            local run = translation.run({ out = "new" .. ESCAPE, server = server })
+            assert.equal(code, run.code, run.output)
+            translation.assert_has(run.output, "\\x1b]0;x\\x07")
+            assert.is_nil(run.output:find("[\27\7]"))
+        end
     end)
 
     it("is silent where nothing changes", function()

@@ -51,6 +51,25 @@ describe("translate --limit-req", function()
         end
     end)
 
+    it("takes realip in a location that the limits do not depend on, or that repeats its server's", function()
+        local run = translation.run_stock({
+            http = ZONE .. "limit_req_zone $http_x_user zone=user:1m rate=1r/m;",
+            server = [[
+                set_real_ip_from 127.0.0.2;
+                location /same { set_real_ip_from 127.0.0.2; limit_req zone=one; }
+                location /user {
+                    set_real_ip_from 127.0.0.1;
+                    limit_req zone=user;
+                    content_by_lua_block { ngx.print(ngx.var.remote_addr) }
+                }
+            ]],
+        }, world.server())
+        run:assert_finding(0, "warning", { "set_real_ip_from 127.0.0.1", "logged with the proxy's address" })
+        local nginx = run:start_nginx().nginx:allow_log("ratelimitly: limited")
+        local headers = { ["X-User"] = "a", ["X-Real-IP"] = "192.0.2.1" }
+        assert.same({ "192.0.2.1", 503 }, { nginx:get("/user", headers).body, nginx:get("/user", headers).status })
+    end)
+
     it("keeps limit_conn and all other text, and renames the variable wherever it is read", function()
         local run = translation.run_stock({
             out = "new",
@@ -77,7 +96,7 @@ http {
         })
         assert_has(
             run:read("logs.conf"),
-            "map $ratelimitly_limit_req_status $refused { REJECTED 1; default ${ratelimitly_limit_req_status}x; }"
+            "map $ratelimitly_limit_req_or_empty $refused { REJECTED 1; default ${ratelimitly_limit_req_or_empty}x; }"
         )
         assert_has(
             run:read("nginx.conf"),
@@ -128,6 +147,22 @@ http {
             "move it to the server",
             server = "limit_req zone=one; location / {\nset_real_ip_from ::1; }",
         },
+        ["realip in a location, for a key that comes from a geo"] = {
+            "real_ip_header",
+            "build $remote_addr on",
+            http = "geo $near { ::1 1; } map $near $key { 1 a; } limit_req_zone $key zone=one:1m rate=1r/m;",
+            server = "set_real_ip_from ::1; location / { limit_req zone=one;\nreal_ip_header X-Client; }",
+        },
+        ["a post_action in a limited location that clients can reach"] = {
+            "post_action",
+            "a named location of its own",
+            server = "limit_req zone=one; location / {\npost_action /done; } location /done { }",
+        },
+        ["a post_action in a limited location that other requests fall back to"] = {
+            "post_action",
+            "a named location of its own",
+            server = "location / { try_files $uri @done;\npost_action @done; } location @done { limit_req zone=one; }",
+        },
         ["a limit that only a subrequest meets"] = {
             "auth_request",
             "put that limit_req in the first too",
@@ -162,10 +197,20 @@ http {
             "on the page too",
             server = LIMITED .. "location /b {\nssi on; }",
         },
-        ["a test of the status"] = {
-            "if (",
+        ["Lua that reads the status"] = {
+            "log_by_lua",
             'compare with "-"',
-            server = LIMITED .. "\nif ($limit_req_status) { return 429; }",
+            server = LIMITED .. "\nlog_by_lua_block { print(ngx.var.limit_req_status) }",
+        },
+        ["a body that is now read before the limit"] = {
+            "lua_need",
+            "ngx.req.read_body()",
+            server = LIMITED .. "\nlua_need_request_body on;",
+        },
+        ["a post_action that alone was limited"] = {
+            "post_action",
+            "no longer apply",
+            server = "location / {\npost_action @done; } location @done { limit_req zone=one; }",
         },
         ["a Lua file that reads the status"] = {
             "log_by_lua_file",

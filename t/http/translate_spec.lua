@@ -1,3 +1,4 @@
+local backends = require("support.backend")
 local system = require("support.system")
 local translation = require("support.translation")
 local world = require("support.world")
@@ -193,6 +194,7 @@ http {
 		location /api/ { access_by_lua_block { {{rl}}.access("example_com_api") } set $x 'ratelimitly zone=a;'; }
 	}
 
+	variables_hash_bucket_size 128;
 	include ratelimitly-http.conf;
 	init_by_lua_block { {{rl}}.configure("{{out}}/ratelimitly.conf") }
 	init_worker_by_lua_block { {{rl}}.init_worker() }
@@ -236,6 +238,45 @@ http {
             local modes = system.run(("cd %s/a/%d && stat -c %%a nginx.conf ratelimitly.conf"):format(run.base, i))
             assert.equal("600\n600\n", modes)
         end
+    end)
+
+    it("reads a variable that nginx hides from Lua", function()
+        local run = translation.run({
+            server = 'location / { ratelimitly zone=a; ratelimitly_label "${proxy_add_x_forwarded_for}!"; {{ok}} }',
+        })
+        assert.equal("200 [a 'far, 127.0.0.1!']", run:start():ask("/", { ["X-Forwarded-For"] = "far" }))
+    end)
+
+    it("runs a post_action, and charges nothing more for it", function()
+        local backend = backends.listen()
+        local server =
+            "ratelimitly zone=a; location / { post_action @done; {{ok}} } location @done { proxy_pass http://%s; }"
+        assert.equal("200 [a]", translation.run({ server = server:format(backend.address) }):start():ask("/"))
+        assert(backend:accept()):await("GET /"):respond()
+    end)
+
+    it("passes check where no request comes to a limit", function()
+        local run = translation.run({
+            http = "server { listen 127.0.0.1:{{port}}; server_name old; ratelimitly zone=a; return 301 /; }",
+            server = [[
+                ratelimitly zone=a;
+                location / { return 204; }
+                location /moved { ratelimitly zone=b; rewrite ^ /c last; }
+                location /b { ratelimitly zone=b; return 204; location /b/in { {{ok}} } }
+                location /c { ratelimitly zone=c; {{ok}} }
+                location /private { auth_request /auth; {{ok}} }
+                location = /auth { internal; ratelimitly zone=c; {{ok}} }
+                server_name localhost;
+            ]],
+        })
+        assert.equal(0, run.code, run.output)
+        system.run("ratelimitly check --strict " .. system.quote(run.out .. "/nginx.conf"))
+        assert_asks(run:start(), {
+            ["/"] = "204",
+            ["/moved"] = "200 [c]",
+            ["/b/in"] = "200 [b]",
+            ["/private"] = "200 [a]",
+        })
     end)
 
     it("meets the limits on both sides of try_files, as the warning says", function()

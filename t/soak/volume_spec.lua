@@ -2,6 +2,7 @@ local faults = require("support.faults")
 local http = require("support.http")
 local inspect = require("support.inspect")
 local system = require("support.system")
+local translation = require("support.translation")
 local world = require("support.world")
 
 local LUA_ALONE = [[
@@ -97,6 +98,26 @@ describe("at volume,", function()
         local few = cost(1000)
         assert.is_true(cost(10000) < 2 * few)
     end)
+
+    for name, rule in pairs({ ["the same rules"] = "", ["rules of their own"] = "ratelimitly_label s%d;" }) do
+        it("translate takes time in proportion to the servers that share an include, with " .. name, function()
+            local function seconds(count)
+                local sites = {}
+                for n = 1, count do
+                    sites[n] = ("server { server_name s%d; " .. rule .. " include api.conf; }\n"):format(n, n)
+                end
+                local run = translation.run({
+                    http = table.concat(sites),
+                    files = { ["api.conf"] = "location /api { ratelimitly zone=a; }" },
+                })
+                assert.equal(0, run.code, run.output)
+                print(("        %4d servers: %.2f s"):format(count, run.seconds))
+                return run.seconds
+            end
+            local few = seconds(1000)
+            assert.is_true(seconds(8000) < 16 * few)
+        end)
+    end
 
     it("a million junk datagrams at each socket cost no memory and no decision", function()
         local nginx = faults.nginx(world.reach(world.server()))

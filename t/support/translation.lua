@@ -42,7 +42,8 @@ function _M.assert_has(text, part)
 end
 
 -- Options: the parts `http`, `server` and `connection`, or a whole `conf`; `files`, by their path
--- from the input's folder; `protocol` and `key`, for the responder; `flags`; `out`. Texts may use
+-- from the input's folder, and symbolic `links` likewise;
+-- `protocol` and `key`, for the responder; `flags`; `out`. Texts may use
 -- {{old}}, {{port}}, {{h2_port}}, {{key}}, {{dns}} and {{ok}}, a content handler.
 -- The result has `output`, `code`, `seconds`, and the folders `old` and `out`.
 function _M.run(options)
@@ -69,6 +70,11 @@ function _M.run(options)
         local path = self.old .. "/" .. name
         system.run("mkdir -p " .. system.quote(path:match("(.*)/")))
         system.write(path, system.fill(text, values))
+    end
+
+    for name, target in pairs(options.links or {}) do
+        local path = self.old .. "/" .. name
+        system.run(("mkdir -p %s && ln -s %s %s"):format(path:match("(.*)/"), system.fill(target, values), path))
     end
 
     -- A name that needs escaping in Lua.

@@ -8,6 +8,7 @@ mod handler;
 mod input;
 mod keys;
 mod peek;
+mod rewrites;
 mod serve;
 mod terminal;
 mod translate;

@@ -3,8 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
+use ratelimitly_config::Scope;
 use ratelimitly_config::syntax::{Body, Dialect, Directive, Document, flatten};
-use ratelimitly_config::{Config, Scope};
+
+use crate::rewrites;
 
 /// `http` first, then its blocks in the order in which they open.
 pub struct Blocks<'a>(Vec<Block<'a>>);
@@ -13,22 +15,17 @@ pub struct Block<'a> {
     pub head: &'a Directive,
     /// Its own directives, with includes replaced by what they bring in.
     pub directives: Vec<&'a Directive>,
-    /// The name of its own scope, if it has one.
+    /// The name of its own scope, if it has one. Other blocks may have the same.
     pub name: Option<String>,
     /// Its own scope or the inherited one.
     pub scope: Option<&'a Scope>,
     /// Its place among all the blocks.
     pub index: usize,
+    /// Its own `return` or `rewrite` that takes every request away.
+    pub exit: Option<&'a Directive>,
     by_name: HashMap<&'a [u8], Vec<&'a Directive>>,
     parent: Option<usize>,
     children: Vec<usize>,
-}
-
-/// The scopes' names so far, and the last number that each stem has had.
-#[derive(Default)]
-struct Names {
-    taken: HashSet<String>,
-    numbers: HashMap<String, usize>,
 }
 
 impl<'a> Blocks<'a> {
@@ -45,26 +42,29 @@ impl<'a> Blocks<'a> {
         Ok(blocks)
     }
 
-    /// Names the blocks that are to have a scope of their own.
-    pub fn name(&mut self, has_scope: impl Fn(&Self, &Block<'a>) -> bool) {
-        let mut names = Names::default();
+    /// `names` go by the blocks' indices.
+    pub fn name(&mut self, mut names: HashMap<usize, String>) {
+        self.0.iter_mut().for_each(|block| block.name = names.remove(&block.index));
+    }
+
+    /// `own` is called for each block in order. One for which it has no scope inherits.
+    pub fn take_scopes(&mut self, mut own: impl FnMut(&Block) -> Option<&'a Scope>) {
         for index in 0..self.0.len() {
-            if has_scope(self, &self.0[index]) {
-                self.0[index].name = Some(names.fresh(self.stem(&self.0[index])));
-            }
+            let block = &self.0[index];
+            self.0[index].scope = own(block).or_else(|| self.parent(block)?.scope);
         }
     }
 
-    /// `config` has a scope for each named block, in the same order.
-    pub fn take_scopes(&mut self, config: &'a Config) -> Result<()> {
-        let mut scopes = config.scopes.iter();
-        for index in 0..self.0.len() {
-            self.0[index].scope = match self.0[index].name {
-                Some(_) => Some(scopes.next().context("a block has no scope")?),
-                None => self.parent(&self.0[index]).and_then(|parent| parent.scope),
-            };
-        }
-        Ok(())
+    /// The first block with each scope's name.
+    pub fn named(&self) -> impl Iterator<Item = (&str, &Block<'a>)> {
+        let mut seen = HashSet::new();
+        let all = self.iter().filter_map(|block| Some((block.name.as_deref()?, block)));
+        all.filter(move |(name, _)| seen.insert(*name))
+    }
+
+    /// The name of the scope that applies in `block`.
+    pub fn scope_name<'s>(&'s self, block: &'s Block<'a>) -> Option<&'s str> {
+        self.outwards(block).find_map(|block| block.name.as_deref())
     }
 
     pub fn http(&self) -> &Block<'a> {
@@ -111,8 +111,18 @@ impl<'a> Blocks<'a> {
         let (directives, children) = (flatten(inner).collect(), Vec::new());
         let mut by_name = HashMap::<_, Vec<_>>::new();
         flatten(inner).for_each(|each| by_name.entry(each.name()).or_default().push(each));
-        let (name, scope) = (None, None);
-        self.0.push(Block { head, directives, name, scope, index, by_name, parent, children });
+        let (name, scope, exit) = (None, None, rewrites::exit_of(head));
+        self.0.push(Block {
+            head,
+            directives,
+            name,
+            scope,
+            index,
+            exit,
+            by_name,
+            parent,
+            children,
+        });
         if let Some(parent) = parent {
             self.0[parent].children.push(index);
         }
@@ -121,34 +131,6 @@ impl<'a> Blocks<'a> {
                 self.add(directive, Some(index));
             }
         }
-    }
-
-    /// A name that means something in metrics, such as `example_com_api`.
-    fn stem(&self, block: &Block<'a>) -> String {
-        const MAX_WORDS: usize = 6;
-        const MAX_WORD: usize = 16;
-        let server = self.outwards(block).find_map(|block| block.all("server_name").next());
-        let server =
-            server.and_then(|names| names.arguments().first()).map_or(&[][..], |name| name);
-        let path =
-            block.location().map_or(&[][..], |(_, path)| if path == b"/" { b"root" } else { path });
-        let words =
-            [server, path].into_iter().flat_map(|text| text.split(|b| !b.is_ascii_alphanumeric()));
-        let words = words.filter(|word| (1..=MAX_WORD).contains(&word.len())).take(MAX_WORDS);
-        let stem = words.map(String::from_utf8_lossy).collect::<Vec<_>>().join("_");
-        if stem.is_empty() { String::from_utf8_lossy(block.head.name()).into() } else { stem }
-    }
-}
-
-impl Names {
-    fn fresh(&mut self, stem: String) -> String {
-        let number = self.numbers.entry(stem.clone()).or_insert(1);
-        let mut name = stem.clone();
-        while !self.taken.insert(name.clone()) {
-            *number += 1;
-            name = format!("{stem}_{number}");
-        }
-        name
     }
 }
 
@@ -185,6 +167,16 @@ impl<'a> Block<'a> {
             })),
             _ => None,
         }
+    }
+
+    /// Whether it answers with something other than files.
+    pub fn makes_content(&self) -> bool {
+        let mut names = self.directives.iter().map(|directive| directive.name());
+        names.any(|name| name.ends_with(b"_pass") || name.starts_with(b"content_by_lua"))
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.location().is_some_and(|(_, path)| path.starts_with(b"@"))
     }
 
     pub fn limits(&self) -> bool {

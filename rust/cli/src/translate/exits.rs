@@ -24,13 +24,28 @@ pub fn exit_of(code: &[u8]) -> Exit {
         [Word(b"exit"), Sign(b'('), Word(b"ngx"), Sign(b'.'), Word(status), Sign(b')'), ..]
         | [Word(b"exit"), Sign(b'('), Word(status), Sign(b')'), ..] => exit_with(status),
         [Word(b"exit"), ..] => Exit::Perhaps,
+        _ => Exit::Never,
+    });
+    exits.fold(unseen(&tokens), Exit::max)
+}
+
+/// Whether it may send the request on to another location.
+pub fn may_redirect(code: &[u8]) -> bool {
+    let tokens: Vec<_> = lua::tokens(code).map(|(_, token)| token).collect();
+    tokens.iter().any(|token| matches!(token, Word(b"exec" | b"set_uri")))
+        || unseen(&tokens) != Exit::Never
+}
+
+/// What may come of the code that it runs from elsewhere.
+fn unseen(tokens: &[Token]) -> Exit {
+    let loaded = (0..tokens.len()).map(|start| match &tokens[start..] {
         [Word(b"require"), Sign(b'('), module, ..] | [Word(b"require"), module, ..] => {
             loads(*module)
         }
         [Word(b"dofile" | b"loadfile" | b"loadstring" | b"load"), ..] => Exit::Perhaps,
         _ => Exit::Never,
     });
-    exits.max().unwrap_or(Exit::Never).max(globals(&tokens))
+    loaded.fold(globals(tokens), Exit::max)
 }
 
 fn exit_with(status: &[u8]) -> Exit {

@@ -7,6 +7,8 @@ use indexmap::IndexSet;
 use ratelimitly_config::Problem;
 use ratelimitly_config::syntax::{Directive, Document};
 
+use crate::terminal;
+
 /// An error would lose a limit, a key's secrecy or the user's own code; a warning is any other
 /// change of behaviour. They are sets, because a file may be included in several places.
 pub struct Findings<'a> {
@@ -36,8 +38,10 @@ impl<'a> Findings<'a> {
 
     /// Prints them, and fails if there is an error.
     pub fn report(&mut self) -> Result<()> {
-        self.warnings.drain(..).for_each(|warning| eprintln!("warning: {warning}"));
-        self.errors.iter().for_each(|error| eprintln!("error: {error}"));
+        self.warnings
+            .drain(..)
+            .for_each(|warning| terminal::eprint(format_args!("warning: {warning}")));
+        self.errors.iter().for_each(|error| terminal::eprint(format_args!("error: {error}")));
         ensure!(self.errors.is_empty(), "nothing was written");
         Ok(())
     }

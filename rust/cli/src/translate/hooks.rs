@@ -4,12 +4,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use bstr::ByteSlice;
+use ratelimitly_config::Config;
 use ratelimitly_config::syntax::{Directive, Document, flatten, lua};
 
-use super::SNIPPET;
 use super::blocks::Blocks;
 use super::findings::Findings;
 use super::sources::Sources;
+use super::{SNIPPET, hashes, hidden};
 use crate::handler::Handler;
 
 pub const MODULE: &str = r#"require("resty.ratelimitly")"#;
@@ -31,16 +32,19 @@ pub fn lacks_lua(document: &Document) -> Option<&'static str> {
     modules(document).all(|(file, _)| !file.contains_str("http_lua_module")).then_some(advice)
 }
 
-/// `more` are further lines for the end of `http`.
+/// `more` is a further line for the end of `http`.
 pub fn start(
     blocks: &Blocks,
+    config: &Config,
     settings: &Path,
     more: Option<String>,
     sources: &mut Sources,
     findings: &mut Findings,
 ) {
     let http = blocks.http();
-    let mut lines = vec![format!("include {SNIPPET};")];
+    let mut lines = Vec::from_iter(hashes::widen(http, sources));
+    lines.push(format!("include {SNIPPET};"));
+    lines.extend(hidden::maps(config));
     // A relative path would start at nginx's prefix, which depends on how nginx is started.
     let configure = format!("configure({})", lua::spell(settings.as_os_str().as_bytes()));
     for (phase, call) in [("init", &configure[..]), ("init_worker", "init_worker()")] {

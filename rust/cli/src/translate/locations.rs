@@ -38,6 +38,26 @@ impl<'a> Routers<'a> {
     pub fn around(&self, block: &'a Block<'a>) -> Option<&Router<'a>> {
         self.blocks.outwards(block).find_map(|block| self.routers.get(&block.index))
     }
+
+    /// Whether a client's request can come to `target`, by itself or by a redirect that is spelled out.
+    pub fn takes_requests(&self, target: &'a Block<'a>) -> bool {
+        let blocks = self.blocks;
+        let is_hidden = target.is_named() || !blocks.inherited(target, "internal").is_empty();
+        let Some(router) = self.around(target).filter(|_| is_hidden) else { return true };
+        let mut pending = vec![router.block];
+        while let Some(block) = pending.pop() {
+            let pages = blocks.inherited(block, "error_page");
+            let fallbacks = block.all("try_files").chain(pages).map(|each| each.arguments().last());
+            let rewrites = block.all("rewrite").map(|each| each.arguments().get(1));
+            let mut reached =
+                fallbacks.chain(rewrites).flatten().flat_map(|uri| router.targets(uri));
+            if reached.any(|found| found.index == target.index) {
+                return true;
+            }
+            pending.extend(blocks.children(block));
+        }
+        false
+    }
 }
 
 impl<'a> Router<'a> {

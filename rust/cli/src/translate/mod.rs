@@ -4,28 +4,35 @@
 mod blocks;
 mod exits;
 mod findings;
+mod hashes;
 mod hazards;
+mod hidden;
 mod hooks;
 mod layout;
 mod limit_req;
+mod links;
 mod locations;
 mod lua_settings;
+mod names;
 mod native;
 mod output;
+mod paths;
 mod secrets;
 mod sharing;
 mod sources;
 mod variables;
 
-use std::io::{Write, stdout};
+use std::collections::HashMap;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use ratelimitly_config::syntax::Document;
-use ratelimitly_config::{Config, parse_server};
+use ratelimitly_config::{Config, Scope, parse_server};
 use ratelimitly_proto::Protocol;
 
+use crate::terminal;
+use blocks::Blocks;
 use findings::Findings;
 use layout::Layout;
 use output::Output;
@@ -62,13 +69,16 @@ pub struct Translate {
 
 /// What moving one module's limits comes to, beside its edits to the sources.
 struct Moved {
-    /// The text of `ratelimitly.conf`, and what it must load as.
+    /// The text of `ratelimitly.conf`, and the scopes that it must load as.
     settings: Vec<u8>,
-    config: Config,
+    scopes: HashMap<Vec<u8>, Limits>,
     key: Option<Text>,
     /// Lines for the user.
     summary: Vec<String>,
 }
+
+/// A scope's zones, guards and report.
+type Limits = (Vec<usize>, Vec<usize>, Option<usize>);
 
 impl Translate {
     pub fn run(&self) -> Result<()> {
@@ -91,7 +101,7 @@ impl Translate {
             }
             None => native::translate(self.protocol, &settings, &mut sources, &mut findings)?,
         };
-        hazards::find_relative_paths(&mut findings);
+        paths::find_relative(&mut findings);
         secrets::find_strays(&sources, &mut findings);
         findings.report()?;
 
@@ -100,25 +110,32 @@ impl Translate {
         let modes = document.files.iter().map(|file| layout::mode_of_a_copy(&file.path));
         let mode =
             modes.collect::<Result<Vec<_>>>()?.into_iter().fold(0o644, |all, mode| all & mode);
-        layout.add(SETTINGS, secrets::hide(&moved.settings), mode);
+        layout.add(SETTINGS, secrets::hide(&hidden::rename(&moved.settings)), mode);
         layout.add(SNIPPET, SNIPPET_TEXT.as_bytes().to_vec().into(), 0o644);
         if let Some(key) = moved.key {
             layout.add(KEY, key, 0o600);
         }
         let output = Output::write(&out, &layout.files)?;
         layout.verify_includes()?;
-        let written = verify_settings(&settings, &moved.config)?;
+        let written = verify_settings(&settings, &moved.scopes)?;
         output.keep();
 
-        written.notes.iter().for_each(|note| eprintln!("note: {note}"));
-        written.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+        written.notes.iter().for_each(|note| terminal::eprint(format_args!("note: {note}")));
+        written
+            .warnings
+            .iter()
+            .for_each(|warning| terminal::eprint(format_args!("warning: {warning}")));
         let (main, files, scopes) = (out.join(MAIN), layout.files.len(), written.scopes.len());
-        writeln!(stdout(), "wrote {} (files: {files}, scopes: {scopes})", main.display())?;
+        terminal::print(format_args!(
+            "wrote {} (files: {files}, scopes: {scopes})",
+            main.display()
+        ))?;
+        moved.summary.append(&mut layout.summary);
         moved.summary.push(format!(
             "configure() has the full path of {SETTINGS}; change it if you move the folder"
         ));
         moved.summary.extend(hooks::lacks_lua(&document).map(String::from));
-        Ok(writeln!(stdout(), "{}", moved.summary.join("\n"))?)
+        Ok(moved.summary.iter().try_for_each(terminal::print)?)
     }
 }
 
@@ -126,14 +143,21 @@ fn server(text: &str) -> Result<String, String> {
     parse_server(text.as_bytes()).map(|_| text.into()).map_err(|server| format!("must be {server}"))
 }
 
+/// The limits of each scope, by its name.
+fn limits_by_name(blocks: &Blocks) -> HashMap<Vec<u8>, Limits> {
+    blocks.named().filter_map(|(name, block)| Some((name.into(), limits(block.scope?)))).collect()
+}
+
+fn limits(scope: &Scope) -> Limits {
+    (scope.zones.to_vec(), scope.guards.to_vec(), scope.report)
+}
+
 /// Loads the written file as `configure` will, and holds it against the input.
-fn verify_settings(path: &Path, input: &Config) -> Result<Config> {
+fn verify_settings(path: &Path, input: &HashMap<Vec<u8>, Limits>) -> Result<Config> {
     let written = Config::from_file(path)?;
-    let limits = |config: &Config| -> Vec<_> {
-        config.scopes.iter().map(|s| (s.zones.clone(), s.guards.clone(), s.report)).collect()
-    };
+    let scopes = written.scopes.iter().map(|scope| (scope.name.to_vec(), limits(scope)));
     ensure!(
-        limits(&written) == limits(input),
+        HashMap::from_iter(scopes) == *input,
         "{SETTINGS} came out with other limits than the input"
     );
     Ok(written)

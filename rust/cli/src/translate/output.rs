@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::layout::File;
+use crate::terminal;
 
 /// The files and folders made so far, which are removed again unless kept.
 pub struct Output(Vec<PathBuf>);
@@ -39,6 +40,9 @@ impl Output {
 
     fn make_file(&mut self, path: &Path, file: &File) -> io::Result<()> {
         path.parent().map_or(Ok(()), |parent| self.make_folder(parent))?;
+        if let Some(target) = &file.link {
+            return symlink(target, path).map(|()| self.0.push(path.into()));
+        }
         let mut opened =
             OpenOptions::new().write(true).create_new(true).mode(file.mode).open(path)?;
         self.0.push(path.into());
@@ -60,7 +64,10 @@ impl Drop for Output {
     fn drop(&mut self) {
         for path in self.0.iter().rev() {
             if let Err(error) = fs::remove_file(path).or_else(|_| fs::remove_dir(path)) {
-                eprintln!("warning: {}: is left behind: {error}", path.display());
+                terminal::eprint(format_args!(
+                    "warning: {}: is left behind: {error}",
+                    path.display()
+                ));
             }
         }
     }

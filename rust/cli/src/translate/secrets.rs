@@ -34,7 +34,7 @@ pub fn key(document: &Document, blocks: &Blocks) -> Result<Option<Text>> {
 /// would change what nginx does.
 pub fn find_strays(sources: &Sources, findings: &mut Findings) {
     let document = findings.document;
-    for (file, source) in sources.0.iter().enumerate() {
+    for (file, source) in sources.files.iter().enumerate() {
         for key in keys(&source.text) {
             let holder = everything(&document.directives).find(|directive| {
                 let opaque =

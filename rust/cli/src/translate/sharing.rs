@@ -3,15 +3,18 @@
 //! A location has one handler for a phase, and a child's replaces its parent's. The limit used to
 //! follow the user's code, and it still does unless that code could then skip it.
 
+use std::collections::HashSet;
+
 use ratelimitly_config::syntax::Directive;
 
 use super::blocks::{Block, Blocks};
-use super::exits::{Exit, exit_of};
+use super::exits::{Exit, exit_of, may_redirect};
 use super::findings::Findings;
 use super::hooks::{MODULE, code_of};
 use super::sources::Sources;
 use super::variables::Variables;
 use crate::handler::Code;
+use crate::rewrites::misses_line_ends;
 
 /// Where and how a translation calls us.
 pub struct Calls {
@@ -19,14 +22,16 @@ pub struct Calls {
     /// The function for a handler that has nothing else, and one that returns.
     pub alone: &'static str,
     pub shared: &'static str,
-    /// That one takes the code to follow it as a function, so as to see whether it returns.
+    /// That one takes the code to follow it as a function, so as to see whether it redirects.
     pub takes_handler: bool,
 }
 
 impl Calls {
+    /// The blocks whose indices are `unhandled` get none, and those inside them have scopes of their own.
     pub fn insert(
         &self,
         blocks: &Blocks,
+        unhandled: &HashSet<usize>,
         variables: &Variables,
         sources: &mut Sources,
         findings: &mut Findings,
@@ -36,14 +41,21 @@ impl Calls {
             // A scope that does nothing still has to displace its parent's.
             let displaces = own.is_none() && blocks.parent(block).is_some_and(Block::is_active);
             let is_needed = block.is_active() || displaces;
-            let name = blocks.outwards(block).find_map(|block| block.name.as_deref());
-            let Some(name) = name.filter(|_| is_needed && (own.is_some() || block.name.is_some()))
-            else {
+            let has_own = own.is_some() || block.name.is_some();
+            let Some(name) = blocks.scope_name(block).filter(|_| is_needed) else { continue };
+            if unhandled.contains(&block.index) {
+                // It takes over the requests that match no location.
+                if block.is("server") && blocks.serves(block) {
+                    let handler = format!("{}_by_lua_block {{{}}}", self.phase, self.call(name));
+                    sources.append(block.head, &[format!("location / {{ {handler} }}")]);
+                }
                 continue;
-            };
+            } else if !has_own || block.is_active() && !self.would_run(blocks, block) {
+                continue;
+            }
             let body = match blocks.inherited_handler(block, self.phase) {
                 Some(theirs) => self.beside(theirs, block, name, variables, findings),
-                None => Some(format!(" {MODULE}.{}(\"{name}\") ", self.alone).into_bytes()),
+                None => Some(self.call(name).into_bytes()),
             };
             let Some(body) = body else { continue };
             let handler = [self.phase.as_bytes(), b"_by_lua_block {", &body, b"}"].concat();
@@ -52,6 +64,30 @@ impl Calls {
                 None => sources.prepend(block.head, &handler),
             }
         }
+    }
+
+    /// The body of a handler that has nothing else.
+    fn call(&self, name: &str) -> String {
+        format!(" {MODULE}.{}(\"{name}\") ", self.alone)
+    }
+
+    /// Whether any request would come to a handler in `block`. The limit never saw one that `return`
+    /// or `rewrite` takes away first.
+    fn would_run<'a>(&self, blocks: &Blocks<'a>, block: &Block<'a>) -> bool {
+        let is_named = blocks.outwards(block).any(Block::is_named);
+        // A named location is reached past its server's directives, and `limit_except` past its location's.
+        let comes_first = |other: &&Block| match other.is("server") {
+            true => !is_named,
+            false => other.index == block.index,
+        };
+        let mut exits = blocks.outwards(block).filter(comes_first).filter_map(|other| other.exit);
+        let has_work = || block.makes_content() || block.all("try_files").next().is_some();
+        let is_taken = exits.any(|exit| !(misses_line_ends(exit) && has_work()));
+        let inherits = |child: &&Block| {
+            child.name.is_none() && child.handler(self.phase).is_none() && !child.is("if")
+        };
+        !is_taken && (blocks.serves(block) || block.is("if") || block.is("limit_except"))
+            || blocks.children(block).filter(inherits).any(|child| self.would_run(blocks, child))
     }
 
     /// The body of a handler that runs the user's code and our call. `None` if it is refused.
@@ -69,7 +105,7 @@ impl Calls {
         }
         let ours = format!("{MODULE}.{}(\"{name}\")", self.shared);
         let code = Code::of(findings.document, handler, None);
-        let exit = code.map_or(Exit::Perhaps, |code| exit_of(&code.text));
+        let exit = code.as_ref().map_or(Exit::Perhaps, |code| exit_of(&code.text));
         let changeable = block.scope.and_then(|scope| variables.changeable(scope));
         let place = findings.describe(block.head);
         match (exit, changeable) {
@@ -89,7 +125,8 @@ impl Calls {
                      calls ngx.exit for a request that goes on"
                 );
                 findings.warn(handler, message);
-                let (before, after) = match self.takes_handler {
+                let redirects = code.is_none_or(|code| may_redirect(&code.text));
+                let (before, after) = match self.takes_handler && redirects {
                     true => {
                         (format!(" {MODULE}.{}(\"{name}\", function(...) ", self.shared), "end) ")
                     }

@@ -1,9 +1,9 @@
 //! Which of nginx's variables a scope's rules depend on.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use bstr::ByteSlice;
-use ratelimitly_config::syntax::Document;
+use ratelimitly_config::syntax::{Body, Document, everything};
 use ratelimitly_config::{Config, Scope, Variable};
 
 use super::blocks::Blocks;
@@ -12,6 +12,8 @@ pub struct Variables<'a> {
     config: &'a Config,
     /// What each result of a `map`, `geo` or `split_clients` is made from.
     sources: HashMap<String, Vec<String>>,
+    /// Those that a script or a database computes when they are read.
+    computed: HashSet<String>,
 }
 
 impl<'a> Variables<'a> {
@@ -23,11 +25,23 @@ impl<'a> Variables<'a> {
             // A map's values may hold variables too, beside the captures of its own patterns.
             let entries = &document.files[table.file].text[table.head_end..table.span.end];
             let in_entries = names_in(entries).filter(|name| name.parse::<u8>().is_err());
-            let names: Vec<_> =
+            let mut names: Vec<_> =
                 source.iter().flat_map(|word| names_in(word)).chain(in_entries).collect();
+            // The default of a `geo`.
+            names.extend(source.is_empty().then(|| "remote_addr".into()));
             sources.extend(names_in(result).map(|result| (result, names.clone())));
         }
-        Self { config, sources }
+        let mut computed = HashSet::new();
+        for directive in everything(&document.directives) {
+            match (directive.name(), &directive.body, directive.arguments()) {
+                (b"js_set" | b"perl_set", _, [variable, ..]) => computed.extend(names_in(variable)),
+                (b"geoip2", Body::Block(entries), _) => {
+                    computed.extend(entries.iter().flat_map(|entry| names_in(entry.name())));
+                }
+                _ => {}
+            }
+        }
+        Self { config, sources, computed }
     }
 
     /// The names of those that the scope's rules read, directly or through a table such as `map`.
@@ -45,6 +59,17 @@ impl<'a> Variables<'a> {
             }
         }
         names
+    }
+
+    /// One of those that may be made from the client's address.
+    pub fn address(&self, scope: &Scope) -> Option<String> {
+        const ADDRESSES: [&str; 4] =
+            ["binary_remote_addr", "proxy_add_x_forwarded_for", "remote_addr", "remote_port"];
+        self.of(scope).into_iter().find(|name| {
+            ADDRESSES.contains(&&name[..])
+                || name.starts_with("geoip_")
+                || self.computed.contains(name)
+        })
     }
 
     /// One of those that Lua could change: anything but a table's result and the facts of the connection.
@@ -67,7 +92,7 @@ impl<'a> Variables<'a> {
 }
 
 /// The variables in one of nginx's complex values, in lower case.
-fn names_in(value: &[u8]) -> impl Iterator<Item = String> {
+pub fn names_in(value: &[u8]) -> impl Iterator<Item = String> {
     let names = value.split_str("$").skip(1).map(|rest| {
         let rest = rest.strip_prefix(b"{").unwrap_or(rest).iter();
         let name = rest.take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'_');

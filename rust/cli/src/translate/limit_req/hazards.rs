@@ -1,34 +1,30 @@
 //! What `limit_req` did that a handler in the rewrite phase cannot.
 
-use bstr::ByteSlice;
-use ratelimitly_config::syntax::everything;
-
-use super::{is_dry_run, status};
-use crate::handler::Code;
+use super::{is_dry_run, realip, status};
 use crate::translate::blocks::{Block, Blocks};
 use crate::translate::findings::Findings;
 use crate::translate::locations::Routers;
 use crate::translate::lua_settings;
+use crate::translate::variables::Variables;
 
-pub fn find(blocks: &Blocks, findings: &mut Findings) {
+pub fn find(blocks: &Blocks, variables: &Variables, findings: &mut Findings) {
     let routers = Routers::new(blocks);
     for block in blocks.iter() {
         for directive in block.all("limit_req_status").filter(|each| status(each).is_none()) {
             findings.refuse(directive, "needs one status from 400 to 599");
         }
         for directive in block.all("limit_req_log_level") {
-            let message = "has no equivalent, because refusals are logged at warn and only a few \
+            let message = "has no equivalent, because refusals are logged at error and only a few \
                 times; log $ratelimitly_limit_req_status in the access log instead";
             findings.warn(directive, message);
         }
         if block.limits() {
-            late_addresses(blocks, block, findings);
+            realip::find(blocks, block, variables, findings);
             early_bodies(blocks, block, findings);
         } else if blocks.serves(block) {
             subrequests(blocks, block, &routers, findings);
         }
     }
-    readers_of_the_status(findings);
     for directive in blocks.http().all("rewrite_by_lua_no_postpone").filter(|on| on.says("on")) {
         let message = "may run the limits before set, rewrite and return, where limit_req ran after \
             them; remove it";
@@ -48,39 +44,6 @@ fn early_bodies<'a>(blocks: &Blocks<'a>, block: &Block<'a>, findings: &mut Findi
         let message = "now has the body read before the limits and authentication; to keep it after \
             them, call ngx.req.read_body() in your Lua instead";
         findings.warn(on, message);
-    }
-}
-
-/// A log shows the same as before, but code can tell the difference.
-fn readers_of_the_status(findings: &mut Findings) {
-    let document = findings.document;
-    let reads = |text: &[u8]| text.to_ascii_lowercase().contains_str("limit_req_status");
-    for directive in everything(&document.directives) {
-        let is_test = matches!(directive.name(), b"if" | b"map");
-        let code = Code::of(document, directive, Some(document.folder(directive)));
-        let is_read = code.is_some_and(|code| reads(&code.text));
-        if is_read && directive.name().ends_with(b"_file") {
-            let message = "its file reads $limit_req_status, and is not changed; have it read \
-                $ratelimitly_limit_req_status, which is \"-\" where no limit applied";
-            findings.warn(directive, message);
-        } else if is_read || is_test && directive.arguments().iter().any(|word| reads(word)) {
-            let message = "reads $limit_req_status, which is now \"-\" rather than empty where no \
-                limit applied; if it tests for that, compare with \"-\"";
-            findings.warn(directive, message);
-        }
-    }
-}
-
-/// A location's own realip settings take effect after the rewrite phase, just ahead of `limit_req`.
-fn late_addresses<'a>(blocks: &Blocks<'a>, block: &Block<'a>, findings: &mut Findings) {
-    for location in blocks.outwards(block).filter(|block| block.is("location")) {
-        for name in ["set_real_ip_from", "real_ip_header", "real_ip_recursive"] {
-            for directive in location.all(name) {
-                let message = "takes effect after Lua's rewrite handler, so the limits would see \
-                    the proxy's address; move it to the server or to http";
-                findings.refuse(directive, message);
-            }
-        }
     }
 }
 

@@ -5,8 +5,12 @@
 
 mod hazards;
 mod limits;
+mod post_actions;
+mod realip;
 mod settings;
+mod status;
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -22,7 +26,7 @@ use super::hazards::find_uncached_code;
 use super::sharing::Calls;
 use super::sources::Sources;
 use super::variables::Variables;
-use super::{KEY, Moved, SETTINGS, hooks, lua_settings};
+use super::{KEY, Moved, SETTINGS, hooks, limits_by_name, lua_settings, names};
 use limits::Limits;
 
 const CALLS: Calls =
@@ -59,30 +63,44 @@ pub fn translate(
     if !findings.errors.is_empty() {
         findings.report()?;
     }
-    blocks.name(|blocks, block| {
-        INHERITED.iter().any(|name| block.all(name).next().is_some())
-            && !blocks.inherited(block, "limit_req").is_empty()
-    });
+    let unhandled = post_actions::find_unhandled(&blocks, findings);
+    let needs_scope = |block: &Block| {
+        let inherits_no_handler = !block.is("if")
+            && !block.is("limit_except")
+            && blocks.parent(block).is_some_and(|parent| unhandled.contains(&parent.index));
+        inherits_no_handler || INHERITED.iter().any(|name| block.all(name).next().is_some())
+    };
+    blocks.name(names::choose(document, &blocks, CALLS.phase, needs_scope, |block| {
+        rules(&blocks, block)
+    }));
     let write = |key: &[u8]| settings::write(document, &blocks, &limits, connection, key);
     let settings = write(format!("ratelimitly_auth_key_file {KEY};").as_bytes());
     // The key's file is not there yet.
     let with_key =
         write(&Zeroizing::new([b"ratelimitly_auth_key ", key.trim_ascii(), b";"].concat()));
     let config = Config::from_document(&Document::parse(Path::new(SETTINGS), with_key.into())?)?;
-    blocks.take_scopes(&config)?;
+    let scopes: HashMap<_, _> =
+        config.scopes.iter().map(|scope| (&scope.name[..], scope)).collect();
+    blocks.take_scopes(|block| scopes.get(block.name.as_ref()?.as_bytes()).copied());
 
     let directives = blocks.iter().flat_map(|block| &block.directives);
     directives
         .filter(|each| each.name().starts_with(b"limit_req"))
         .for_each(|each| sources.remove(each));
-    sources.rename_variable("limit_req_status", "ratelimitly_limit_req_status");
-    hooks::start(&blocks, path, None, sources, findings);
-    CALLS.insert(&blocks, &Variables::new(document, &blocks, &config), sources, findings);
+    let map = status::rename(blocks.http(), sources, findings);
+    hooks::start(&blocks, &config, path, map, sources, findings);
+    let variables = Variables::new(document, &blocks, &config);
+    CALLS.insert(&blocks, &unhandled, &variables, sources, findings);
     lua_settings::confine(&blocks, sources);
 
     find_uncached_code(&blocks, findings);
-    hazards::find(&blocks, findings);
-    Ok(Moved { settings, config, key: Some(key), summary: SUMMARY.map(String::from).into() })
+    hazards::find(&blocks, &variables, findings);
+    Ok(Moved {
+        settings,
+        scopes: limits_by_name(&blocks),
+        key: Some(key),
+        summary: SUMMARY.map(String::from).into(),
+    })
 }
 
 fn require_stock(document: &Document) -> Result<()> {
@@ -101,6 +119,12 @@ fn require_stock(document: &Document) -> Result<()> {
         "{file}: has no limit_req, so there is nothing to translate"
     );
     Ok(())
+}
+
+/// The directives that apply in `block`, if it has a limit.
+fn rules<'a>(blocks: &Blocks<'a>, block: &Block<'a>) -> Vec<&'a Directive> {
+    let each = INHERITED.map(|name| blocks.inherited(block, name));
+    if each[0].is_empty() { Vec::new() } else { each.concat() }
 }
 
 fn is_dry_run<'a>(blocks: &Blocks<'a>, block: &Block<'a>) -> bool {

@@ -44,10 +44,8 @@ pub fn write(
     for (limit, name) in &limits.zones {
         text.extend(zone(limit, name));
     }
-    for block in blocks.iter() {
-        if let Some(name) = &block.name {
-            text.extend(scope(blocks, block, name, limits).bytes());
-        }
+    for (name, block) in blocks.named() {
+        text.extend(scope(blocks, block, name, limits).bytes());
     }
     text
 }

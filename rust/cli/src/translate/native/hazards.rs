@@ -1,9 +1,13 @@
 //! Directives that keep Lua's access handler from running where the native module did.
 
+use std::collections::HashSet;
+
 use ratelimitly_config::syntax::Directive;
 
+use crate::rewrites::redirects_the_client;
 use crate::translate::blocks::{Block, Blocks};
 use crate::translate::findings::Findings;
+use crate::translate::locations::Routers;
 
 pub fn find(blocks: &Blocks, findings: &mut Findings) {
     for block in blocks.iter() {
@@ -25,6 +29,20 @@ pub fn find(blocks: &Blocks, findings: &mut Findings) {
     }
 }
 
+/// The indices of the locations that only subrequests come to. Neither module decides for those.
+pub fn find_unhandled<'a>(blocks: &'a Blocks<'a>, routers: &Routers<'a>) -> HashSet<usize> {
+    let mut targets = HashSet::new();
+    let all = blocks.iter().filter_map(|block| Some((block, routers.around(block)?)));
+    all.flat_map(|(block, router)| {
+        let makers = ["auth_request", "mirror"].map(|name| blocks.inherited(block, name)).concat();
+        makers.into_iter().flat_map(Directive::arguments).flat_map(|uri| router.targets(uri))
+    })
+    .filter(|target| targets.insert(target.index) && target.is_active())
+    .filter(|target| blocks.children(target).next().is_none() && !routers.takes_requests(target))
+    .map(|target| target.index)
+    .collect()
+}
+
 fn satisfy_any(blocks: &Blocks, block: &Block, findings: &mut Findings) {
     for satisfy in blocks.inherited(block, "satisfy").into_iter().filter(|any| any.says("any")) {
         let lost = if block.limits() { "limits" } else { "report" };
@@ -42,12 +60,6 @@ fn satisfy_any(blocks: &Blocks, block: &Block, findings: &mut Findings) {
 }
 
 fn answers_early(directive: &Directive) -> bool {
-    match (directive.name(), directive.arguments()) {
-        (b"return", _) => true,
-        (b"rewrite", [_, _, flag]) if matches!(&**flag, b"redirect" | b"permanent") => true,
-        (b"rewrite", [_, target, ..]) => ["http://", "https://", "$scheme"]
-            .iter()
-            .any(|start| target.starts_with(start.as_bytes())),
-        _ => false,
-    }
+    directive.name() == b"return"
+        || directive.name() == b"rewrite" && redirects_the_client(directive)
 }

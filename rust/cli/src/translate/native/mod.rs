@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use bstr::ByteSlice;
-use ratelimitly_config::syntax::everything;
+use ratelimitly_config::syntax::{Directive, everything};
 use ratelimitly_config::{Config, is_ours};
 use ratelimitly_proto::Protocol;
 
@@ -16,10 +16,11 @@ use super::blocks::{Block, Blocks};
 use super::findings::Findings;
 use super::hazards::find_uncached_code;
 use super::hooks::{self, MODULE};
+use super::locations::Routers;
 use super::sharing::Calls;
 use super::sources::Sources;
 use super::variables::Variables;
-use super::{Moved, lua_settings, secrets};
+use super::{Moved, limits_by_name, lua_settings, names, secrets};
 
 const MODULE_NAMES: [&str; 5] = ["ratelimitly", "rl-nginx", "rl_nginx", "_rl_module", "_rn_module"];
 const CALLS: Calls =
@@ -47,10 +48,13 @@ pub fn translate(
         }
     }
     let config = Config::from_document(document)?;
-    blocks.name(|_, block| {
-        !block.is("http") && block.directives.iter().any(|directive| is_ours(directive.name()))
-    });
-    blocks.take_scopes(&config)?;
+    let has_rules = |block: &Block| own_rules(block).next().is_some();
+    blocks.name(names::choose(document, &blocks, CALLS.phase, has_rules, |block| {
+        rules(&blocks, block)
+    }));
+    // It has one for each block with rules, in their order.
+    let mut scopes = config.scopes.iter();
+    blocks.take_scopes(|block| if has_rules(block) { scopes.next() } else { None });
 
     let (protocol, reason) = settings::protocol(protocol, &blocks, &config, findings);
     let settings = settings::extract(document, &blocks, protocol, sources);
@@ -61,20 +65,52 @@ pub fn translate(
     }
     let log = format!("log_by_lua_block {{ {MODULE}.log() }}");
     let log = blocks.http().handler("log").is_none().then_some(log);
-    hooks::start(&blocks, path, log, sources, findings);
-    if blocks.iter().any(Block::reports) {
+    hooks::start(&blocks, &config, path, log, sources, findings);
+    if blocks.iter().any(Block::reports)
+        || config.zones.iter().any(|zone| zone.final_cost.is_some())
+    {
         // Only the log handler of a request's last location runs, so every one needs our call.
         for handler in blocks.iter().filter_map(|block| block.handler("log")) {
             hooks::join(handler, "log()", sources, findings);
         }
     }
     let variables = Variables::new(document, &blocks, &config);
-    CALLS.insert(&blocks, &variables, sources, findings);
+    let routers = Routers::new(&blocks);
+    CALLS.insert(
+        &blocks,
+        &hazards::find_unhandled(&blocks, &routers),
+        &variables,
+        sources,
+        findings,
+    );
     lua_settings::confine(&blocks, sources);
 
     find_uncached_code(&blocks, findings);
     hazards::find(&blocks, findings);
-    redirects::find(&blocks, &variables, findings);
+    redirects::find(&blocks, &routers, &variables, findings);
     let key = secrets::key(document, &blocks)?;
-    Ok(Moved { settings, config, key, summary: vec![format!("protocol {protocol}: {reason}")] })
+    let summary = vec![format!("protocol {protocol}: {reason}")];
+    Ok(Moved { settings, scopes: limits_by_name(&blocks), key, summary })
+}
+
+/// Those of `http` define things, and make no scope.
+fn own_rules<'a>(block: &Block<'a>) -> impl Iterator<Item = &'a Directive> {
+    let directives = if block.is("http") { &[] } else { &block.directives[..] };
+    directives.iter().copied().filter(|each| is_ours(each.name()))
+}
+
+/// The directives that have a say in `block`.
+fn rules<'a>(blocks: &Blocks<'a>, block: &Block<'a>) -> Vec<&'a Directive> {
+    const REPLACED_WHOLE: [&[u8]; 3] =
+        [b"ratelimitly", b"ratelimitly_label", b"ratelimitly_report"];
+    let mut rules: Vec<&Directive> = Vec::new();
+    for level in blocks.outwards(block) {
+        let is_replaced = |rule: &&Directive| {
+            REPLACED_WHOLE.contains(&rule.name())
+                && rules.iter().any(|nearer| nearer.name() == rule.name())
+        };
+        let kept: Vec<_> = own_rules(level).filter(|rule| !is_replaced(rule)).collect();
+        rules.extend(kept);
+    }
+    rules
 }

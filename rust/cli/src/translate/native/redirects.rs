@@ -16,8 +16,12 @@ use crate::translate::variables::Variables;
 const PATH_VARIABLES: [&str; 4] =
     ["uri", "document_uri", "request_filename", "fastcgi_script_name"];
 
-pub fn find(blocks: &Blocks, variables: &Variables, findings: &mut Findings) {
-    let routers = Routers::new(blocks);
+pub fn find<'a>(
+    blocks: &'a Blocks<'a>,
+    routers: &Routers<'a>,
+    variables: &Variables,
+    findings: &mut Findings,
+) {
     for block in blocks.iter().filter(|block| blocks.serves(block) || block.is("if")) {
         let Some(router) = routers.around(block) else { continue };
         for directive in blocks.inherited(block, "error_page") {
@@ -43,8 +47,13 @@ pub fn find(blocks: &Blocks, variables: &Variables, findings: &mut Findings) {
                 _ => {}
             }
         }
-        let has_handler = block.directives.iter().any(|directive| makes_content(directive.name()));
-        if gets_content && !has_handler && may_end_in_a_slash(block) {
+        for directive in blocks.inherited(block, "post_action") {
+            directive
+                .arguments()
+                .iter()
+                .for_each(|uri| from.after_decision(directive, uri, findings));
+        }
+        if gets_content && !block.makes_content() && may_end_in_a_slash(block) {
             let folder = match block.location() {
                 Some((b"" | b"^~" | b"=", path)) => path.strip_suffix(b"/").unwrap_or(path),
                 _ => b"",
@@ -85,10 +94,6 @@ fn page_of_a_denial(directive: &Directive, from: &Block, router: &Router, findin
             None => findings.warn(directive, message),
         }
     }
-}
-
-fn makes_content(name: &[u8]) -> bool {
-    name.ends_with(b"_pass") || name.starts_with(b"content_by_lua")
 }
 
 /// Whether the `allow` and `deny` rules that apply let nobody in.
@@ -159,7 +164,7 @@ impl Origin<'_> {
         }
     }
 
-    /// For `index` and `error_page`, which act when the native module has decided.
+    /// For `index`, `error_page` and `post_action`, which act when the native module has decided.
     fn after_decision(&self, directive: &Directive, uri: &[u8], findings: &mut Findings) {
         for target in self.router.targets(uri) {
             let adds_limit = target.scope.is_some_and(|other| {

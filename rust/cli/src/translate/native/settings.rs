@@ -1,5 +1,7 @@
 //! Moves the module's directives out of nginx's files and into the text of `ratelimitly.conf`.
 
+use std::collections::HashMap;
+
 use ratelimitly_config::syntax::{Directive, Document};
 use ratelimitly_config::{Config, is_ours};
 use ratelimitly_proto::Protocol;
@@ -48,7 +50,7 @@ pub fn extract(
     protocol: u8,
     sources: &mut Sources,
 ) -> Vec<u8> {
-    let mut writer = Writer { document, blocks, text: Vec::new() };
+    let mut writer = Writer { document, text: Vec::new() };
     writer.line(0, SETTINGS_HEAD.as_bytes());
     writer.line(0, format!("ratelimitly_protocol {protocol};").as_bytes());
     for directive in &blocks.http().directives {
@@ -62,32 +64,35 @@ pub fn extract(
             _ => {}
         }
     }
-    writer.scopes_in(blocks.http(), 0);
+    let mut inner = Inner::new();
+    for (name, block) in blocks.named() {
+        let outer = blocks.parent(block).and_then(|parent| blocks.scope_name(parent));
+        inner.entry(outer).or_default().push((name, block));
+    }
+    writer.scopes_in(None, &inner, 0);
 
     let directives = blocks.iter().flat_map(|block| &block.directives);
     directives.filter(|directive| is_ours(directive.name())).for_each(|ours| sources.remove(ours));
     writer.text
 }
 
+/// The scopes directly inside each, or inside none.
+type Inner<'a> = HashMap<Option<&'a str>, Vec<(&'a str, &'a Block<'a>)>>;
+
 struct Writer<'a> {
     document: &'a Document,
-    blocks: &'a Blocks<'a>,
     text: Vec<u8>,
 }
 
 impl Writer<'_> {
-    fn scopes_in(&mut self, parent: &Block, depth: usize) {
-        for block in self.blocks.children(parent) {
-            let Some(name) = &block.name else {
-                self.scopes_in(block, depth);
-                continue;
-            };
+    fn scopes_in(&mut self, outer: Option<&str>, inner: &Inner, depth: usize) {
+        for &(name, block) in inner.get(&outer).into_iter().flatten() {
             self.text.push(b'\n');
             self.line(depth, format!("scope {name} {{").as_bytes());
-            for directive in block.directives.iter().filter(|directive| is_ours(directive.name())) {
+            for directive in super::own_rules(block) {
                 self.copy(depth + 1, directive);
             }
-            self.scopes_in(block, depth + 1);
+            self.scopes_in(Some(name), inner, depth + 1);
             self.line(depth, b"}");
         }
     }
