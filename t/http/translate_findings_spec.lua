@@ -201,7 +201,7 @@ describe("translate", function()
             http = "map $ssl_server_name $cert { hostnames; a /full/a.pem; default tls/b.pem; }",
             server = "ssl_certificate $cert;",
         },
-        ["post_action to other limits"] = { "post_action", "limits of both", server = redirect("post_action @b", "@b") },
+        ["post_action"] = { "post_action", "limits of both", server = redirect("post_action @b", "@b") },
         ["a relative password file"] = {
             "auth_basic",
             "old/users is not copied",
