@@ -48,7 +48,7 @@ describe("check of a limit beside return", function()
             { true, ACCESS .. "return https://example.test/;" },
             { true, ACCESS .. "error_page 418 = @served; return 418;" },
             { true, ACCESS .. "rewrite ^ /other redirect;" },
-            { true, ACCESS .. "rewrite ^/(.*)$ https://example.test/$1;" },
+            { true, ACCESS .. "rewrite ^/(.*) https://example.test/$1;" },
             { true, ACCESS .. "rewrite ^ /other last;" },
             { true, ACCESS .. "if ($arg_a) { set $a 1; } return 204;" },
             { true, 'rewrite_by_lua_block { rl.enforce("api") } return 200;' },
@@ -90,6 +90,14 @@ describe("check of a limit beside return", function()
         local limited = "location /new { " .. ACCESS .. " }"
         check.notes("never runs", { server = limited, location = ACCESS .. "rewrite ^ /new last;" })
         check.notes("never runs", { location = 'rewrite_by_lua_block { rl.limit_req("api") } return 200;' })
+    end)
+
+    it("only notes one that a path with a line end still comes to", function()
+        local location = ACCESS .. "rewrite ^(.*)$ /other redirect;"
+        local nginx = serve({ { true, location } })
+        assert.same({ "302 -", "200 allowed" }, { nginx:result("/1/a"), nginx:result("/1/a%0Ab") })
+        check.notes("never runs", { location = location .. SERVE })
+        check.fails("never runs", { location = location })
     end)
 
     it("warns of one that only subrequests come to, but not if they merely inherit it", function()

@@ -135,7 +135,7 @@ impl<'a> Context<'a> {
 
     /// Its own, in order.
     pub fn directives(&self) -> impl Iterator<Item = &'a Directive> + use<'a> {
-        inside(self.head)
+        flatten(if let Body::Block(inner) = &self.head.body { inner } else { &[] })
     }
 
     pub fn own(&self, name: &str) -> &[&'a Directive] {
@@ -189,11 +189,6 @@ impl Limit<'_> {
     pub fn place(&self) -> String {
         format!("{}: {}", self.call.place, self.call.function)
     }
-}
-
-/// The directives of a block.
-pub fn inside(block: &Directive) -> impl Iterator<Item = &Directive> {
-    flatten(if let Body::Block(inner) = &block.body { inner } else { &[] })
 }
 
 /// A location's modifier and its path, with or without a space between them.

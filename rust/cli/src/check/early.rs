@@ -7,9 +7,10 @@ use bstr::ByteSlice;
 use indexmap::IndexMap;
 use ratelimitly_config::syntax::Directive;
 
-use super::context::{Context, Limit, Site, inside, matcher};
+use super::context::{Context, Limit, Site, matcher};
 use super::findings::{Findings, Level};
 use super::redirects;
+use crate::rewrites;
 
 pub fn examine<'a>(site: &Site<'a>, findings: &mut Findings) {
     let mut handlers = IndexMap::<_, (Limit, Vec<_>)>::new();
@@ -70,6 +71,14 @@ fn level<'a>(
         let is_exact = !context.is("location") || matcher(context.head).0 == b"=";
         return (status(exit) == Some(200) && !(runs_somewhere && is_exact)).then_some(Level::Note);
     }
+    // The limit is still needed for the odd path that gets past the pattern.
+    let is_content = |name: &[u8]| {
+        name.ends_with(b"_pass") || name.starts_with(b"content_by_") || name == b"try_files"
+    };
+    if rewrites::misses_line_ends(exit) && context.directives().any(|each| is_content(each.name()))
+    {
+        return Some(Level::Note);
+    }
     let is_lost = match onward(context, exit) {
         Some(uri) => redirects::target(site, context, uri).is_none_or(|target| {
             !site.limits(target).iter().any(|other| other.call.scope == limit.call.scope)
@@ -99,46 +108,10 @@ pub fn forestalling<'a>(context: &Context<'a>, phase: &str) -> Option<&'a Direct
     server.or_else(|| branch.and_then(exit_of)).or_else(|| location.and_then(exit_of))
 }
 
-/// Its own directive that takes every request away, unless a `break` can come first.
 fn exit_of<'a>(context: &Context<'a>) -> Option<&'a Directive> {
-    if context.own("return").is_empty() && context.own("rewrite").is_empty() {
-        return None;
-    }
-    // In a server, `last` ends only its own directives, as `break` does.
-    let stops = |each: &Directive| match flag(each) {
-        _ if each.name() == b"break" => true,
-        Some(b"break") => !redirects_the_client(each),
-        Some(b"last") => context.is("server") && !redirects_the_client(each),
-        _ => false,
-    };
-    let may_stop =
-        |each: &Directive| stops(each) || each.name() == b"if" && inside(each).any(stops);
-    context.directives().take_while(|each| !may_stop(each)).find(|each| match each.name() {
-        b"return" => true,
-        b"rewrite" => {
-            each.arguments().first().is_some_and(|pattern| matches_any_path(pattern))
-                && (redirects_the_client(each) || flag(each) == Some(b"last"))
-        }
-        _ => false,
-    })
-}
-
-fn flag(directive: &Directive) -> Option<&[u8]> {
-    directive.arguments().get(2).filter(|_| directive.name() == b"rewrite").map(|flag| &flag[..])
-}
-
-fn redirects_the_client(rewrite: &Directive) -> bool {
-    let is_url = |target: &[u8]| {
-        ["http://", "https://", "$scheme"].iter().any(|start| target.starts_with_str(start))
-    };
-    matches!(flag(rewrite), Some(b"redirect" | b"permanent"))
-        || rewrite.arguments().get(1).is_some_and(|target| is_url(target))
-}
-
-fn matches_any_path(pattern: &[u8]) -> bool {
-    let bare: Vec<_> = pattern.iter().copied().filter(|byte| !b"()".contains(byte)).collect();
-    let bare = bare.strip_prefix(b"^").unwrap_or(&bare);
-    matches!(bare.strip_prefix(b"/").unwrap_or(bare), b"" | b".*" | b".*$")
+    // A server is asked once for each of its locations, and mostly has neither.
+    let has_any = !context.own("return").is_empty() || !context.own("rewrite").is_empty();
+    has_any.then(|| rewrites::exit_of(context.head))?
 }
 
 fn status(exit: &Directive) -> Option<u16> {
@@ -148,7 +121,7 @@ fn status(exit: &Directive) -> Option<u16> {
 
 /// The URI at which the request is served after all, by `rewrite ... last` or `error_page CODE = URI`.
 fn onward<'a>(context: &Context<'a>, exit: &'a Directive) -> Option<&'a [u8]> {
-    if flag(exit) == Some(b"last") && !redirects_the_client(exit) {
+    if exit.name() == b"rewrite" && !rewrites::redirects_the_client(exit) {
         return Some(&exit.arguments()[1]);
     }
     let status = status(exit)?;
