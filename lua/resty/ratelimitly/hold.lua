@@ -9,13 +9,9 @@ local native = require("resty.ratelimitly.native")
 
 local ngx = ngx
 
--- The first members of ngx_connection_t and ngx_http_request_t, which are only read.
 -- The functions have names of our own, because LuaJIT keeps the first declaration of a name.
 ffi.cdef([[
-    struct ratelimitly_connection { void *data, *read, *write; int fd; };
-    struct ratelimitly_request { uint32_t signature; struct ratelimitly_connection *connection; };
-    struct ratelimitly_pollfd { int fd; short events, revents; };
-    int ratelimitly_poll(struct ratelimitly_pollfd *, unsigned long, int) asm("poll");
+    int ratelimitly_poll(void *, unsigned long, int) asm("poll");
     intptr_t ratelimitly_check_stream(void *, void *) asm("ngx_http_lua_check_broken_connection");
 ]])
 
@@ -27,9 +23,11 @@ local FIRST_PAUSE, LONGEST_PAUSE = 0.1, 0.5
 -- nginx's timers count whole milliseconds.
 local SHORTEST_PAUSE = 0.001
 
-local request_pointer = ffi.typeof("struct ratelimitly_request *")
+-- The first members of ngx_http_request_t and of its ngx_connection_t, which are only read.
+local request_pointer =
+    ffi.typeof("struct { uint32_t signature; struct { void *data, *read, *write; int fd; } *connection; } *")
 ---@type any
-local socket = ffi.new("struct ratelimitly_pollfd", { events = POLLRDHUP })
+local socket = ffi.new("struct { int fd; short events, revents; }", { events = POLLRDHUP })
 
 ---Like nginx, this takes a client that has only stopped sending for one that has left.
 ---@return boolean
