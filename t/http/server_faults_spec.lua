@@ -68,6 +68,19 @@ describe("a server that stalls", function()
         server:await_log("late: datagrams that this server was too slow to read in time were dropped")
     end)
 
+    it("again and again lets no crowd through a limit, and serves what the limit allows", function()
+        local server = world.server()
+        local nginx = faults.nginx(world.reach(server, "standard unit=10ms")):allow_log("ratelimitly: timeout")
+        -- The worker must know of the crowd before the first stall.
+        nginx:tally("/many", 1000, 200)
+        local stalls = "while kill -STOP %d; do sleep 0.15; kill -CONT %d; sleep 0.02; done"
+        local stalling = world.spawn("sh -c " .. system.quote(stalls:format(server.process.pid, server.process.pid)))
+        local results = nginx:tally("/user?rate=100", 6000, 200)
+        stalling:stop()
+        server.process:signal("CONT")
+        assert.same({ ["200 allowed"] = 100, ["429 limited"] = 5900 }, results)
+    end)
+
     it("charges a final cost once, however often it was sent meanwhile", function()
         local server = world.server()
         local scope = [[

@@ -191,12 +191,6 @@ impl Decider {
             return Ok(Outcome::Replayed);
         }
         self.dedup.expire(now_ms, 2);
-        // The TTL is how long the sender waits, so it has given up, and a charge would buy nothing.
-        // The copies that it sent later have waited less, and are known by their ID.
-        if ttl_ms > 0 && now_ms - arrived_ms >= u64::from(ttl_ms) {
-            self.dedup.remember(id, None, ttl_ms, now_ms);
-            return Err(Dropped::Late);
-        }
         let asked = &self.request.blocks;
         self.answer.clear();
         for guard in &asked.guards {
@@ -204,8 +198,16 @@ impl Decider {
             self.answer.guards.push(Guard { latency_ms, ..*guard });
         }
         let admissible = self.answer.guards.iter().all(Guard::passes);
-        let outcome =
-            self.buckets.charge(&asked.resources, admissible, now_ms, &mut self.answer.usages);
+        // Past the TTL its sender has probably given up, and a charge would buy nothing. A crowd
+        // waits longer, though. A denial is free, and shows it that this server is alive.
+        let is_late = ttl_ms > 0 && now_ms - arrived_ms >= u64::from(ttl_ms);
+        let usages = &mut self.answer.usages;
+        let outcome = self.buckets.charge(&asked.resources, admissible && !is_late, now_ms, usages);
+        if is_late && admissible && usages.iter().all(|usage| usage.deficit == 0) {
+            // Its replays are dropped too. A copy that is sent after the TTL shows a sender that waits.
+            self.dedup.remember(id, None, ttl_ms, arrived_ms);
+            return Err(Dropped::Late);
+        }
         Pdu::write_response(&self.answer, &mut self.response);
         self.dedup.remember(id, Some(&self.response), ttl_ms, now_ms);
         Ok(outcome)

@@ -36,7 +36,7 @@ impl Dedup {
         (stored.expiry_ms > arrived_ms).then_some(stored.pdu.as_deref())
     }
 
-    pub fn remember(&mut self, id: RequestId, pdu: Option<&[u8]>, ttl_ms: u32, now_ms: u64) {
+    pub fn remember(&mut self, id: RequestId, pdu: Option<&[u8]>, ttl_ms: u32, from_ms: u64) {
         // The ID may have come again after it expired.
         self.forget(id);
         let bytes = pdu.map_or(0, <[u8]>::len);
@@ -45,7 +45,7 @@ impl Dedup {
         {
             self.forget(first);
         }
-        let expiry_ms = now_ms + u64::from(ttl_ms);
+        let expiry_ms = from_ms + u64::from(ttl_ms);
         let kept_until_ms = expiry_ms + u64::from(ttl_ms);
         self.responses.insert(id, Stored { expiry_ms, kept_until_ms, pdu: pdu.map(Box::from) });
         self.expiries.insert((kept_until_ms, id));

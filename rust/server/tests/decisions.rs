@@ -185,6 +185,17 @@ fn a_request_that_waited_past_its_ttl_is_not_charged_nor_are_its_later_copies() 
 }
 
 #[test]
+fn a_sender_that_waits_past_the_ttl_gets_its_denial_and_can_ask_again() {
+    let (mut rig, asked) = (Rig::new(), [bucket("a", 1, 1)]);
+    (rig.now_ms, rig.waited_ms) = (1000, 400);
+    assert_eq!(rig.ask(&asked, &[]), None);
+    rig.waited_ms = 0;
+    assert_eq!(figures(rig.replay(&asked, &[])), [(1, 0)]);
+    rig.waited_ms = 400;
+    assert_eq!(rig.charge(&asked), [(1, 1)]);
+}
+
+#[test]
 fn a_replay_that_arrived_in_time_is_not_charged_however_late_it_is_read() {
     let slow = [Resource::new(b"a", Rate { limit: 5, window_ms: 3_600_000 }, 1)];
     for waited_ms in [1, 299, 300, 301, 5000] {
