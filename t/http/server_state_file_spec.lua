@@ -66,6 +66,18 @@ describe("the state file", function()
         end)
     end
 
+    it("loses nothing at TERM if its folder was removed", function()
+        local server, kept = restarted_server(), world.dir()
+        charge(server, "bob", 4)
+        system.run(("mv %s %s/folder"):format(server.dir, kept))
+        server.process:signal("TERM")
+        system.await("the server to end", function()
+            return not server.process:alive()
+        end)
+        system.run(("rm %s/folder/state* && cp -a %s/folder/. %s"):format(kept, kept, server.dir))
+        assert_counts_outlast_a_restart(server)
+    end)
+
     it("loses nothing at TERM if it was damaged past its header", function()
         local server = restarted_server()
         charge(server, "bob", 4)

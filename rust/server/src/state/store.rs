@@ -72,6 +72,7 @@ impl Store {
         stamp: Stamp,
     ) -> Result<Option<PathBuf>, StateError> {
         self.database = None;
+        self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
         // If the lock went with the file, another server may have the path by now.
         if !is_at(&self.lock.metadata()?, &beside(&self.path, LOCK))? {
             self.lock = take_lock(&self.path)?;
