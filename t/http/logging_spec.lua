@@ -68,6 +68,16 @@ describe("the error log", function()
         end
     end)
 
+    it("says nothing of a variable that exists and has no value", function()
+        local names = "$ssl_client_s_dn$upstream_response_length$unmatched$http_absent$args"
+        local scope = "ratelimitly_zone z bucket=b%s rate=9r/h; scope z { ratelimitly zone=z; }"
+        local nginx = faults.nginx(world.reach(world.server()) .. scope:format(names), {
+            server = "location ~ ^/elsewhere/(?<unmatched>.+) { return 204; }",
+        })
+        assert.same({ ["200 allowed"] = 2 }, (nginx:tally("/z", 2)))
+        assert.same({}, nginx:log_lines("the variable"))
+    end)
+
     it("tells of no recovery from a refusal", function()
         local nginx = faults.nginx(world.reach(world.server()))
         nginx:tally("/one", 5)

@@ -2,20 +2,18 @@
 
 local var = ngx.var
 
--- A request may well lack a header, cookie or argument; any other variable with no value is probably misspelt.
-local OPTIONAL = {
-    "^http_",
-    "^sent_http_",
-    "^upstream_http_",
-    "^upstream_trailer_",
-    "^content_type$",
-    "^content_length$",
-    "^cookie_",
-    "^upstream_cookie_",
-    "^arg_",
-    "^args$",
-    "^query_string$",
-    "^remote_user$",
+-- These need no declaration, and so cannot be found misspelt. `$args` must not be written to.
+local PREFIXES = {
+    "http_",
+    "sent_http_",
+    "sent_trailer_",
+    "upstream_http_",
+    "upstream_trailer_",
+    "upstream_cookie_",
+    "cookie_",
+    "arg_",
+    "args$",
+    "proxy_protocol_tlv_",
 }
 
 ---@type table<string|integer, true>
@@ -30,12 +28,18 @@ local function note_missing(name)
     if type(name) == "number" then
         return
     end
-    for _, pattern in ipairs(OPTIONAL) do
-        if name:find(pattern) then
+    for _, prefix in ipairs(PREFIXES) do
+        if name:find("^" .. prefix) then
             return
         end
     end
-    ngx.log(ngx.ERR, "ratelimitly: the variable $", name, " has no value; is it misspelt? (logged once)")
+    -- Only a write tells a variable with no value from one that does not exist.
+    local _, err = pcall(function()
+        var[name] = nil
+    end)
+    if err and err:find("not found") then
+        ngx.log(ngx.ERR, "ratelimitly: the variable $", name, " has no value; is it misspelt? (logged once)")
+    end
 end
 
 ---@param name string|integer of a variable whose value is `unix:`
