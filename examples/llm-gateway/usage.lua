@@ -43,7 +43,8 @@ function Usage:read()
         text = text:match("^data:(.*)") or ""
         self.estimate = self.estimate + (text == "" and 0 or 1)
     end
-    local object = text:find('"usage"', 1, true) and json.decode(text)
+    -- cjson refuses half of a surrogate pair, which a model can well write.
+    local object = text:find('"usage"', 1, true) and json.decode((text:gsub("\\u[dD]", "\\u0")))
     local usage = member(member(object, "response"), "usage")
         or member(member(object, "message"), "usage")
         or member(object, "usage")

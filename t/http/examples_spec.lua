@@ -179,6 +179,7 @@ describe("the example", function()
     for name, body in pairs({
         ["input and output"] = '{"usage":{"input_tokens":15000,"output_tokens":5000}}',
         ["far from the end"] = '{"usage":{"total_tokens":20000},' .. PADDING .. "}",
+        ["beside half a character"] = '{"text":"\\ud83d","usage":{"total_tokens":20000}}',
         ["before an echo"] = '{"usage":{"total_tokens":20000},"metadata":{"usage":{"total_tokens":1}}}',
         ["in an event that is not the last"] = 'data: {"usage":{"prompt_tokens":1,"completion_tokens":19999}}\r\n\r\n'
             .. ('data: {"usage":null,%s}\r\n\r\n'):format(PADDING),
