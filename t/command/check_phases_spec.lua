@@ -230,7 +230,7 @@ describe("check of log()", function()
         end
         local files = { ["site.lua"] = "return { finish = function() rl.log() end, count = function() end }" }
         check.passes(calling("finish", files))
-        check.fails("does not call log()", calling("count", files))
+        check.warns("no call of log() could be followed", calling("count", files))
         check.warns('only if "site" does', calling("finish"))
     end)
 

@@ -7,6 +7,7 @@ mod doctor;
 mod handler;
 mod input;
 mod keys;
+mod paths;
 mod peek;
 mod rewrites;
 mod serve;

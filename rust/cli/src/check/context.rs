@@ -10,6 +10,8 @@ use ratelimitly_config::Scope;
 use ratelimitly_config::syntax::{Body, Directive, flatten};
 
 use crate::input::{Call, Handler, Loaded, Origin};
+use crate::rewrites::{self, Exit, matcher};
+use crate::translate::Variables;
 
 /// The phases in which a scope can be applied, in order.
 const PHASES: [&str; 5] = ["server_rewrite", "rewrite", "access", "precontent", "content"];
@@ -18,6 +20,7 @@ pub struct Site<'a> {
     pub loaded: &'a Loaded,
     /// Each comes before those inside it.
     pub contexts: Vec<Rc<Context<'a>>>,
+    pub variables: Variables<'a>,
     scopes: HashMap<&'a [u8], &'a Scope>,
     /// The locations of each server, at any depth, by the address of its directive.
     locations: HashMap<*const Directive, Vec<Rc<Context<'a>>>>,
@@ -27,6 +30,8 @@ pub struct Site<'a> {
 pub struct Context<'a> {
     pub head: &'a Directive,
     pub parent: Option<Rc<Self>>,
+    /// Its own `return` or `rewrite` that takes its requests away.
+    pub exit: Option<Exit<'a>>,
     /// Its own directives, by name. The three forms of a Lua handler are all under `PHASE_by_lua`.
     own: HashMap<&'a [u8], Vec<&'a Directive>>,
 }
@@ -61,7 +66,8 @@ impl<'a> Site<'a> {
             contexts.push(context);
         }
         let scopes = loaded.config.scopes.iter().map(|scope| (&scope.name[..], scope)).collect();
-        Self { loaded, contexts, scopes, locations }
+        let variables = Variables::new(&loaded.document, &loaded.config);
+        Self { loaded, contexts, variables, scopes, locations }
     }
 
     /// Whether the settings that the Lua will run under are known.
@@ -119,7 +125,7 @@ impl<'a> Site<'a> {
 
 impl<'a> Context<'a> {
     fn new(head: &'a Directive, parent: Option<Rc<Self>>) -> Self {
-        let mut context = Self { head, parent, own: HashMap::new() };
+        let mut context = Self { head, parent, exit: rewrites::exit_of(head), own: HashMap::new() };
         for directive in context.directives() {
             let name = directive.name();
             let end = name.find("_by_lua_block").or(name.find("_by_lua_file"));
@@ -131,6 +137,15 @@ impl<'a> Context<'a> {
 
     pub fn is(&self, kind: &str) -> bool {
         self.head.name() == kind.as_bytes()
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.enclosing("location").is_some_and(|each| matcher(each.head).1.starts_with(b"@"))
+    }
+
+    /// Whether the directive is one of its own.
+    pub fn has(&self, directive: &Directive) -> bool {
+        self.directives().any(|each| ptr::eq(each, directive))
     }
 
     /// Its own, in order.
@@ -188,18 +203,5 @@ impl Limit<'_> {
 
     pub fn place(&self) -> String {
         format!("{}: {}", self.call.place, self.call.function)
-    }
-}
-
-/// A location's modifier and its path, with or without a space between them.
-pub fn matcher(location: &Directive) -> (&[u8], &[u8]) {
-    match location.arguments() {
-        [modifier, path] => (modifier, path),
-        [path] => {
-            let modifier =
-                ["~*", "~", "="].into_iter().find(|each| path.starts_with(each.as_bytes()));
-            path.split_at(modifier.map_or(0, str::len))
-        }
-        _ => (b"", b""),
     }
 }

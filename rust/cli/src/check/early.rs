@@ -1,19 +1,24 @@
 //! Limits that never run, because `return` or `rewrite` is done with the request before any Lua, or
 //! because only subrequests come to them.
 
+use std::iter::successors;
 use std::ptr;
 
 use bstr::ByteSlice;
 use indexmap::IndexMap;
 use ratelimitly_config::syntax::Directive;
 
-use super::context::{Context, Limit, Site, matcher};
+use super::context::{Context, Limit, Site};
 use super::findings::{Findings, Level};
 use super::redirects;
-use crate::rewrites;
+use crate::rewrites::{self, Exit, Misses, matcher};
 
-pub fn examine<'a>(site: &Site<'a>, findings: &mut Findings) {
-    let mut handlers = IndexMap::<_, (Limit, Vec<_>)>::new();
+/// nginx ends a request after this many internal redirects.
+const MAX_REDIRECTS: usize = 10;
+
+pub fn examine(site: &Site, findings: &mut Findings) {
+    // By the handler's line, which several blocks may inherit or include.
+    let mut handlers = IndexMap::<_, Vec<_>>::new();
     for context in site.endpoints() {
         let mut limits = site.limits(context);
         limits.retain(Limit::has_rules);
@@ -23,30 +28,41 @@ pub fn examine<'a>(site: &Site<'a>, findings: &mut Findings) {
             continue;
         }
         for limit in limits {
-            let forestalled = forestalling(context, limit.phase).map(|exit| (context, exit));
-            let key = (limit.directive.file, limit.directive.span.start);
-            handlers.entry(key).or_insert((limit, Vec::new())).1.push(forestalled);
+            let file = &site.loaded.document.files[limit.directive.file].path;
+            let uses = handlers.entry((file, limit.directive.span.start)).or_default();
+            uses.push((context, exit_before(context, limit.phase), limit));
         }
     }
-    for (limit, endpoints) in handlers.values() {
-        let runs_somewhere = endpoints.iter().any(Option::is_none);
-        let verb = if runs_somewhere { "does not run" } else { "never runs" };
-        for &(context, exit) in endpoints.iter().flatten() {
+    for uses in handlers.values() {
+        let runs_somewhere = uses.iter().any(|(_, exit, _)| exit.is_none());
+        for (context, exit, limit) in uses {
+            let Some(exit) = *exit else { continue };
             let Some(level) = level(site, limit, runs_somewhere, context, exit) else { continue };
+            let verb = match exit.misses {
+                Misses::OwnPath => "almost never runs",
+                _ if runs_somewhere => "does not run",
+                _ => "never runs",
+            };
+            let way_out = match onward(context, exit.directive) {
+                Some(_) => "call it in the location that the request goes on to",
+                None => {
+                    "answer with content_by_lua_block, or from a named location that \
+                     \"try_files /.none @name;\" leads to"
+                }
+            };
             let message = format!(
-                "{verb} in {}, because the {} at {} comes before any Lua; answer with \
-                 content_by_lua_block, or from a named location that \"try_files /.none @name;\" leads to",
+                "{verb} in {}, because the {} at {} comes before any Lua; {way_out}",
                 site.name(context.head),
-                exit.name().escape_ascii(),
-                site.loaded.document.place(exit),
+                exit.directive.name().escape_ascii(),
+                site.loaded.document.place(exit.directive),
             );
-            findings.add_once(level, site.place(exit), limit.place(), message);
+            findings.add_once(level, site.place(exit.directive), limit.place(), message);
         }
     }
 }
 
 fn subrequests(site: &Site, context: &Context, limits: &[Limit], findings: &mut Findings) {
-    let is_own = |limit: &&Limit| context.directives().any(|each| ptr::eq(each, limit.directive));
+    let is_own = |limit: &&Limit| context.has(limit.directive);
     for limit in limits.iter().filter(is_own).filter(|limit| limit.call.function != "limit_req") {
         let message = format!(
             "a subrequest is not limited, so this does nothing for auth_request or mirror in {}; \
@@ -63,55 +79,92 @@ fn level<'a>(
     limit: &Limit,
     runs_somewhere: bool,
     context: &Context<'a>,
-    exit: &'a Directive,
+    exit: Exit<'a>,
 ) -> Option<Level> {
+    let status = status(exit.directive);
+    // `limit_req()` promises no more than nginx's own does.
+    let is_stock = limit.call.function == "limit_req";
+    let is_own = context.has(limit.directive);
+    let loss = loss_further_on(site, limit, context, exit.directive);
+    if !is_stock && (is_own || !runs_somewhere) && loss > Some(Level::Note) {
+        return loss;
+    }
+    if exit.misses == Misses::OwnPath {
+        return None;
+    }
     // A limit for a whole site is not meant for its redirects, its refusals or an exact path such as
-    // a health check. And `limit_req()` promises no more than nginx's own does.
-    if runs_somewhere || limit.call.function == "limit_req" {
+    // a health check.
+    if runs_somewhere || is_stock {
         let is_exact = !context.is("location") || matcher(context.head).0 == b"=";
-        return (status(exit) == Some(200) && !(runs_somewhere && is_exact)).then_some(Level::Note);
+        let level = if is_own && !is_stock { Level::Warning } else { Level::Note };
+        return (status == Some(200) && !(runs_somewhere && is_exact)).then_some(level);
     }
     // The limit is still needed for the odd path that gets past the pattern.
     let is_content = |name: &[u8]| {
         name.ends_with(b"_pass") || name.starts_with(b"content_by_") || name == b"try_files"
     };
-    if rewrites::misses_line_ends(exit) && context.directives().any(|each| is_content(each.name()))
-    {
-        return Some(Level::Note);
-    }
-    let is_lost = match onward(context, exit) {
-        Some(uri) => redirects::target(site, context, uri).is_none_or(|target| {
-            !site.limits(target).iter().any(|other| other.call.scope == limit.call.scope)
-        }),
-        // A request that is refused anyway needs no limit.
-        None => status(exit).is_none_or(|status| status < 400),
-    };
-    Some(if is_lost { Level::Error } else { Level::Note })
+    let is_needed =
+        exit.misses == Misses::LineEnds && context.directives().any(|each| is_content(each.name()));
+    // A request that is refused anyway needs no limit.
+    let is_lost = onward(context, exit.directive).is_none() && status.is_none_or(|code| code < 400);
+    Some(if is_lost && !is_needed { Level::Error } else { Level::Note })
 }
 
-/// The directive that keeps every request in `context` from the Lua of `phase`.
+/// The worst that comes of the requests that `context` sends to other locations, up to its `exit`.
+fn loss_further_on<'a>(
+    site: &Site<'a>,
+    limit: &Limit,
+    context: &Context<'a>,
+    exit: &'a Directive,
+) -> Option<Level> {
+    let meets_the_scope = |first: &Context<'a>| {
+        let mut way = successors(Some(first), |&location| {
+            let uri = match exit_before(location, "access") {
+                Some(exit) => onward(location, exit.directive)?,
+                None => location.own("try_files").first()?.arguments().last()?,
+            };
+            redirects::target(site, location, uri)
+        })
+        .take(MAX_REDIRECTS)
+        .filter(|location| exit_before(location, "access").is_none());
+        way.any(|each| site.limits(each).iter().any(|other| other.call.scope == limit.call.scope))
+    };
+    let earlier = context.own("rewrite").iter().copied().take_while(|each| !ptr::eq(*each, exit));
+    let earlier = earlier.filter(|each| context.has(exit) && rewrites::flag(each) == Some(b"last"));
+    let uris = earlier.chain([exit]).filter_map(|each| onward(context, each));
+    uris.map(|uri| match redirects::target(site, context, uri) {
+        Some(target) if meets_the_scope(target) => Level::Note,
+        Some(_)
+            if !redirects::other_targets(site, context, uri).into_iter().any(meets_the_scope) =>
+        {
+            Level::Error
+        }
+        _ => Level::Warning,
+    })
+    .max()
+}
+
+/// The directive that keeps every ordinary request in `context` from the Lua of `phase`.
 pub fn forestalling<'a>(context: &Context<'a>, phase: &str) -> Option<&'a Directive> {
+    let exit = exit_before(context, phase).filter(|exit| exit.misses != Misses::OwnPath)?;
+    Some(exit.directive)
+}
+
+fn exit_before<'a>(context: &Context<'a>, phase: &str) -> Option<Exit<'a>> {
     if phase == "server_rewrite" {
         return None;
     }
-    let location = context.enclosing("location");
     // A redirect to a named location does not pass through the server's directives again.
-    let is_named = location.is_some_and(|location| matcher(location.head).1.starts_with(b"@"));
-    let server = context.enclosing("server").filter(|_| !is_named).and_then(exit_of);
+    let server = context.enclosing("server").filter(|_| !context.is_named());
     if phase == "rewrite" && context.says("rewrite_by_lua_no_postpone", "on").is_some() {
-        return server;
+        return server?.exit;
     }
     // The methods of a `limit_except` pass over their location's `return`.
-    let location =
-        location.filter(|_| !context.is("limit_except") || context.own("proxy_pass").is_empty());
+    let location = context
+        .enclosing("location")
+        .filter(|_| !context.is("limit_except") || context.own("proxy_pass").is_empty());
     let branch = Some(context).filter(|context| context.is("if"));
-    server.or_else(|| branch.and_then(exit_of)).or_else(|| location.and_then(exit_of))
-}
-
-fn exit_of<'a>(context: &Context<'a>) -> Option<&'a Directive> {
-    // A server is asked once for each of its locations, and mostly has neither.
-    let has_any = !context.own("return").is_empty() || !context.own("rewrite").is_empty();
-    has_any.then(|| rewrites::exit_of(context.head))?
+    [server, branch, location].into_iter().find_map(|level| level?.exit)
 }
 
 fn status(exit: &Directive) -> Option<u16> {
@@ -119,10 +172,10 @@ fn status(exit: &Directive) -> Option<u16> {
     code.to_str().ok()?.parse().ok()
 }
 
-/// The URI at which the request is served after all, by `rewrite ... last` or `error_page CODE = URI`.
+/// The URI at which the request is served after all, by `rewrite` or `error_page CODE = URI`.
 fn onward<'a>(context: &Context<'a>, exit: &'a Directive) -> Option<&'a [u8]> {
     if exit.name() == b"rewrite" && !rewrites::redirects_the_client(exit) {
-        return Some(&exit.arguments()[1]);
+        return exit.arguments().get(1).map(|uri| &uri[..]);
     }
     let status = status(exit)?;
     let mut pages = context.setting("error_page").iter();

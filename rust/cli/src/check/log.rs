@@ -1,10 +1,10 @@
 //! A final cost is charged, and a latency reported, only if the log handler of the request's last
 //! location calls `log()`.
 
-use ratelimitly_config::syntax::{Directive, everything};
+use ratelimitly_config::syntax::everything;
 use ratelimitly_config::{Config, Scope, quoted};
 
-use super::context::{Context, Limit, Site};
+use super::context::{Context, Site};
 use super::findings::{Findings, Level};
 use super::{early, redirects};
 
@@ -32,7 +32,11 @@ pub fn examine(site: &Site, findings: &mut Findings) {
             is_used = true;
             if early::forestalling(context, limit.phase).is_none() {
                 demand(site, context, level, &lost, findings);
-                follow_redirects(site, context, &limit, &lost, findings);
+                for (redirect, target) in redirects::after_a_grant(site, context, &limit) {
+                    let by = site.place(redirect);
+                    let lost = format!("{lost} for a request that comes by {by}");
+                    demand(site, target, Level::Warning, &lost, findings);
+                }
             }
         }
     }
@@ -80,6 +84,14 @@ fn demand(site: &Site, context: &Context, level: Level, lost: &str, findings: &m
         return;
     }
     let (level, message) = match handler.map(|handler| handler.unseen.as_ref()) {
+        Some(None) if handler.is_some_and(|handler| handler.may_log) => (
+            level.min(Level::Warning),
+            format!(
+                "no call of log() could be followed from here, and without one, in {} {lost}; call \
+                 it by name, as in {CALL}",
+                location()
+            ),
+        ),
         Some(None) => (
             level,
             format!("does not call log(), so in {} {lost}; start it with {CALL}", location()),
@@ -99,28 +111,4 @@ fn demand(site: &Site, context: &Context, level: Level, lost: &str, findings: &m
         ),
     };
     findings.add_once(level, lost, site.place(directive), message);
-}
-
-/// A request that `limit` has admitted may end in another location.
-fn follow_redirects<'a>(
-    site: &Site<'a>,
-    from: &Context<'a>,
-    limit: &Limit,
-    lost: &str,
-    findings: &mut Findings,
-) {
-    // A refused request owes nothing, and reports nothing.
-    let refusals = limit.scope.map(|scope| scope.status).unwrap_or_default();
-    let refusals = [refusals.limited, refusals.shed, refusals.unavailable];
-    let follows_a_grant =
-        |page: &&&Directive| redirects::statuses(page).any(|code| !refusals.contains(&code));
-    let redirects =
-        from.setting("error_page").iter().filter(follows_a_grant).chain(from.own("try_files"));
-    for redirect in redirects {
-        let target = redirect.arguments().last().and_then(|uri| redirects::target(site, from, uri));
-        if let Some(target) = target {
-            let lost = format!("{lost} for a request that comes by {}", site.place(redirect));
-            demand(site, target, Level::Warning, &lost, findings);
-        }
-    }
 }

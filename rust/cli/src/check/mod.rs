@@ -4,9 +4,12 @@ mod builtin;
 mod calls;
 mod context;
 mod early;
+mod erased;
 mod findings;
+mod late;
 mod log;
 mod redirects;
+mod replaced;
 mod satisfy;
 mod snippet;
 mod sockets;
@@ -76,8 +79,11 @@ fn examine_nginx(loaded: &Loaded, findings: &mut Findings) {
     snippet::examine(&site, findings);
     calls::examine(&site, findings);
     early::examine(&site, findings);
+    late::examine(&site, findings);
+    replaced::examine(&site, findings);
     satisfy::examine(&site, findings);
     log::examine(&site, findings);
+    erased::examine(&site, findings);
     sockets::examine(&site, &templates, findings);
     variables::examine(&loaded.declared, &templates, findings);
 }

@@ -5,7 +5,7 @@ use ratelimitly_config::syntax::Directive;
 
 use super::context::{Context, Limit, Site};
 use super::findings::{Findings, Level};
-use super::{early, redirects};
+use super::{early, late, redirects};
 
 /// The directives that switch a check on, of nginx, NGINX Plus and the common modules.
 #[rustfmt::skip]
@@ -55,10 +55,13 @@ pub fn examine(site: &Site, findings: &mut Findings) {
                 Some(scope) if scope.report.is_some() => (Level::Note, "report"),
                 _ => continue,
             };
+            let earlier = match late::setting(site, context, limit) {
+                None => "from rewrite_by_lua_block, which runs before authentication, or ",
+                Some(_) => "",
+            };
             let message = format!(
-                "{under}, a client that passes {} skips this {lost} in {location}; call it from \
-                 rewrite_by_lua_block, which runs before authentication, or from a named location \
-                 with \"satisfy all;\" and no checks, which \"try_files /.none @name;\" leads to",
+                "{under}, a client that passes {} skips this {lost} in {location}; call it \
+                 {earlier}from a named location with \"satisfy all;\" and no checks, which \"try_files /.none @name;\" leads to",
                 site.name(check)
             );
             findings.add_once(level, &under, limit.place(), message);

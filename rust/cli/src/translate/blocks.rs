@@ -22,7 +22,7 @@ pub struct Block<'a> {
     /// Its place among all the blocks.
     pub index: usize,
     /// Its own `return` or `rewrite` that takes every request away.
-    pub exit: Option<&'a Directive>,
+    pub exit: Option<rewrites::Exit<'a>>,
     by_name: HashMap<&'a [u8], Vec<&'a Directive>>,
     parent: Option<usize>,
     children: Vec<usize>,

@@ -37,6 +37,7 @@ use findings::Findings;
 use layout::Layout;
 use output::Output;
 use sources::{Sources, Text};
+pub use variables::{Variables, names_in};
 
 const MAIN: &str = "nginx.conf";
 const SETTINGS: &str = "ratelimitly.conf";

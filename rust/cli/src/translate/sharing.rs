@@ -14,7 +14,7 @@ use super::hooks::{MODULE, code_of};
 use super::sources::Sources;
 use super::variables::Variables;
 use crate::handler::Code;
-use crate::rewrites::misses_line_ends;
+use crate::rewrites::Misses;
 
 /// Where and how a translation calls us.
 pub struct Calls {
@@ -82,7 +82,9 @@ impl Calls {
         };
         let mut exits = blocks.outwards(block).filter(comes_first).filter_map(|other| other.exit);
         let has_work = || block.makes_content() || block.all("try_files").next().is_some();
-        let is_taken = exits.any(|exit| !(misses_line_ends(exit) && has_work()));
+        let is_taken = exits.any(|exit| {
+            exit.misses == Misses::Nothing || exit.misses == Misses::LineEnds && !has_work()
+        });
         let inherits = |child: &&Block| {
             child.name.is_none() && child.handler(self.phase).is_none() && !child.is("if")
         };

@@ -3,10 +3,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use bstr::ByteSlice;
-use ratelimitly_config::syntax::{Body, Document, everything};
+use ratelimitly_config::syntax::{Body, Document, everything, flatten};
 use ratelimitly_config::{Config, Scope, Variable};
-
-use super::blocks::Blocks;
 
 pub struct Variables<'a> {
     config: &'a Config,
@@ -17,10 +15,12 @@ pub struct Variables<'a> {
 }
 
 impl<'a> Variables<'a> {
-    pub fn new(document: &Document, blocks: &Blocks, config: &'a Config) -> Self {
+    pub fn new(document: &Document, config: &'a Config) -> Self {
         let mut sources = HashMap::new();
-        for table in ["map", "geo", "split_clients"].iter().flat_map(|name| blocks.http().all(name))
-        {
+        let http = flatten(&document.directives).filter(|each| each.name() == b"http");
+        let directives = http.flat_map(|http| everything(std::slice::from_ref(http)));
+        let is_table = |name: &[u8]| matches!(name, b"map" | b"geo" | b"split_clients");
+        for table in directives.filter(|each| is_table(each.name())) {
             let Some((result, source)) = table.arguments().split_last() else { continue };
             // A map's values may hold variables too, beside the captures of its own patterns.
             let entries = &document.files[table.file].text[table.head_end..table.span.end];
@@ -46,11 +46,16 @@ impl<'a> Variables<'a> {
 
     /// The names of those that the scope's rules read, directly or through a table such as `map`.
     pub fn of(&self, scope: &Scope) -> BTreeSet<String> {
-        let name = |slot| match &self.config.variables[slot] {
+        self.behind(self.config.slots(scope))
+    }
+
+    /// The same for the variables in `slots`.
+    pub fn behind(&self, slots: impl IntoIterator<Item = usize>) -> BTreeSet<String> {
+        let name = |slot: usize| match &self.config.variables[slot] {
             Variable::Named(name) => name.clone(),
             Variable::Capture(number) => number.to_string(),
         };
-        let mut pending: Vec<_> = self.config.slots(scope).into_iter().map(name).collect();
+        let mut pending: Vec<_> = slots.into_iter().map(name).collect();
         let mut names = BTreeSet::new();
         while let Some(name) = pending.pop() {
             if !names.contains(&name) {

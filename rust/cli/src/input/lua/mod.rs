@@ -9,7 +9,7 @@ mod reach;
 mod sources;
 mod tokens;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path};
 use std::rc::Rc;
@@ -48,6 +48,12 @@ pub struct Handler {
     pub calls: Vec<Rc<Call>>,
     /// A module or a file of the user's that it loads, and that was not found.
     pub unseen: Option<Vec<u8>>,
+    /// It may come to `log` by a call that cannot be followed.
+    pub may_log: bool,
+    /// It has no code, or only `return`.
+    pub is_empty: bool,
+    /// The fields that it gives a value, in lower case, as nginx's variables are.
+    pub assigns: HashSet<String>,
     /// Where an access handler that calls this project can return, or exit with `ngx.OK`.
     pub approves_at: Option<String>,
 }
@@ -73,7 +79,18 @@ impl Lua {
             }
             let is_access = directive.name().starts_with(b"access_") && !own.is_empty();
             let approves_at = is_access.then(|| reach.approves_at()).flatten();
-            let handler = Handler { calls: own, unseen: reach.unseen, approves_at };
+            let assigns = reach.functions().flat_map(|(_, function)| &function.assigns);
+            let handler = Handler {
+                calls: own,
+                may_log: reach.may_log(),
+                is_empty: matches!(
+                    program.outlines[index].tokens[..],
+                    [] | [Word(b"return")] | [Word(b"return"), Sign(b';')]
+                ),
+                assigns: assigns.map(|name| String::from_utf8_lossy(name).to_lowercase()).collect(),
+                approves_at,
+                unseen: reach.unseen,
+            };
             handlers.insert((directive.file, directive.span.start), handler);
         }
         Self { calls: calls.into_values().collect(), handlers }

@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexSet;
-use ratelimitly_config::syntax::lua;
+use ratelimitly_config::syntax::lua::{self, Token::*};
 
 use super::flow;
 use super::names::{Meaning, Names};
-use super::outline::{Function, Outline};
+use super::outline::{Alias, Function, Outline};
 use super::sources::{Load, Source, Sources};
+use super::tokens::{Tokens, closer};
 
 pub struct Program<'a> {
     sources: &'a Sources<'a>,
@@ -16,14 +17,16 @@ pub struct Program<'a> {
     pub outlines: Vec<Outline<'a>>,
     /// The sources of `init_by_lua*` and `init_worker_by_lua*`, whose globals every handler sees.
     inits: Vec<usize>,
-    /// The modules that those keep in variables.
-    modules: HashMap<&'a [u8], Load>,
+    /// The modules that those keep in each variable, alone or in a table.
+    modules: HashMap<&'a [u8], Vec<Load>>,
 }
 
 pub struct Reach<'a> {
     program: &'a Program<'a>,
     /// Indexes of a source and of a function in it. The handler's own code comes first.
     reached: IndexSet<(usize, usize)>,
+    /// The sources whose functions it can call.
+    visible: IndexSet<usize>,
     pub unseen: Option<Vec<u8>>,
 }
 
@@ -42,10 +45,13 @@ impl<'a> Program<'a> {
         let (mut outlines, mut modules) = (Vec::new(), HashMap::new());
         for (source, (starts, tokens)) in scanned.into_iter().enumerate() {
             let names = Names::read(&tokens, &globals);
+            if inits.contains(&source) {
+                modules.extend(tables_of_modules(&tokens));
+            }
             outlines.push(Outline::new(tokens, starts, &names));
             for (name, meaning) in names.own.into_iter().filter(|_| inits.contains(&source)) {
                 if let Meaning::Module(module) = meaning {
-                    modules.insert(name, Load::Module(module));
+                    modules.insert(name, vec![Load::Module(module)]);
                 }
             }
         }
@@ -61,7 +67,7 @@ impl<'a> Program<'a> {
                 let function = &self.outlines[source].functions[function];
                 called.extend(&function.called);
                 let globals = function.variables.iter().filter_map(|name| self.modules.get(name));
-                for load in function.loads.iter().chain(globals) {
+                for load in function.loads.iter().chain(globals.flatten()) {
                     match self.sources.find(load) {
                         Some(source) => {
                             visible.insert(source);
@@ -72,13 +78,30 @@ impl<'a> Program<'a> {
                 }
                 next += 1;
             }
+            self.add_aliases(&visible, &mut called, |(new, old)| (new, old));
             for &source in &visible {
                 let functions = self.outlines[source].functions.iter().enumerate();
                 let wanted = functions.filter(|(_, function)| called.contains(function.name));
                 reached.extend(wanted.map(|(index, _)| (source, index)));
             }
         }
-        Reach { program: self, reached, unseen }
+        Reach { program: self, reached, visible, unseen }
+    }
+
+    /// Adds to `names` the other end of each alias that starts at one, going the way of `direction`.
+    fn add_aliases(
+        &self,
+        sources: &IndexSet<usize>,
+        names: &mut HashSet<&'a [u8]>,
+        direction: fn(Alias<'a>) -> Alias<'a>,
+    ) {
+        let aliases = sources.iter().flat_map(|&source| &self.outlines[source].aliases);
+        let aliases = aliases.copied().map(direction);
+        while let Some((_, to)) =
+            aliases.clone().find(|(from, to)| names.contains(from) && !names.contains(to))
+        {
+            names.insert(to);
+        }
     }
 }
 
@@ -89,6 +112,10 @@ impl<'a> Reach<'a> {
         self.reached
             .iter()
             .map(move |&(source, index)| (source, &outlines[source].functions[index]))
+    }
+
+    pub fn may_log(&self) -> bool {
+        self.visible.iter().any(|&source| self.program.outlines[source].may_log)
     }
 
     /// The place where the handler can return, or exit with `ngx.OK`.
@@ -103,6 +130,7 @@ impl<'a> Reach<'a> {
             !endless.contains(function.name) && flow(&endless, source, function).is_endless()
         }) {
             endless.insert(function.name);
+            self.program.add_aliases(&self.visible, &mut endless, |(new, old)| (old, new));
         }
 
         let (handler, code) = self.functions().next()?;
@@ -116,4 +144,13 @@ impl<'a> Reach<'a> {
         };
         Some(self.program.sources.all[source].place(outlines[source].starts[at]))
     }
+}
+
+/// What each `NAME = { ... }` loads.
+fn tables_of_modules<'c>(tokens: Tokens<'_, 'c>) -> impl Iterator<Item = (&'c [u8], Vec<Load>)> {
+    (0..tokens.len()).filter_map(|at| {
+        let [Word(name), Sign(b'='), Sign(b'{'), ..] = tokens[at..] else { return None };
+        let table = &tokens[at + 2..];
+        Some((name, (0..closer(table)?).filter_map(|at| Load::at(&table[at..])).collect()))
+    })
 }

@@ -22,15 +22,41 @@ pub fn first_text(arguments: Tokens) -> Option<Vec<u8>> {
     }
 }
 
-/// If `tokens` start with `require "NAME"` or `pcall(require, "NAME")`: the name, and what follows.
+/// If `tokens` start with `require "NAME"`, `pcall(require, "NAME")` or `package.loaded["NAME"]`,
+/// which may stand in parentheses or an `assert`: the name, and what follows.
 pub fn required<'t, 'c>(tokens: Tokens<'t, 'c>) -> Option<(Vec<u8>, Tokens<'t, 'c>)> {
-    let [Word(function @ (b"require" | b"pcall")), rest @ ..] = tokens else { return None };
-    match (*function, arguments(rest)?) {
-        (b"require", ([name], rest)) | (_, ([Word(b"require"), Sign(b','), name], rest)) => {
-            Some((name.text()?, rest))
+    let (name, rest) = match tokens {
+        [Word(b"require"), Sign(b'('), name, Sign(b')'), rest @ ..]
+        | [Word(b"require"), name, rest @ ..]
+        | [Word(b"pcall"), Sign(b'('), Word(b"require"), Sign(b','), name, Sign(b')'), rest @ ..]
+        | [
+            Word(b"package"),
+            Sign(b'.'),
+            Word(b"loaded"),
+            Sign(b'['),
+            name,
+            Sign(b']'),
+            rest @ ..,
+        ] => (name, rest),
+        [Word(b"assert"), Sign(b'('), Word(b"require"), ..] => return required(&tokens[1..]),
+        [Sign(b'('), Word(b"require"), ..] => {
+            let (inner, rest) = arguments(tokens)?;
+            let (name, more) = required(inner)?;
+            return matches!(more, [] | [Sign(b','), Text(_)]).then_some((name, rest));
         }
-        _ => None,
-    }
+        _ => return None,
+    };
+    Some((name.text()?, rest))
+}
+
+/// Whether the name before `after` is given a value.
+pub fn is_assigned(after: Tokens) -> bool {
+    matches!(after, [Sign(b'='), next, ..] if *next != Sign(b'='))
+}
+
+/// Whether a field is taken of the value before `after`.
+pub fn is_indexed(after: Tokens) -> bool {
+    matches!(after, [Sign(b'.' | b':' | b'['), ..])
 }
 
 /// Where the bracket or the block that `tokens` start with is closed.

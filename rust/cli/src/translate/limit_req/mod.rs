@@ -89,7 +89,7 @@ pub fn translate(
         .for_each(|each| sources.remove(each));
     let map = status::rename(blocks.http(), sources, findings);
     hooks::start(&blocks, &config, path, map, sources, findings);
-    let variables = Variables::new(document, &blocks, &config);
+    let variables = Variables::new(document, &config);
     CALLS.insert(&blocks, &unhandled, &variables, sources, findings);
     lua_settings::confine(&blocks, sources);
 

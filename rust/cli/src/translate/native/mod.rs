@@ -74,7 +74,7 @@ pub fn translate(
             hooks::join(handler, "log()", sources, findings);
         }
     }
-    let variables = Variables::new(document, &blocks, &config);
+    let variables = Variables::new(document, &config);
     let routers = Routers::new(&blocks);
     CALLS.insert(
         &blocks,
