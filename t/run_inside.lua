@@ -12,7 +12,7 @@ local SCRIPT = [[
     local replies = {
         slow = { delay = 0.05 },
         mismatch = { resources = {} },
-        figures = { used = { 7, 99 }, deficits = { 0, 2 }, latencies = { 99, 100 } },
+        usage = { used = { 7, 99 }, deficits = { 0, 2 }, latencies = { 99, 100 } },
     }
     if request.label ~= "silent" then reply(replies[request.label]) end
 ]]

@@ -2,15 +2,15 @@
 
 local Config = require("resty.ratelimitly.config")
 local admission = require("resty.ratelimitly.admission")
-local bills = require("resty.ratelimitly.bills")
+local completion = require("resty.ratelimitly.completion")
+local delay = require("resty.ratelimitly.delay")
+local enforcement = require("resty.ratelimitly.enforcement")
 local health = require("resty.ratelimitly.health")
-local host = require("resty.ratelimitly.host")
 local limit_req = require("resty.ratelimitly.limit_req")
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
 local peek = require("resty.ratelimitly.peek")
 local phases = require("resty.ratelimitly.phases")
-local report = require("resty.ratelimitly.report")
 
 local ngx = ngx
 
@@ -46,7 +46,6 @@ function _M.configure(source)
         error("ratelimitly: " .. err, 0)
     end
     current = config
-    health.watch("config", config)
 end
 
 ---Starts discovery ahead of the first request.
@@ -67,8 +66,8 @@ function _M.access(name, handler)
     if handler ~= nil and type(handler) ~= "function" then
         error("ratelimitly: the handler of access() must be a function, not " .. type(handler), 2)
     end
-    local outcome, status, hold = host.apply(config, scope, true)
-    host.hold(scope, hold)
+    local outcome, status, seconds = enforcement.apply(config, scope, true)
+    delay(scope, seconds)
     if handler and not status then
         handler(outcome)
     end
@@ -84,8 +83,8 @@ function _M.enforce(name)
     local config, scope = scope_named(name)
     phases.require("enforce")
     admission.expect_light_threads()
-    local outcome, status, hold = host.apply(config, scope, true)
-    host.hold(scope, hold)
+    local outcome, status, seconds = enforcement.apply(config, scope, true)
+    delay(scope, seconds)
     if status then
         ngx.exit(status)
     end
@@ -107,10 +106,10 @@ end
 ---@return string outcome a value of `$ratelimitly_outcome`
 function _M.check(name)
     local config, scope = scope_named(name)
-    phases.require("check")
+    phases.require_yield("check", true)
     admission.expect_light_threads()
-    local outcome, status, hold = host.apply(config, scope, false)
-    host.hold(scope, hold)
+    local outcome, status, seconds = enforcement.apply(config, scope, false)
+    delay(scope, seconds)
     return not status, outcome
 end
 
@@ -119,17 +118,14 @@ end
 ---@return ratelimitly.Quota[]?, string?
 function _M.peek(name)
     local config, scope = scope_named(name)
-    phases.require("peek")
+    phases.require_yield("peek", true)
     return peek(config, scope)
 end
 
 ---Charges the request's final costs, and sends its latency report if one is due.
 function _M.log()
-    if current and current.bills then
-        bills.settle(current)
-    end
-    if current and current.reports then
-        report.send(current)
+    if current then
+        completion.run(current)
     end
 end
 
@@ -142,7 +138,7 @@ end
 
 ---A content handler: JSON health for all workers, with 503 while none knows a server.
 function _M.status()
-    -- A balancer that waits for readiness sends no request that would start the worker's link.
+    -- A balancer that waits for readiness sends no request that would start the worker's connection.
     configured():start()
     local ready, json = health.json(health.gather())
     ngx.status = ready and ngx.HTTP_OK or ngx.HTTP_SERVICE_UNAVAILABLE

@@ -14,7 +14,7 @@ scope cache { ratelimitly zone=cache; }
 
 local LOAD = { connections = 256, pause_ms = 50, seconds = 10 }
 
-local function trial(nginx, setting, limit)
+local function offer(nginx, setting, limit)
     local run = wrk(nginx, ("/%s?limit=%d"):format(setting, limit), LOAD)
     local exact = math.min(run.requests, limit * (1 + run.seconds))
     local line =
@@ -28,9 +28,9 @@ return function()
     local nginx = world.nginx({ workers = 2, directives = world.reach(relay, "standard") .. DIRECTIVES })
     nginx:allow_log("ratelimitly: limited")
     for _, setting in ipairs({ "lease", "cache" }) do
-        trial(nginx, setting, 1000)
+        offer(nginx, setting, 1000)
         -- wrk waits for each answer, so what it offers depends on how many requests wait.
         local unlimited = wrk(nginx, ("/%s?limit=100000000"):format(setting), LOAD)
-        trial(nginx, setting, unlimited.requests / unlimited.seconds / 0.8)
+        offer(nginx, setting, unlimited.requests / unlimited.seconds / 0.8)
     end
 end

@@ -174,40 +174,40 @@ end)
 describe("check of a final cost across a redirect", function()
     after_each(world.clean_up)
 
-    local BILLED = "bucket=b rate=100r/h final_cost=$used"
+    local METERED = "bucket=b rate=100r/h final_cost=$used"
     local METER = 'access_by_lua_block { rl.access("api", function() ngx.var.used = 200 end) }'
     local SET = 'set $used "";'
 
     it("warns of a set that erases it", function()
         local missing = "content_by_lua_block { ngx.exit(404) }"
         local locations = ("location / { %s %s } location /e { %s }"):format(METER, missing, SERVE)
-        local nginx, output = serve(BILLED, SET .. "error_page 404 /e;" .. locations)
+        local nginx, output = serve(METERED, SET .. "error_page 404 /e;" .. locations)
         assert.same({ 404, 404, 404 }, { nginx:get("/").status, nginx:get("/").status, nginx:get("/").status })
         assert.matches("warning: [^\n]*set: runs again[^\n]*error_page[^\n]*erases %$used", output)
     end)
 
-    local function billed(server, location, http)
-        return { zone = BILLED, http = LOG .. (http or ""), server = server, location = location }
+    local function metered(server, location, http)
+        return { zone = METERED, http = LOG .. (http or ""), server = server, location = location }
     end
 
     it("warns whatever redirects, sets and reads it", function()
-        check.warns("erases $used", billed(SET .. "location /e {}", METER .. "try_files $uri /e$is_args$args;"))
-        check.warns("erases $used", billed(SET .. "location /e {}", ACCESS .. "set $used 5; error_page 502 /e;"))
-        check.warns("erases $used", billed("location @e { " .. SET .. " }", METER .. "error_page 502 @e;"))
-        local parts = billed(SET .. "location /e {}", METER .. "error_page 502 /e;", "map $used $cost { default 1; }")
+        check.warns("erases $used", metered(SET .. "location /e {}", METER .. "try_files $uri /e$is_args$args;"))
+        check.warns("erases $used", metered(SET .. "location /e {}", ACCESS .. "set $used 5; error_page 502 /e;"))
+        check.warns("erases $used", metered("location @e { " .. SET .. " }", METER .. "error_page 502 @e;"))
+        local parts = metered(SET .. "location /e {}", METER .. "error_page 502 /e;", "map $used $cost { default 1; }")
         parts.zone = "bucket=b rate=1r/s final_cost=$cost"
         check.warns("erases $used", parts)
     end)
 
     it("passes where nothing is erased", function()
         local map = 'map "" $used { default ""; never $used; }'
-        check.passes(billed("location /e {}", METER .. "error_page 502 /e;", map))
-        check.passes(billed(SET .. "location @e {}", METER .. "error_page 502 @e;"))
-        check.passes(billed(SET .. "location /e {}", METER .. "error_page 429 /e;"))
-        check.passes(billed(SET, METER .. "error_page 502 https://example.test/;"))
-        check.passes(billed(SET .. METER .. "location /e {}", "error_page 502 /e;"))
+        check.passes(metered("location /e {}", METER .. "error_page 502 /e;", map))
+        check.passes(metered(SET .. "location @e {}", METER .. "error_page 502 @e;"))
+        check.passes(metered(SET .. "location /e {}", METER .. "error_page 429 /e;"))
+        check.passes(metered(SET, METER .. "error_page 502 https://example.test/;"))
+        check.passes(metered(SET .. METER .. "location /e {}", "error_page 502 /e;"))
         local filter = "header_filter_by_lua_block { ngx.var.used = 1 }"
-        check.passes(billed(SET .. filter .. "location /e {}", ACCESS .. "error_page 502 /e;"))
+        check.passes(metered(SET .. filter .. "location /e {}", ACCESS .. "error_page 502 /e;"))
     end)
 
     it("follows a URI with variables to a log handler that omits log()", function()
@@ -215,7 +215,7 @@ describe("check of a final cost across a redirect", function()
             local php = [[location ~ \.php$ { log_by_lua_block { local a = 1 } }]]
             check.warns(
                 "comes by nginx.conf:5: try_files",
-                billed(php, SET .. ACCESS .. "try_files $uri " .. uri .. ";")
+                metered(php, SET .. ACCESS .. "try_files $uri " .. uri .. ";")
             )
         end
     end)

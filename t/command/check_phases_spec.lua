@@ -193,40 +193,40 @@ end)
 describe("check of log()", function()
     after_each(world.clean_up)
 
-    local BILLED = "bucket=b rate=1r/s final_cost=$upstream_http_cost"
+    local METERED = "bucket=b rate=1r/s final_cost=$upstream_http_cost"
     local LOG, OTHER = "log_by_lua_block { rl.log() }", "log_by_lua_block { require('cjson').encode({}) }"
-    local function billed(parts)
-        parts.zone, parts.location = BILLED, ACCESS .. (parts.location or "")
+    local function metered(parts)
+        parts.zone, parts.location = METERED, ACCESS .. (parts.location or "")
         return parts
     end
 
     it("fails if a final cost or a report has none", function()
-        check.fails('the final_cost of zone "z" is never charged; add log_by_lua_block', billed({}))
+        check.fails('the final_cost of zone "z" is never charged; add log_by_lua_block', metered({}))
         check.fails('tracker "t" gets no report', {
             settings = "ratelimitly_tracker t service=s; scope timed { ratelimitly_report t; }",
             location = 'access_by_lua_block { rl.access("timed") }',
         })
-        check.fails("never charged", { zone = BILLED, location = "access_by_lua_block { rl.access(ngx.var.a) }" })
-        check.fails("never charged", billed({ server = "location /other { " .. LOG .. " }" }))
+        check.fails("never charged", { zone = METERED, location = "access_by_lua_block { rl.access(ngx.var.a) }" })
+        check.fails("never charged", metered({ server = "location /other { " .. LOG .. " }" }))
     end)
 
     it("fails if a handler that omits it replaces the one that has it", function()
-        check.fails("nginx.conf:5: log_by_lua_block: does not call log()", billed({ http = LOG, location = OTHER }))
-        check.fails("nginx.conf:4: log_by_lua: does not call", billed({ http = LOG, server = "log_by_lua 'a()';" }))
+        check.fails("nginx.conf:5: log_by_lua_block: does not call log()", metered({ http = LOG, location = OTHER }))
+        check.fails("nginx.conf:4: log_by_lua: does not call", metered({ http = LOG, server = "log_by_lua 'a()';" }))
     end)
 
     it("passes wherever it is called, and where nothing is due", function()
-        check.passes(billed({ http = LOG, server = "location /other { " .. OTHER .. " }" }))
-        check.passes(billed({ http = OTHER, location = "log_by_lua_block { pcall(rl.log) }" }))
-        check.passes(billed({ location = "log_by_lua_file a.lua;", files = { ["a.lua"] = "rl.log()" } }))
-        check.passes(billed({ http = "init_worker_by_lua 'finish = rl.log'; log_by_lua 'finish()';" }))
+        check.passes(metered({ http = LOG, server = "location /other { " .. OTHER .. " }" }))
+        check.passes(metered({ http = OTHER, location = "log_by_lua_block { pcall(rl.log) }" }))
+        check.passes(metered({ location = "log_by_lua_file a.lua;", files = { ["a.lua"] = "rl.log()" } }))
+        check.passes(metered({ http = "init_worker_by_lua 'finish = rl.log'; log_by_lua 'finish()';" }))
         check.passes({ location = ACCESS .. OTHER })
     end)
 
     it("looks for it in a module, and warns if it cannot", function()
         local function calling(name, files)
             local http = ('lua_package_path "?.lua"; log_by_lua_block { require("site").%s() }'):format(name)
-            return billed({ http = http, files = files })
+            return metered({ http = http, files = files })
         end
         local files = { ["site.lua"] = "return { finish = function() rl.log() end, count = function() end }" }
         check.passes(calling("finish", files))
@@ -236,7 +236,7 @@ describe("check of log()", function()
 
     it("warns if a redirect leads to a handler that omits it", function()
         local function redirected(redirect, target)
-            return billed({ http = LOG, location = redirect, server = "location " .. target .. " { " .. OTHER .. " }" })
+            return metered({ http = LOG, location = redirect, server = ("location %s { %s }"):format(target, OTHER) })
         end
         check.warns("comes by nginx.conf:5: try_files", redirected("try_files $uri @app;", "@app"))
         check.warns("try_files", redirected("try_files $uri /index.php?$args;", [[~ \.php$]]))

@@ -9,17 +9,17 @@ local function start(peer, zones, options)
     return world.nginx(options):allow_log("ratelimitly: limited")
 end
 
--- A second request is held for an hour.
+-- A second request is delayed for an hour.
 local HOURLY = "ratelimitly_zone z bucket=b rate=1r/h burst=1000 delay=0;"
 
-local function hold(nginx, count)
+local function delay(nginx, count)
     assert.equal("200 allowed", nginx:result("/api"))
-    local held = {}
+    local delayed = {}
     for i = 1, count do
-        held[i] = nginx:connect():send("/api")
+        delayed[i] = nginx:connect():send("/api")
     end
     nginx:await_metric('ratelimitly_requests_total{scope="api",outcome="allowed"}', count + 1)
-    return held
+    return delayed
 end
 
 describe("a zone", function()
@@ -72,7 +72,7 @@ describe("a zone", function()
     end)
 
     for _, call in ipairs({ "access", "enforce", "check" }) do
-        it("with a delay has " .. call .. " hold the requests past it", function()
+        it("with a delay has " .. call .. " delay the requests past it", function()
             local server = ([[location /api {
                 access_by_lua_block { rl.%s("api") }
                 content_by_lua_block { ngx.update_time() ngx.print(ngx.now() - ngx.req.start_time()) }
@@ -104,9 +104,9 @@ describe("a zone", function()
                 location /left { content_by_lua_block { ngx.print(ngx.shared.ended:get("499")) } }
             ]],
         })
-        local held = hold(nginx, 300)
+        local delayed = delay(nginx, 300)
         assert.is_true(tonumber(nginx:get("/timers").body) < 5)
-        for _, connection in ipairs(held) do
+        for _, connection in ipairs(delayed) do
             connection:close()
         end
         system.await("the holds to end", function()
@@ -116,9 +116,9 @@ describe("a zone", function()
 
     it("holds no worker past worker_shutdown_timeout", function()
         local nginx = start(world.server(), HOURLY, { main = "worker_shutdown_timeout 300ms;" })
-        local held = hold(nginx, 10)
+        local delayed = delay(nginx, 10)
         nginx:reload()
-        assert.same({ nil, "closed", "" }, { held[1].tcp:receive() })
+        assert.same({ nil, "closed", "" }, { delayed[1].tcp:receive() })
     end)
 
     it("that is most likely a mistake is noted in the log at load", function()

@@ -77,7 +77,8 @@ describe("a flood of requests, under fail open and the default policy,", functio
             ratelimitly_zone roomy bucket=roomy rate=1000000r/s;
             ratelimitly_zone tried bucket=tried rate=1000000r/s dry_run=on;
             ratelimitly_group five zone=tried zone=tried zone=tried zone=tried zone=tried;
-            scope api { ratelimitly zone=roomy; ratelimitly group=five; ratelimitly group=five; ratelimitly group=five; }
+            scope api { ratelimitly zone=roomy;
+                        ratelimitly group=five; ratelimitly group=five; ratelimitly group=five; }
         ]])
         assert.equal(40 * STREAMS, flood(nginx:allow_log("ratelimitly: overload"), "/api", 40))
     end)

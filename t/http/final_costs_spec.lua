@@ -48,7 +48,7 @@ local HTTP = [[
 local OPTIONS = { server = SERVER, http = HTTP }
 
 -- A token refills in six minutes.
-local function billed(changes, settings)
+local function metered(changes, settings)
     local zone = { bucket = "b|$user", rate = "1000r/100h", cost = 10, final_cost = "$used" }
     local config = {
         zones = {
@@ -71,7 +71,7 @@ describe("a final cost", function()
 
     for name, changes in pairs({ alone = {}, ["with a lease and credit"] = { lease = "1s", credit = 20 } }) do
         both("is charged once for what it exceeds the cost by, and nothing is refunded, " .. name, function(start)
-            local nginx = start(world.server(), billed(changes), OPTIONS)
+            local nginx = start(world.server(), metered(changes), OPTIONS)
             for _, step in ipairs({ { "300", 700 }, { "4", 690 }, { "", 680 }, { "11", 669 } }) do
                 assert.equal("200 allowed", nginx:result("/api?used=" .. step[1]))
                 await_remaining(nginx, step[2])
@@ -81,19 +81,19 @@ describe("a final cost", function()
 
     both("takes what the bucket has, and the worker then refuses the bucket", function(start)
         local server = world.server()
-        local nginx = start(server, billed({ rate = "200000r/100h", cost = 1000 }), OPTIONS)
+        local nginx = start(server, metered({ rate = "200000r/100h", cost = 1000 }), OPTIONS)
         assert.same({ ["200 allowed"] = 2, ["429 limited"] = 8 }, (nginx:tally("/api?used=120000", 10)))
-        await_remaining(start(server, billed({ rate = "200000r/100h" }), OPTIONS), 0)
+        await_remaining(start(server, metered({ rate = "200000r/100h" }), OPTIONS), 0)
     end)
 
     both("is owed to the bucket of access time, across an internal redirect", function(start)
-        local nginx = start(world.server(), billed(), OPTIONS)
+        local nginx = start(world.server(), metered(), OPTIONS)
         assert.equal("200 allowed", nginx:result("/moved?used=300"))
         await_remaining(nginx, 700)
     end)
 
     both("is owed by a client that left", function(start)
-        local nginx = start(world.server(), billed(), OPTIONS)
+        local nginx = start(world.server(), metered(), OPTIONS)
         local connection = nginx:connect():send("/api?early=300&delay=60")
         assert(connection.tcp:receive())
         connection:close()
@@ -101,21 +101,21 @@ describe("a final cost", function()
     end)
 
     both("is not owed by a request that a later scope refused", function(start)
-        local nginx = start(world.server(), billed(), OPTIONS)
+        local nginx = start(world.server(), metered(), OPTIONS)
         assert.equal("429 limited", nginx:result("/twice?used=300"))
         nginx:get("/api?used=20")
         await_remaining(nginx, 970)
     end)
 
     both("is owed after a check that returned false unless the handler refused", function(start)
-        local nginx = start(world.server(), billed(), OPTIONS)
+        local nginx = start(world.server(), metered(), OPTIONS)
         nginx:get("/checked?used=500&status=429")
         nginx:get("/checked?used=300&status=401")
         await_remaining(nginx, 690)
     end)
 
     both("that is unusable is logged and counted, and charges nothing", function(start)
-        local nginx = start(world.server(), billed(), OPTIONS)
+        local nginx = start(world.server(), metered(), OPTIONS)
         for _, used in ipairs({ "many", "-5", "1.5" }) do
             assert.equal("200 allowed", nginx:result("/api?used=" .. used))
         end
@@ -125,12 +125,12 @@ describe("a final cost", function()
     end)
 
     both("is charged in a scope's dry run, for the requests that would have gone on", function(start)
-        local nginx = start(world.server(), billed({}, { dry_run = true }), OPTIONS)
+        local nginx = start(world.server(), metered({}, { dry_run = true }), OPTIONS)
         assert.same({ ["200 allowed"] = 2, ["200 limited"] = 3 }, (nginx:tally("/api?used=600", 5)))
     end)
 
     both("is charged for a zone in a dry run", function(start)
-        local nginx = start(world.server(), billed({ dry_run = true }), OPTIONS)
+        local nginx = start(world.server(), metered({ dry_run = true }), OPTIONS)
         assert.same({ ["200 -"] = 5 }, (nginx:tally("/api?used=600", 5)))
         assert.equal(3, nginx:metric('ratelimitly_denials_total{zone="z",enforced="false"}'))
     end)
@@ -138,7 +138,7 @@ describe("a final cost", function()
     both("counts under fail local, where a debt lengthens the wait", function(start)
         local settings = { fail = "local", headers = "ietf", retry_after = "refill" }
         settings.policy = { kind = "single_round", unit = "20ms" }
-        local nginx = start(world.responder({ script = "" }), billed({ local_rate = "100r/h" }, settings), OPTIONS)
+        local nginx = start(world.responder({ script = "" }), metered({ local_rate = "100r/h" }, settings), OPTIONS)
         nginx:allow_log("ratelimitly: timeout")
         assert.same({ ["200 local_allowed"] = 2 }, (nginx:tally("/api?used=40", 2)))
         assert.equal("200 local_allowed", nginx:result("/api?used=220"))
@@ -148,7 +148,7 @@ describe("a final cost", function()
     end)
 
     both("takes what the bucket has at a reload, and the rest is forgiven", function(start)
-        local nginx = start(world.server(), billed({}, { headers = "ietf", retry_after = "refill" }), OPTIONS)
+        local nginx = start(world.server(), metered({}, { headers = "ietf", retry_after = "refill" }), OPTIONS)
         local connection = nginx:connect():send("/api?used=5000&delay=1")
         await_remaining(nginx, 990)
         nginx:reload()
@@ -191,7 +191,7 @@ describe("a zone that costs nothing", function()
     after_each(world.clean_up)
 
     local function free(changes, settings)
-        return billed(tablex.update({ cost = 0, rate = "5r/100h" }, changes or {}), settings)
+        return metered(tablex.update({ cost = 0, rate = "5r/100h" }, changes or {}), settings)
     end
 
     for name, changes in pairs({ alone = {}, ["on credit"] = { credit = 2 }, ["with a lease"] = { lease = "1s" } }) do
@@ -287,5 +287,9 @@ describe("a cost above 65,535", function()
             assert.equal("429 limited", nginx:result("/api?n=" .. cost))
         end
         assert.equal("200 allowed", nginx:result("/api?n=2000000"))
+        system.await("the decisions to be counted", function()
+            return nginx:metric('ratelimitly_decisions_total{by="server"}') == 1
+        end)
+        assert.equal(0, nginx:metric('ratelimitly_decisions_total{by="cache"}'))
     end)
 end)

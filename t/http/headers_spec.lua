@@ -137,7 +137,18 @@ describe("quota headers", function()
         end
     end)
 
-    both("cover every scope that a request meets, with the latest figures", function(start)
+    both("come with a shed request, even after one that had none to send", function(start)
+        local nginx = start(world.responder({ script = "reply({ used = { 4 }, latencies = { 900 } })" }), {
+            trackers = GUARDED.trackers,
+            guards = GUARDED.guards,
+            zones = { a = { bucket = "a", key = "$arg_k", rate = "9r/h" } },
+            scopes = { api = { rules = { { zone = "a" }, { guards = { "g" } } }, headers = "ietf" } },
+        })
+        expect(nginx, "/api", "429")
+        expect(nginx, "/api?k=1", '429 | "a";q=9;w=3600 | "a";r=5')
+    end)
+
+    both("cover every scope that a request meets, with the latest usage", function(start)
         local nginx = start(world.server(), {
             zones = { ['x"a'] = zone("x$uri", "3r/h"), a = zone("a$uri", "9r/h"), no = zone("no", "1r/h", 2) },
             scopes = {
@@ -145,7 +156,7 @@ describe("quota headers", function()
                 ietf2 = scope({ 'x"a', "a" }, { headers = "ietf" }),
                 legacy = scope({ "a" }, { headers = "legacy" }),
                 legacy2 = scope({ 'x"a' }, { headers = "legacy" }),
-                trial = scope({ "a", "no" }, { headers = "ietf", dry_run = true }),
+                dry = scope({ "a", "no" }, { headers = "ietf", dry_run = true }),
                 real = scope({ "a" }, { headers = "ietf" }),
             },
         }, {
@@ -160,11 +171,11 @@ describe("quota headers", function()
         expect(nginx, "/legacy/legacy2", "200 | 3 | 2 | 3600")
         expect(nginx, "/legacy2/legacy", "200 | 3 | 2 | 3600")
         -- The dry run's denial charged nothing, so the second scope asks for "a" again.
-        expect(nginx, "/trial/real", '200 | "a";q=9;w=3600 | "a";r=8')
+        expect(nginx, "/dry/real", '200 | "a";q=9;w=3600 | "a";r=8')
     end)
 
     for fail, status in pairs({ open = "200", close = "429", ["local"] = "200" }) do
-        both("show no figures without a real decision, under fail " .. fail, function(start)
+        both("show no quota without a real decision, under fail " .. fail, function(start)
             local responder = world.responder()
             local nginx = start(responder, {
                 fail = fail,

@@ -90,6 +90,7 @@ local SERVER = [[
     location /to_any     { access_by_lua_block { rl.access(ngx.var.arg_last) } try_files /missing /any?$args; }
     location /any_page   { error_page 429 /any?$args; }
     location /in_content { access_by_lua_block { return } content_by_lua_block { rl.access("a") } }
+    location /in_timer   { access_by_lua_block { ngx.timer.at(0, function() rl.check("a") end) } empty_gif; }
 ]]
 
 local FILES = { page = "page", ssi = '<!--# include virtual="/sub" -->', users = "user:{PLAIN}secret\n" }
@@ -210,6 +211,11 @@ describe("a request's lifecycle", function()
     it("refuses access() in the content phase", function()
         assert.equal("500 -: ", (site:get("/in_content")))
         site.nginx:await_log("access%(%) belongs in the access or precontent phase, not in content")
+    end)
+
+    it("refuses check() in a timer, and names the library", function()
+        site:get("/in_timer")
+        site.nginx:await_log("check%(%) reads a request's variables, which the timer phase does not have; use resty")
     end)
 
     local SEQUENCE = { "a_t", "full", "a_t", "none", "slow", "a_t" }

@@ -59,7 +59,7 @@ local SERVER = [[
     location /lua { LIMITS rewrite_by_lua_block { if ngx.var.arg_team == "b" then return ngx.exit(410) end } {{ok}} }
 ]]
 local PATHS =
-    { "plain", "plain/inner", "auth", "any", "denied", "paged", "try", "jump", "return", "if", "lua", "trial", "none" }
+    { "plain", "plain/inner", "auth", "any", "denied", "paged", "try", "jump", "return", "if", "lua", "dry", "none" }
 
 -- Rates are so low that no token refills during a spec. So only a dry run may delay, and a zone has
 -- one burst throughout, because a translation counts different ones apart.
@@ -86,10 +86,10 @@ local function slow_configuration(roll, pick)
     local server = SERVER:gsub("LIMITS", function()
         return limits(roll(4) - 1)
     end)
-    local trial = "limit_req_zone $arg_user zone=trial:1m rate=1r/m;"
-    local tried = "location /trial { limit_req zone=trial burst=3 %s; limit_req_dry_run on; {{ok}} }"
+    local dry = "limit_req_zone $arg_user zone=dry:1m rate=1r/m;"
+    local tried = "location /dry { limit_req zone=dry burst=3 %s; limit_req_dry_run on; {{ok}} }"
     return {
-        http = table.concat(http, "\n") .. trial,
+        http = table.concat(http, "\n") .. dry,
         server = server .. tried:format(pick({ "", "delay=1", "nodelay" })),
         files = { users = "user:{PLAIN}right" },
     }
@@ -159,7 +159,7 @@ describe("a configuration and its translation from limit_req", function()
         end
     end)
 
-    it("hold requests for the same times", function()
+    it("delay requests for the same times", function()
         local roll, pick = dice(1)
         local http, server, count = {}, {}, 12
         for i = 1, count do
@@ -218,7 +218,7 @@ describe("a configuration and its translation from limit_req", function()
         assert.is_true(longest > 1)
     end)
 
-    it("end a hold when its client leaves, and let nothing of it reach the backend", function()
+    it("end a delay when its client leaves, and let nothing of it reach the backend", function()
         local backend = backends.listen()
         local stock, ours = start_both({
             http = "limit_req_zone all zone=slow:1m rate=1r/m;",
@@ -345,7 +345,7 @@ describe("a configuration and its translation from limit_req", function()
         )
     end
 
-    it("finish a request whose client leaves after its hold", function()
+    it("finish a request whose client leaves after its delay", function()
         local backend = backends.listen()
         local stock, ours = start_both({
             http = "limit_req_zone all zone=z:1m rate=1r/s;",

@@ -164,7 +164,7 @@ describe("the error log", function()
         assert.same({}, nginx:log_lines("dns: ended"))
     end)
 
-    it("tells when guards are answered again after a suspicion of the wrong protocol", function()
+    it("tells when guards are answered again after signs of the wrong protocol", function()
         local responder = world.responder({ script = "reply { guards = {} }" })
         local nginx = faults.nginx(world.reach(responder) .. [[
             ratelimitly_tracker t service=s;

@@ -90,6 +90,21 @@ for _, gateway in ipairs(gateways.both) do
             assert.not_matches(server.key:sub(12, 40), node:log() .. broken:log(), 1, true)
         end)
 
+        it("keeps its servers across a reload while DNS is down", function()
+            local server = world.server()
+            local dns = world.dns({ servers = { server } })
+            local connection = join(reach(server), { dns_srv = dns.name, dns_resolver = { dns.address } })
+            connection.server = nil
+            local routes = { a = route(connection, 1, { fail = "open" }), status = {} }
+            local node = gateway.start(routes, { snippet = true })
+            assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
+            node:await_metric("ratelimitly_known_servers", 1)
+            dns:stop()
+            node:allow_log("ratelimitly: dns"):reload()
+            node:configure(routes)
+            assert.equal(REFUSED, statuses(node, 1, "/a"))
+        end)
+
         it("follows the gateway's setting in an outage, unless `fail` is set", function()
             local silent = reach(world.responder({ script = "" }), "5ms")
             local tolerant, strict = { [gateway.tolerance] = true }, { [gateway.tolerance] = false }
@@ -99,7 +114,7 @@ for _, gateway in ipairs(gateways.both) do
                 open = route(silent, 1, join(strict, { fail = "open" })),
                 close = route(silent, 1, join(tolerant, { fail = "close" })),
                 host = route(silent, 1, join(tolerant, { fail = "local" })),
-                trial = route(silent, 1, join(strict, { dry_run = true })),
+                dry = route(silent, 1, join(strict, { dry_run = true })),
             }
             local node = gateway.start(routes, { snippet = true }):allow_log("ratelimitly: timeout")
             local found = {}
@@ -113,7 +128,7 @@ for _, gateway in ipairs(gateways.both) do
                 open = passes,
                 close = fails,
                 host = "200 " .. REFUSED,
-                trial = passes,
+                dry = passes,
             }, found)
             assert.equal(12, node:metric('ratelimitly_failures_total{cause="timeout"}'))
         end)
@@ -128,16 +143,16 @@ for _, gateway in ipairs(gateways.both) do
 
         it("counts for Prometheus, and in a dry run does nothing else", function()
             local connection = reach(world.server())
-            local routes = { a = route(connection, 1), trial = route(connection, 1, { dry_run = true }) }
+            local routes = { a = route(connection, 1), dry = route(connection, 1, { dry_run = true }) }
             local node = gateway.start(routes, { snippet = true })
             assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
-            assert.equal("200 200", statuses(node, 2, "/trial"))
-            assert.is_nil(node:get("/trial").headers[gateway.remaining])
+            assert.equal("200 200", statuses(node, 2, "/dry"))
+            assert.is_nil(node:get("/dry").headers[gateway.remaining])
 
             local zone = gateway == gateways.kong and "day" or "count"
             for series, value in pairs({
                 ['ratelimitly_requests_total{scope="a",outcome="allowed"}'] = 1,
-                ['ratelimitly_requests_total{scope="trial",outcome="limited"}'] = 2,
+                ['ratelimitly_requests_total{scope="dry",outcome="limited"}'] = 2,
                 ['ratelimitly_denials_total{zone="' .. zone .. '",enforced="true"}'] = 1,
                 ['ratelimitly_denials_total{zone="' .. zone .. '",enforced="false"}'] = 2,
                 ['ratelimitly_decisions_total{by="server"}'] = 5,

@@ -25,10 +25,10 @@ describe("peek", function()
                 hour = { bucket = "h", rate = "2r/h" },
                 user = { bucket = "u|$arg_user", rate = "100r/100h", cost = "$arg_cost", invalid = "skip" },
                 strict = { bucket = "s|$arg_user", rate = "1r/h", invalid = "deny" },
-                trial = { bucket = "t", rate = "1r/h", dry_run = true },
+                dry = { bucket = "t", rate = "1r/h", dry_run = true },
             },
             scopes = {
-                api = scope({ "hour", "user", "user", "trial" }),
+                api = scope({ "hour", "user", "user", "dry" }),
                 strict = scope({ "strict" }),
                 none = scope({}),
             },

@@ -84,11 +84,11 @@ describe("a refusal", function()
             local nginx = start(world.server(), {
                 headers = style,
                 zones = { tight = zone("a", "1r/h"), real = zone("b", "3r/10m") },
-                scopes = { trial = scope({ "tight" }, { dry_run = true }), api = scope({ "real" }) },
+                scopes = { dry = scope({ "tight" }, { dry_run = true }), api = scope({ "real" }) },
             }, { headers = HEADERS, server = IN_TURN })
-            nginx:tally("/trial/api", 2)
-            assert.equal("200 limited tight -", (told(nginx, "/trial/api")))
-            local line, headers = told(nginx, "/trial/api")
+            nginx:tally("/dry/api", 2)
+            assert.equal("200 limited tight -", (told(nginx, "/dry/api")))
+            local line, headers = told(nginx, "/dry/api")
             assert.same({ "429 limited real 200", "200" }, { line, headers["retry-after"] })
             for name, value in pairs(expected) do
                 assert.equal(value, headers[name])

@@ -60,11 +60,11 @@ describe("a dry run", function()
     both("can try a tighter limit beside the one in force", function(start)
         local nginx = start(world.server(), {
             zones = { old = { bucket = "old", rate = "3r/h" }, new = { bucket = "new", rate = "1r/h" } },
-            scopes = { api = scope({ "old" }), trial = scope({ "new" }, { dry_run = true }) },
+            scopes = { api = scope({ "old" }), dry = scope({ "new" }, { dry_run = true }) },
         }, {
             server = [[
                 location /api {
-                    access_by_lua_block { rl.check("trial") rl.access("api") }
+                    access_by_lua_block { rl.check("dry") rl.access("api") }
                     content_by_lua_block { ngx.print("ok") }
                 }
             ]],

@@ -85,19 +85,19 @@ describe("a server that stalls", function()
         local server = world.server()
         local scope = [[
             ratelimitly_zone z bucket=z rate=10000r/1000h final_cost=1001;
-            scope billed { ratelimitly zone=z; }
+            scope metered { ratelimitly zone=z; }
         ]]
         local nginx = faults.nginx(world.reach(server, "standard unit=200ms") .. scope, {
             server = [[
-                location = /billed {
-                    access_by_lua_block { rl.access("billed") }
+                location = /metered {
+                    access_by_lua_block { rl.access("metered") }
                     content_by_lua_block { ngx.req.read_body() }
                 }
             ]],
         })
         nginx:allow_log("ratelimitly: timeout")
         -- The request ends when its body comes.
-        local connection = nginx:connect():send("/billed", { ["Content-Length"] = 1 })
+        local connection = nginx:connect():send("/metered", { ["Content-Length"] = 1 })
         system.await("the grant", function()
             return server:used("z", "10000r/1000h") == 1
         end)

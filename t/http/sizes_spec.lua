@@ -126,7 +126,7 @@ describe("the counters of 7,900 scopes with long names and three outcomes each",
     local VISIT = [[
         for i = 1000, 8899 do
             for _, rate in ipairs({ i, i, "x" }) do
-                ngx.var.ratelimitly_ledger, ngx.var.rate = "-", rate
+                ngx.var.ratelimitly, ngx.var.rate = "-", rate
                 rl.check("%s" .. i)
             end
         end

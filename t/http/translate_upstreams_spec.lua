@@ -190,7 +190,7 @@ for _, protocol in ipairs({ "proxy", "fastcgi", "uwsgi", "scgi" }) do
 end
 
 local KINDS = {
-    -- No request is held at this rate, but one could be.
+    -- No request is delayed at this rate, but one could be.
     limit_req = function(conf, server)
         conf = conf:gsub("ZONE", "limit_req_zone all zone=a:1m rate=100000r/s;")
         local run = translation.run_stock({ conf = conf:gsub("LIMIT", "limit_req zone=a burst=20;") }, server)

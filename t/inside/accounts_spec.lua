@@ -32,11 +32,10 @@ describe("the client library", function()
             guards = { { service = inside.fresh_name(), threshold = "1s" } },
         }
         assert.is_nil(without_yielding(client, request))
-        assert.same({
-            allowed = false,
-            resources = { { deficit = 0 }, { deficit = 1, used = 0, remaining = 2 } },
-            guards = { { passed = true } },
-        }, without_yielding(client, request))
+        local decision = without_yielding(client, request)
+        assert.same({ "limited", "resources[2]" }, { decision.outcome, decision.zone })
+        assert.same({ { deficit = 0 }, { deficit = 1, used = 0, remaining = 2 } }, decision.resources)
+        assert.same({ { passed = true } }, decision.guards)
     end)
 
     it("answers a guard from its cache without yielding", function()

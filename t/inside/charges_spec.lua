@@ -34,6 +34,24 @@ describe("the client library", function()
         assert.is_false(client:check(request(4294967295)).allowed)
     end)
 
+    it("peeks at a bucket beside one whose rate is zero", function()
+        local both = { resources = { { bucket = "none", rate = "0r/m" }, request().resources[1] } }
+        local expected = { { used = 0, remaining = 0 }, { used = 0, remaining = 200000 } }
+        assert.same({ resources = expected }, client:peek(both))
+    end)
+
+    it("is closed by a finalizer in the middle of another call", function()
+        local closed = 0
+        for _ = 1, 3000 do
+            local other = assert(Client.new(inside.settings("server")))
+            getmetatable(newproxy(true)).__gc = function()
+                closed = closed + (pcall(other.close, other) and 1 or 0)
+            end
+        end
+        collectgarbage()
+        assert.equal(3000, closed)
+    end)
+
     it("charges in the log phase", function()
         assert.is_true((inside.during("log", function()
             return client:charge(request(0)) and client:charge(request(120000))
@@ -47,11 +65,9 @@ describe("the client library", function()
         inside.await("the reply to the payment", function()
             return client:peek(request()).resources[1].used == 250000
         end)
-        assert.same({
-            allowed = false,
-            resources = { { deficit = 50001, used = 250000, remaining = 0 } },
-            guards = {},
-        }, client:check(request()))
+        local decision = client:check(request())
+        assert.equal("limited", decision.outcome)
+        assert.same({ { deficit = 50001, used = 250000, remaining = 0 } }, decision.resources)
     end)
 
     it("names what keeps it from charging or peeking", function()

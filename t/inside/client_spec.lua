@@ -19,23 +19,37 @@ describe("the client library", function()
     it("charges tokens, and returns a denial as a decision", function()
         local client = connect("server")
         local request = { resources = { { bucket = inside.fresh_name(), rate = "5r/h", tokens = 3 } } }
-        local granted = { allowed = true, resources = { { deficit = 0, used = 3, remaining = 2 } }, guards = {} }
-        assert.same({ granted }, { client:check(request) })
-        local denied = { allowed = false, resources = { { deficit = 1, used = 3, remaining = 2 } }, guards = {} }
-        assert.same({ denied }, { client:check(request) })
+        local quota = { name = "resources[1]", limit = 5, window = 3600, remaining = 2, reset = 2160, refill = 720 }
+        quota.denied, quota.dry_run = false, false
+        assert.same({
+            allowed = true,
+            outcome = "allowed",
+            resources = { { deficit = 0, used = 3, remaining = 2 } },
+            guards = {},
+            quotas = { quota },
+        }, client:check(request))
+        quota.denied = true
+        assert.same({
+            allowed = false,
+            outcome = "limited",
+            zone = "resources[1]",
+            denials = { "resources[1]" },
+            retry_after = 720,
+            resources = { { deficit = 1, used = 3, remaining = 2 } },
+            guards = {},
+            quotas = { quota },
+        }, client:check(request))
     end)
 
     it("returns each resource and guard in request order", function()
         local decision = connect("responder"):check({
             resources = { { bucket = "a", rate = "10r/s" }, { bucket = "b", rate = "20r/m" } },
             guards = { { service = "a", threshold = "100ms" }, { service = "b", threshold = "100ms" } },
-            label = "figures",
+            label = "usage",
         })
-        assert.same({
-            allowed = false,
-            resources = { { deficit = 0, used = 7, remaining = 3 }, { deficit = 2, used = 99, remaining = 0 } },
-            guards = { { passed = true, latency_ms = 99 }, { passed = false, latency_ms = 100 } },
-        }, decision)
+        local resources = { { deficit = 0, used = 7, remaining = 3 }, { deficit = 2, used = 99, remaining = 0 } }
+        assert.same({ false, resources }, { decision.allowed, decision.resources })
+        assert.same({ { passed = true, latency_ms = 99 }, { passed = false, latency_ms = 100 } }, decision.guards)
     end)
 
     it("takes a bucket as bytes, not as a template or a C string", function()
@@ -49,7 +63,7 @@ describe("the client library", function()
 
     it("grants a request that asks for nothing, without a server", function()
         local decision = connect("responder"):check({ label = "silent" })
-        assert.same({ allowed = true, resources = {}, guards = {} }, decision)
+        assert.same({ allowed = true, outcome = "-", resources = {}, guards = {}, quotas = {} }, decision)
     end)
 
     it("finds its server through DNS", function()

@@ -35,7 +35,7 @@ describe("a decision of the library", function()
 
     it("names a guard that sheds, with no wait", function()
         local guard = { service = "a", threshold = "99ms", name = "fast" }
-        local decision = connect("responder"):check({ guards = { guard }, label = "figures" })
+        local decision = connect("responder"):check({ guards = { guard }, label = "usage" })
         assert.same({ false, "shed", "fast" }, summary(decision))
         assert.same({}, decision:headers("ietf"))
     end)
@@ -63,10 +63,10 @@ describe("a decision of the library", function()
 
     it("lets a dry run refuse nothing, hold back no other charge, and show in no header", function()
         local client = connect("server")
-        local request = { resources = { resource("trial", "1r/h", { dry_run = true }), resource("real", "5r/h") } }
+        local request = { resources = { resource("dry", "1r/h", { dry_run = true }), resource("real", "5r/h") } }
         assert(client:check(request))
         local decision = client:check(request)
-        assert.same({ true, "allowed", "trial" }, summary(decision))
+        assert.same({ true, "allowed", "dry" }, summary(decision))
         assert.same(
             { ["RateLimit-Policy"] = '"real";q=5;w=3600', RateLimit = '"real";r=3;t=720' },
             decision:headers("ietf")
@@ -112,6 +112,31 @@ describe("a decision of the library", function()
             local decision = client:check(request)
             assert.same({ false, "local_limited", "r" }, { unpack(summary(decision), 1, 3) })
             assert.near(3600, decision.retry_after, 60)
+        end)
+
+        it("gives a final cost to whoever admitted its request, whatever has happened since", function()
+            local client = connect("responder", { fail = "local", policy = { kind = "single_round", unit = "300ms" } })
+            local by_servers, by_host = resource("a", "5r/h"), resource("b", "5r/h")
+            local function outcome(asked, label)
+                return client:check({ resources = { asked }, label = label }).outcome
+            end
+            local function charge(asked)
+                assert(client:charge({ resources = { { bucket = asked.bucket, rate = asked.rate, tokens = 4 } } }))
+            end
+            assert.equal("allowed", outcome(by_servers))
+            assert.equal("local_allowed", outcome(by_host, "silent"))
+            charge(by_servers)
+            assert.equal("allowed", outcome(resource("c", "5r/h")))
+            charge(by_host)
+            for _ = 1, 2 do
+                assert.equal("local_allowed", outcome(by_servers, "silent"))
+            end
+            assert.equal("local_limited", outcome(by_host, "silent"))
+
+            -- The latest admission counts.
+            assert.equal("allowed", outcome(by_servers))
+            charge(by_servers)
+            assert.equal("local_allowed", outcome(by_servers, "silent"))
         end)
 
         it("still returns an error for a bad value, and for a closed client", function()

@@ -18,7 +18,7 @@ local function least_garbage(zone, headers)
             local before = collectgarbage("count")
             for _ = 1, CALLS do
                 -- As at the start of a request.
-                ngx.var.ratelimitly_ledger = "-"
+                ngx.var.ratelimitly = "-"
                 outcome = select(2, rl.check("api"))
             end
             least = math.min(least, (collectgarbage("count") - before) * 1024)

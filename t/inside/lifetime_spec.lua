@@ -95,7 +95,7 @@ describe("a client's lifetime:", function()
     it("a caller that is killed while it waits leaves no answer for the next", function()
         local client = assert(library.new(inside.settings("responder")))
         for _ = 1, 20 do
-            ngx.thread.kill(ngx.thread.spawn(client.check, client, one(nil, "figures")))
+            ngx.thread.kill(ngx.thread.spawn(client.check, client, one(nil, "usage")))
             collectgarbage("step")
             assert.equal(1, client:check(one()).resources[1].used)
         end

@@ -8,7 +8,7 @@ use libfuzzer_sys::fuzz_target;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use ratelimitly_client::{Call, Exchange, Now, Output, ServerList, Supply};
-use ratelimitly_common::{Connection, Servers};
+use ratelimitly_common::{ConnectionConfig, Servers};
 use ratelimitly_fuzz::{peer, seal, with_true_size};
 use ratelimitly_proto::{
     Envelope, Guard, Header, Id, Policy, Protocol, Rate, RequestId, Resource, Tracker,
@@ -21,7 +21,7 @@ fuzz_target!(|input: (u8, &[u8])| {
     let envelope = Envelope::new(&key);
     // An exchange has no socket, so nothing is sent there.
     let address = ([127, 0, 0, 1], 1).into();
-    let connection = Connection {
+    let connection = ConnectionConfig {
         key,
         servers: Servers::Fixed(address),
         protocol: Some(protocol),
@@ -66,6 +66,8 @@ fn call(choice: u8, protocol: Protocol) -> Box<Call> {
     let mut call = Box::<Call>::default();
     let blocks = &mut call.request.blocks;
     blocks.resources.extend((0..=choice & 3).map(|i| Resource { id: id(i), rate, tokens: 1 }));
-    blocks.guards.extend((0..choice >> 4).map(|i| Guard::new(Tracker { id: id(i), settings, other: None }, 1)));
+    blocks.guards.extend(
+        (0..choice >> 4).map(|i| Guard::new(Tracker { id: id(i), settings, other: None }, 1)),
+    );
     call
 }

@@ -8,7 +8,7 @@ use bstr::ByteSlice;
 use libfuzzer_sys::fuzz_target;
 use ratelimitly_config::syntax::Document;
 use ratelimitly_config::{Config, Renderer, Variables};
-use ratelimitly_decision::{Ask, Plan};
+use ratelimitly_engine::{Ask, Plan};
 use ratelimitly_fuzz::key_text;
 use ratelimitly_proto::Auth;
 
@@ -42,9 +42,9 @@ fuzz_target!(|input: &[u8]| {
             for scope in &config.scopes {
                 let mut plan = Plan::default();
                 renderer.plan(scope, &mut plan);
-                for item in plan.items {
-                    if let Ask::Nothing { why } = item.ask {
-                        messages.push(why);
+                for item in plan.items() {
+                    if let Ask::Unusable { why, .. } = &item.ask {
+                        messages.push(why.clone());
                     }
                 }
             }

@@ -158,27 +158,27 @@ function _M.access(conf, ctx)
     for i, limit in ipairs(limits) do
         buckets[i] = Limiter.bucket(owner, limit.key)
     end
-    local passage = limiter:decide(route, limits, buckets, conf.guard and service_of(ctx))
+    local result = limiter:decide(route, limits, buckets, conf.guard and service_of(ctx))
 
-    if passage.decision and conf.show_limit_quota_header then
-        set_headers(limits, passage.decision, shared)
+    if result.decision and conf.show_limit_quota_header then
+        set_headers(limits, result.decision, shared)
     end
-    if passage.refusal == "limit" then
+    if result.refusal == "limit" then
         return conf.rejected_code, conf.rejected_msg and { error_msg = conf.rejected_msg }
-    elseif passage.refusal == "outage" then
+    elseif result.refusal == "outage" then
         return 500, { error_msg = "failed to limit count" }
-    elseif passage.bill then
+    elseif result.completion then
         -- A global rule and a route may each have the plugin.
-        ctx.ratelimitly_bills = ctx.ratelimitly_bills or {}
-        table.insert(ctx.ratelimitly_bills, passage.bill)
+        ctx.ratelimitly_completions = ctx.ratelimitly_completions or {}
+        table.insert(ctx.ratelimitly_completions, result.completion)
     end
 end
 
 ---@param _ table
 ---@param ctx table
 function _M.log(_, ctx)
-    while ctx.ratelimitly_bills and #ctx.ratelimitly_bills > 0 do
-        Limiter.settle(table.remove(ctx.ratelimitly_bills))
+    while ctx.ratelimitly_completions and #ctx.ratelimitly_completions > 0 do
+        Limiter.complete(table.remove(ctx.ratelimitly_completions))
     end
 end
 

@@ -1,89 +1,91 @@
 -- Gets one scope's decision for the request at hand. It has no effect on the response.
 
-local ledgers = require("resty.ratelimitly.ledger")
 local pump = require("resty.ratelimitly.pump")
-local report = require("resty.ratelimitly.report")
+local request_state = require("resty.ratelimitly.request_state")
 local supervisor = require("resty.ratelimitly.supervisor")
+local upstream = require("resty.ratelimitly.upstream")
 local variables = require("resty.ratelimitly.variables")
 local waiters = require("resty.ratelimitly.waiters")
 
 local ngx = ngx
 
--- Whether several light threads may share a request's ledger.
-local shared = false
+-- Whether several light threads of one request may be deciding at once.
+local has_threads = false
 
 local _M = {}
 
----Waits while another light thread of this request is asking for one of the scope's items.
+---Waits while another light thread of this request is asking for one of the scope's zones or guards.
 ---@param config ratelimitly.Config
 ---@param scope ratelimitly.Scope
----@param ledger string?
----@return string? ledger as it then stands
-local function await_leaders(config, scope, ledger)
-    while ledger do
-        local leader = config.handle.leader(ledger, scope.index)
-        if not leader then
-            break
-        end
-        local answered = not waiters.is_pending(leader)
-        ngx.sleep(0.001)
-        if answered then
-            -- It has had a turn to record its answer. If it has not, it was killed.
-            ledgers.write(config.handle.forget(ledgers.read(), leader))
-        end
-        ledger = ledgers.read()
+---@param state string?
+---@return string? state as it then stands
+local function await_other_threads(config, scope, state)
+    local other = config.handle.waiter_asking(state, scope.index)
+    if not other then
+        return state
     end
-    return ledger
+    local check = waiters.check_of(other)
+    if check then
+        supervisor.await(waiters.enlist(check), config.session)
+    else
+        -- That thread is about to record its answer. If it has not after a turn, it was killed.
+        ngx.sleep(0.001)
+        if not waiters.check_of(other) then
+            request_state.write(config.handle.forget(request_state.read(), other))
+        end
+    end
+    return await_other_threads(config, scope, request_state.read())
 end
 
 ---Waits for the servers, and returns what `finish` does.
 ---@param config ratelimitly.Config
----@param waiter ratelimitly.Waiter
----@param ledger string? as it stood before the wait
+---@param check integer
+---@param state string? as it stood before the wait
 ---@return integer, string, number?
-local function await_answers(config, waiter, ledger)
-    if shared then
-        ledgers.write(config.handle.lead(waiter.ticket, ledger))
+local function await_answers(config, check, state)
+    local waiter = waiters.enlist(check)
+    if has_threads then
+        request_state.write(config.handle.note_asked(state, check, waiter.id))
     end
-    supervisor.await(waiter, config.connection)
-    if shared then
-        ledger = ledgers.read()
+    supervisor.await(waiter, config.session)
+    if has_threads then
+        return config.handle.finish(request_state.read(), check, waiter.id)
     end
-    return config.handle.finish(waiter.ticket, ledger)
+    return config.handle.finish(state, check)
 end
 
 ---From now on, expects that light threads of one request may decide at the same time. `access`
 ---alone never leads to that, since it ends the handler, and is spared the cost.
 function _M.expect_light_threads()
-    shared = true
+    has_threads = true
 end
 
----May yield.
----@param config ratelimitly.Config
+---May yield. The caller must write the state before it yields.
+---@param config ratelimitly.Config with a session
 ---@param scope ratelimitly.Scope
 ---@param enforce boolean whether the caller will send the refusal
 ---@return ratelimitly.core.Decision
----@return number? hold the seconds that a zone's `delay` asks for
+---@return string state
+---@return number? delay the seconds that a zone's `delay` asks for
 function _M.decide(config, scope, enforce)
-    local before = ledgers.read()
-    if before and shared then
-        before = await_leaders(config, scope, before)
+    local before = request_state.read()
+    if before and has_threads then
+        before = await_other_threads(config, scope, before)
     end
     local usable = scope.asks and config:start()
-    local upstreams = report.upstreams_before(config, scope)
+    local upstreams = scope.report and config.trackers[scope.report].upstream and upstream.count() or 0
     variables.read(config, scope.slots)
 
-    local waiter = waiters.acquire()
-    local index, ledger, queued = config.handle.begin(waiter.ticket, before, scope.index, enforce, upstreams, usable)
-    local hold
+    local index, state, queued = config.handle.begin(before, scope.index, enforce, upstreams, usable)
+    local delay
     if not index then
-        index, ledger, hold = await_answers(config, waiter, before)
+        index, state, delay = await_answers(config, state --[[@as integer]], before)
     elseif queued then
         pump.flush()
     end
-    waiters.release(waiter)
-    ledgers.write(ledger)
-    return config.decisions[index], hold
+    return config.decisions[index],
+        state, --[[@as string]]
+        delay
 end
 
 return _M

@@ -1,22 +1,29 @@
 -- A client for plugin authors, whose limits come from elsewhere than a configuration file.
 -- docs/library.md describes each call.
 
-local fallback = require("resty.ratelimitly.fallback")
+local host_counts = require("resty.ratelimitly.host_counts")
 local log = require("resty.ratelimitly.log")
 local native = require("resty.ratelimitly.native")
 local phases = require("resty.ratelimitly.phases")
 local pump = require("resty.ratelimitly.pump")
+local sessions = require("resty.ratelimitly.sessions")
 local supervisor = require("resty.ratelimitly.supervisor")
 local waiters = require("resty.ratelimitly.waiters")
 
+-- Loaded for its side effect: on each heartbeat it saves the known servers in the shared dict.
+require("resty.ratelimitly.health")
+
 local ngx = ngx
+
+-- With this many buckets remembered for `charge`, a request or timer starts afresh.
+local MAX_REMEMBERED = 64
 
 ---What a client may be told of one resource.
 ---@class ratelimitly.ResourceQuota
 ---@field name string
 ---@field limit integer
 ---@field window integer in seconds
----@field remaining integer? absent, like `reset` and `refill`, if the bucket's figures are not known
+---@field remaining integer? absent, like `reset` and `refill`, if the bucket's usage is not known
 ---@field reset integer? the seconds until the bucket is full
 ---@field refill integer? the seconds until it has one more token
 ---@field denied boolean
@@ -33,12 +40,12 @@ local ngx = ngx
 ---@field retry_after integer? in seconds
 ---@field cause string? why the fail policy decided, if it did
 ---@field quotas ratelimitly.ResourceQuota[]
----@field headers fun(self: ratelimitly.Decision, style: "ietf"|"legacy"): table<string, string>
+local Decision = {}
+Decision.__index = Decision
 
 ---@class ratelimitly.Client
----@field private handle ratelimitly.core.ClientHandle? absent once closed
----@field private connection ratelimitly.core.Connection
----@field private has_fail_policy boolean
+---@field private session ratelimitly.core.Session? absent once closed
+---@field private fail string?
 local Client = {}
 Client.__index = Client
 
@@ -66,20 +73,10 @@ end
 local function flush()
     if ngx.get_phase() == "exit_worker" then
         -- The event loop has ended, so what is not sent now never will be.
-        native.wind_down()
+        native.close()
         pump.turn()
     else
         pump.flush()
-    end
-end
-
----@param step string
----@param cause string? why the fail policy decided
-local function log_answer(step, cause)
-    if cause then
-        log.problem(cause, native.causes[cause].text)
-    elseif step == "wait" then
-        log.decided()
     end
 end
 
@@ -106,81 +103,103 @@ function _M.new(settings)
     expect(settings, "table", "settings")
     settings = without_nulls(settings)
     settings.policy = without_nulls(settings.policy)
-    local lacking = settings.fail == "local" and fallback.lacking()
+    local lacking = settings.fail == "local" and host_counts.lacking()
     if lacking then
         return nil, "fail: " .. lacking
     end
-    local handle, err = native.connect(settings, ngx.config.prefix())
-    if not handle then
+    local session, err = native.connect(settings, ngx.config.prefix())
+    if not session then
         return nil, err
     end
-    local connection = handle:describe()
-    log.lines(ngx.WARN, connection.warnings)
-    local client = { handle = handle, connection = connection, has_fail_policy = settings.fail ~= nil }
-    return setmetatable(client, Client), nil
+    log.lines(ngx.WARN, session.warnings)
+    return setmetatable({ session = session, fail = settings.fail }, Client), nil
 end
 
 ---The response headers that tell a client its quota and, if it was refused, how long to wait.
----@param decision ratelimitly.Decision
 ---@param style "ietf"|"legacy"
 ---@return table<string, string>
-local function headers_of(decision, style)
-    local headers = (style == "ietf" or style == "legacy") and native.headers(decision.quotas, style)
-    if not headers then
+function Decision:headers(style)
+    if style ~= "ietf" and style ~= "legacy" then
         error('ratelimitly: style must be "ietf" or "legacy"', 2)
     end
-    headers["Retry-After"] = decision.retry_after and tostring(decision.retry_after)
+    local headers = native.headers(self.quotas, style == "legacy")
+    headers["Retry-After"] = self.retry_after and tostring(self.retry_after)
     return headers
 end
 
----Does what the core has asked for, after which the waiter's answer can be read.
----@private
----@param step "conclude"|"flush"|"wait"
----@param waiter ratelimitly.Waiter
-function Client:follow(step, waiter)
-    if step == "wait" then
-        supervisor.await(waiter, self.connection)
-    elseif step == "flush" then
+---For this package's plugins, whose requests differ only in their buckets.
+---@param request table as for `check`
+---@return ratelimitly.core.Prepared?, string?
+function Client:prepare(request)
+    local prepared, problem = native.prepare(self.session.client, request, false, true)
+    return prepared, problem and text_of(problem)
+end
+
+---Decides a prepared request, and makes no garbage. May yield.
+---@param prepared ratelimitly.core.Prepared
+---@param buckets string[]? one for each resource, in place of those that it was prepared with
+---@return ratelimitly.Decision decision the prepared request's own, overwritten
+function Client:decide(prepared, buckets)
+    local session, decision = self.session, prepared.decision
+    ---@cast session -nil
+    local check, waits, queued = native.begin(prepared.request, sessions.start(session), buckets)
+    if waits then
+        supervisor.await(waiters.enlist(check), session)
+    elseif queued then
         pump.flush()
     end
+    native.finish(prepared.request, check, decision)
+    if decision.cause and self.fail and not prepared.is_peek then
+        log.problem(decision.cause, native.causes[decision.cause].text)
+    elseif waits and not decision.cause then
+        log.decided()
+    end
+    return decision
 end
 
 ---@private
----@param call "check"|"peek" the handle's method that begins it
 ---@param request table
----@param read fun(ticket: integer): table?, string? gives the answer
----@return table? answer
----@return ratelimitly.core.Problem? problem
-function Client:ask(call, request, read)
-    if not self.handle then
+---@param is_peek boolean
+---@return ratelimitly.Decision?, ratelimitly.core.Problem?
+function Client:ask(request, is_peek)
+    if not self.session then
         return nil, { text = "closed" }
     end
-
-    local usable = supervisor.ensure()
-    local waiter = waiters.acquire()
-    local step, problem = self.handle[call](self.handle, waiter.ticket, request, usable)
-    if not step then
-        waiters.release(waiter)
+    local prepared, problem = native.prepare(self.session.client, request, is_peek)
+    if not prepared then
         return nil, problem
     end
-    self:follow(step, waiter)
-    local answer, err = read(waiter.ticket)
-    waiters.release(waiter)
-    if answer and (self.has_fail_policy or not answer.cause) then
-        log_answer(step, answer.cause)
+    prepared.is_peek, prepared.decision.resources, prepared.decision.guards = is_peek, {}, {}
+    local decision = self:decide(prepared)
+    if decision.cause and (is_peek or not self.fail) then
+        return nil, { text = decision.cause }
     end
-    return answer, err and { text = err } or nil
+    return decision
 end
 
----Only `allowed`, `resources` and `guards` are the table's own fields, because programs compare and
----serialize it whole. The others come through its metatable.
----@param ticket integer
----@return ratelimitly.Decision
-local function decision_of(ticket)
-    local decision, inherited = native.decision(ticket, fallback.charge)
-    inherited.headers = headers_of
-    inherited.__index = inherited
-    return setmetatable(decision, inherited)
+---@param request table not yet validated
+---@return any[]
+local function buckets_of(request)
+    local buckets = {}
+    for i, resource in ipairs(type(request.resources) == "table" and request.resources or {}) do
+        buckets[i] = type(resource) == "table" and resource.bucket or false
+    end
+    return buckets
+end
+
+---Notes for this request or timer who admitted these buckets last, and so gets their final costs.
+---@param buckets string[]
+---@param is_local boolean
+local function remember_admission(buckets, is_local)
+    local known = ngx.ctx.ratelimitly_admissions
+    if not known or known.count >= MAX_REMEMBERED then
+        known = { count = 0, is_local = {} }
+        ngx.ctx.ratelimitly_admissions = known
+    end
+    for _, bucket in ipairs(buckets) do
+        known.count = known.count + (known.is_local[bucket] == nil and 1 or 0)
+        known.is_local[bucket] = is_local
+    end
 end
 
 ---Asks for a decision, and yields until there is one. A denial is a decision, not an error.
@@ -188,38 +207,16 @@ end
 ---@return ratelimitly.Decision?, string?
 function Client:check(request)
     expect(request, "table", "request")
-    phases.require("check")
-    local decision, problem = self:ask("check", request, decision_of)
+    phases.require_yield("check")
+    -- The caller may reuse its tables while this yields.
+    local buckets = self.fail == "local" and buckets_of(request)
+    local decision, problem = self:ask(request, false)
     if not decision then
         return nil, problem and text_of(problem)
-    elseif decision.cause and not self.has_fail_policy then
-        return nil, decision.cause
+    elseif buckets and decision.allowed then
+        remember_admission(buckets, decision.outcome == "local_allowed")
     end
-    return decision
-end
-
----For this package's plugins, whose requests differ only in their buckets.
----@param request table as for `check`
----@return ratelimitly.core.Prepared?, string?
-function Client:prepare(request)
-    local prepared, problem = self.handle:prepare(request)
-    return prepared, problem and text_of(problem)
-end
-
----Like `check` under a fail policy, and makes no garbage.
----@param prepared ratelimitly.core.Prepared
----@param buckets string[] one for each resource
----@return ratelimitly.Decision decision without `resources` and `guards`; it holds until the caller yields
-function Client:check_prepared(prepared, buckets)
-    local usable = supervisor.ensure()
-    local waiter = waiters.acquire()
-    local step = prepared.begin(waiter.ticket, buckets, usable)
-    self:follow(step, waiter)
-    local decision = prepared.decision
-    decision.allowed = native.conclude(waiter.ticket, fallback.charge, decision)
-    waiters.release(waiter)
-    log_answer(step, decision.cause)
-    return decision
+    return (setmetatable(decision, Decision))
 end
 
 ---Reads buckets without charging them. Yields.
@@ -227,9 +224,15 @@ end
 ---@return { resources: { used: integer, remaining: integer }[] }?, string?
 function Client:peek(request)
     expect(request, "table", "request")
-    phases.require("peek")
-    local figures, problem = self:ask("peek", request, native.figures)
-    return figures, problem and text_of(problem)
+    phases.require_yield("peek")
+    local decision, problem = self:ask(request, true)
+    if not decision then
+        return nil, problem and text_of(problem)
+    end
+    for _, resource in ipairs(decision.resources) do
+        resource.deficit = nil
+    end
+    return { resources = decision.resources }
 end
 
 ---@private
@@ -239,9 +242,9 @@ function Client:prepare_to_send(call)
     local phase = ngx.get_phase()
     if phase == "init" then
         error(("ratelimitly: %s() works only in a worker, not in init_by_lua"):format(call), 3)
-    elseif not self.handle then
+    elseif not self.session then
         return "closed"
-    elseif phase ~= "exit_worker" and not supervisor.ensure() then
+    elseif phase ~= "exit_worker" and not sessions.start(self.session) then
         return "not_running"
     end
 end
@@ -253,8 +256,12 @@ function Client:start()
     if err then
         return nil, err
     end
-    self.handle:start()
     return true
+end
+
+---For this package's plugins: has the client's work show in the metrics. Call it before any other method.
+function Client:count_in_metrics()
+    self.session.is_counted = true
 end
 
 ---Owes tokens, whether or not the buckets have them, without waiting. Works in any phase of a worker.
@@ -262,17 +269,32 @@ end
 ---@return true?, string?
 function Client:charge(request)
     expect(request, "table", "request")
+    return self:charge_admitted(request, nil)
+end
+
+---For this package's plugins, which know who admitted their request.
+---@param request { resources: table[] }
+---@param is_local boolean? absent to go by what `check` has remembered
+---@return true?, string?
+function Client:charge_admitted(request, is_local)
     local err = self:prepare_to_send("charge")
     if err then
         return nil, err
+    elseif self.fail ~= "local" then
+        is_local = false
+    end
+    local known = is_local == nil and ngx.get_phase() ~= "exit_worker" and ngx.ctx.ratelimitly_admissions
+    local admitted_locally = {}
+    for i, bucket in ipairs(buckets_of(request)) do
+        admitted_locally[i] = is_local
+        if known then
+            admitted_locally[i] = known.is_local[bucket]
+        end
     end
 
-    local local_charges, problem = self.handle:charge(request)
+    local _, problem = native.charge(self.session.client, request, admitted_locally)
     if problem then
         return nil, text_of(problem)
-    end
-    for _, charge in ipairs(local_charges) do
-        fallback.settle(charge)
     end
     flush()
     return true
@@ -292,7 +314,7 @@ function Client:report(tracker, milliseconds)
         return nil, err
     end
 
-    local _, problem = self.handle:report(tracker, milliseconds)
+    local _, problem = native.report(self.session.client, tracker, milliseconds)
     if problem then
         return nil, text_of(problem)
     end
@@ -300,18 +322,14 @@ function Client:report(tracker, milliseconds)
     return true
 end
 
----For this package's own counters, which it resets.
----@return ratelimitly.core.Health
-function Client:take_health()
-    return self.handle:health()
-end
-
----Lets go of the connection, which ends once no client has it and nothing is owed.
+---Lets go of the session, which ends once it has no user and nothing is owed.
 function Client:close()
-    if self.handle then
-        self.handle:close()
-        self.handle = nil
-        flush()
+    if self.session then
+        native.disconnect(self.session.client)
+        self.session = nil
+        if ngx.get_phase() == "exit_worker" then
+            flush()
+        end
     end
 end
 

@@ -3,6 +3,7 @@
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
 local pump = require("resty.ratelimitly.pump")
+local sessions = require("resty.ratelimitly.sessions")
 local store = require("resty.ratelimitly.store")
 
 local ngx = ngx
@@ -12,25 +13,19 @@ local LIFETIME = 2
 
 ---@class ratelimitly.WorkerHealth
 ---@field id integer
----@field pid integer? absent if the worker's client is not running
+---@field pid integer|lightuserdata `ngx.null` if the worker's client is not running
 ---@field ready boolean
 ---@field servers integer
 ---@field breaker_open boolean
 
----@alias ratelimitly.HealthSource { take_health: fun(self: any): ratelimitly.core.Health? }
-
----The configuration, and the gateway plugins' clients. Each is forgotten with its last user.
----@type table<any, ratelimitly.HealthSource>
-local sources = setmetatable({}, { __mode = "v" })
-
 local _M = {}
 
----Adds the counters of this worker's links to the shared ones, and says how the best of them is.
+---Adds the counters of this worker's sessions to the shared ones, and says how the best of them is.
 local function publish()
     local started, servers, ready, breaker_open = false, 0, false, false
-    for _, source in pairs(sources) do
-        local health = source:take_health()
-        if health then
+    for _, health in ipairs(native.health()) do
+        sessions.share_servers(health)
+        if health.is_counted then
             metrics.add(health)
             started = true
             servers = math.max(servers, health.server_count)
@@ -45,12 +40,8 @@ local function publish()
     end
 end
 
----Has a source published on every heartbeat, in place of any earlier one of that name.
----@param name any
----@param source ratelimitly.HealthSource
-function _M.watch(name, source)
-    sources[name] = source
-    pump.on_chores(publish)
+if store.exists then
+    pump.on_maintenance(publish)
 end
 
 ---@return ratelimitly.WorkerHealth[]
@@ -62,7 +53,7 @@ function _M.gather()
         local pid, servers, ready, breaker_open = state:match("^(%d+) (%d+) (%a+) (%a+)")
         workers[id + 1] = {
             id = id,
-            pid = tonumber(pid),
+            pid = tonumber(pid) or ngx.null,
             ready = ready == "true",
             servers = tonumber(servers) or 0,
             breaker_open = breaker_open == "true",
@@ -75,19 +66,11 @@ end
 ---@return boolean ready whether any worker is
 ---@return string json
 function _M.json(workers)
-    local ready, entries = false, {}
-    for i, worker in ipairs(workers) do
+    local ready = false
+    for _, worker in ipairs(workers) do
         ready = ready or worker.ready
-        entries[i] = ('{"id":%d,"pid":%s,"ready":%s,"servers":%d,"breaker_open":%s}'):format(
-            worker.id,
-            worker.pid or "null",
-            worker.ready,
-            worker.servers,
-            worker.breaker_open
-        )
     end
-    return ready,
-        ('{"ready":%s,"version":"%s","workers":[%s]}'):format(ready, native.version, table.concat(entries, ","))
+    return ready, native.json({ ready = ready, version = native.version, workers = workers })
 end
 
 return _M

@@ -5,26 +5,26 @@ local native = require("resty.ratelimitly.native")
 
 local ngx = ngx
 
--- Seconds between two lines about one trouble.
+-- Seconds between two lines about one problem.
 local INTERVAL = 10
 -- Seconds without a cause, with real decisions meanwhile, after which it has recovered.
 local QUIET = 1
 
 ---A cause, of one client or of the whole worker.
----@class ratelimitly.Trouble
+---@class ratelimitly.Problem
 ---@field cause string
 ---@field client string?
----@field links table<integer, true> those that have it. Clients with the same key and servers share a trouble.
+---@field connections table<integer, true> those that have it. Clients with the same key and servers share a problem.
 ---@field next_line number when it may be logged again
 ---@field latest number when it last happened
 ---@field decisions integer the count of decisions at that time
 ---@field suppressed integer
 ---@field text string what happened last
 ---@field ending string? how it ended; absent while it goes on
----@field announced boolean a line says that this fault is going on, so another must say that it has ended
+---@field announced boolean? a line says that this fault is going on, so another must say that it has ended
 
----@type table<string, ratelimitly.Trouble>
-local troubles = {}
+---@type table<string, ratelimitly.Problem>
+local problems = {}
 local decisions = 0
 
 local _M = {}
@@ -36,30 +36,30 @@ local function key_of(cause, client)
     return client and cause .. " " .. client or cause
 end
 
----@param trouble ratelimitly.Trouble
+---@param problem ratelimitly.Problem
 ---@param text string
-local function write(trouble, text)
-    local client = trouble.client and ", for " .. trouble.client or ""
-    ngx.log(ngx.ERR, "ratelimitly: ", trouble.cause, ": ", text, client)
-    trouble.suppressed = 0
+local function write(problem, text)
+    local client = problem.client and ", for " .. problem.client or ""
+    ngx.log(ngx.ERR, "ratelimitly: ", problem.cause, ": ", text, client)
+    problem.suppressed = 0
 end
 
----@param trouble ratelimitly.Trouble
+---@param problem ratelimitly.Problem
 ---@param now number
-local function announce(trouble, now)
-    local count = trouble.suppressed > 0 and (" (%d more suppressed)"):format(trouble.suppressed) or ""
-    write(trouble, trouble.text .. count)
-    trouble.next_line = now + INTERVAL
-    trouble.announced = native.causes[trouble.cause].fault
+local function announce(problem, now)
+    local count = problem.suppressed > 0 and (" (%d more suppressed)"):format(problem.suppressed) or ""
+    write(problem, problem.text .. count)
+    problem.next_line = now + INTERVAL
+    problem.announced = native.causes[problem.cause].fault
 end
 
----@param trouble ratelimitly.Trouble
+---@param problem ratelimitly.Problem
 ---@param ending string
-local function conclude(trouble, ending)
-    trouble.ending = ending
-    if trouble.announced then
-        write(trouble, ("%s (%d more suppressed)"):format(ending, trouble.suppressed))
-        trouble.announced = false
+local function conclude(problem, ending)
+    problem.ending = ending
+    if problem.announced then
+        write(problem, ("%s (%d more suppressed)"):format(ending, problem.suppressed))
+        problem.announced = false
     end
 end
 
@@ -69,38 +69,38 @@ end
 function _M.problem(cause, text, client)
     local now = native.clock()
     local key = key_of(cause, client)
-    local trouble = troubles[key]
-    if not trouble then
+    local problem = problems[key]
+    if not problem then
         ---@diagnostic disable-next-line: missing-fields
-        trouble = { cause = cause, client = client, links = {}, next_line = now, suppressed = 0, announced = false }
-        troubles[key] = trouble
+        problem = { cause = cause, client = client, connections = {}, next_line = now, suppressed = 0 }
+        problems[key] = problem
     end
-    trouble.latest = now
-    trouble.decisions = decisions
-    trouble.text = text
-    trouble.ending = nil
-    if now < trouble.next_line then
-        trouble.suppressed = trouble.suppressed + 1
+    problem.latest = now
+    problem.decisions = decisions
+    problem.text = text
+    problem.ending = nil
+    if now < problem.next_line then
+        problem.suppressed = problem.suppressed + 1
     else
-        announce(trouble, now)
+        announce(problem, now)
     end
 end
 
 ---@param cause string
 function _M.recovered(cause)
-    if troubles[cause] then
-        conclude(troubles[cause], "recovered")
+    if problems[cause] then
+        conclude(problems[cause], "recovered")
     end
 end
 
----@param trouble ratelimitly.Trouble?
----@param link integer
+---@param problem ratelimitly.Problem?
+---@param connection integer
 ---@param ending string
-local function end_for_link(trouble, link, ending)
-    if trouble and trouble.links[link] then
-        trouble.links[link] = nil
-        if not next(trouble.links) then
-            conclude(trouble, ending)
+local function end_for_connection(problem, connection, ending)
+    if problem and problem.connections[connection] then
+        problem.connections[connection] = nil
+        if not next(problem.connections) then
+            conclude(problem, ending)
         end
     end
 end
@@ -109,44 +109,44 @@ end
 function _M.notice(notice)
     if notice.kind == "problem" then
         _M.problem(notice.cause, notice.text, notice.client)
-        troubles[key_of(notice.cause, notice.client)].links[notice.link] = true
+        problems[key_of(notice.cause, notice.client)].connections[notice.connection] = true
     elseif notice.kind == "recovered" then
-        end_for_link(troubles[key_of(notice.cause, notice.client)], notice.link, "recovered")
+        end_for_connection(problems[key_of(notice.cause, notice.client)], notice.connection, "recovered")
     elseif notice.kind == "debug" then
         ngx.log(ngx.INFO, "ratelimitly: debug: ", notice.text)
     else
-        for _, trouble in pairs(troubles) do
-            end_for_link(trouble, notice.link, "ended, because its client was closed")
+        for _, problem in pairs(problems) do
+            end_for_connection(problem, notice.connection, "ended, because its client was closed")
         end
     end
 end
 
----Notes a real decision, which is the evidence that a trouble has passed.
+---Notes a real decision, which is the evidence that a problem has passed.
 function _M.decided()
     decisions = decisions + 1
 end
 
----@param trouble ratelimitly.Trouble
+---@param problem ratelimitly.Problem
 ---@param now number
 ---@return boolean
-local function has_gone_quiet(trouble, now)
-    return not native.causes[trouble.cause].lasting and decisions > trouble.decisions and now - trouble.latest >= QUIET
+local function has_gone_quiet(problem, now)
+    return not native.causes[problem.cause].lasting and decisions > problem.decisions and now - problem.latest >= QUIET
 end
 
 ---Logs the recovery of every cause that has gone quiet, and whatever came too soon for a line.
 function _M.review()
     local now = native.clock()
-    for key, trouble in pairs(troubles) do
-        if not trouble.announced and now >= trouble.next_line then
-            if trouble.suppressed > 0 then
-                trouble.suppressed = trouble.suppressed - 1
-                announce(trouble, now)
+    for key, problem in pairs(problems) do
+        if not problem.announced and now >= problem.next_line then
+            if problem.suppressed > 0 then
+                problem.suppressed = problem.suppressed - 1
+                announce(problem, now)
             else
-                troubles[key] = nil
+                problems[key] = nil
             end
         end
-        if trouble.ending or has_gone_quiet(trouble, now) then
-            conclude(trouble, trouble.ending or "recovered")
+        if problem.ending or has_gone_quiet(problem, now) then
+            conclude(problem, problem.ending or "recovered")
         end
     end
 end

@@ -59,30 +59,18 @@ local function denial_key(zone, enforced)
     return (enforced and "denied:true:" or "denied:false:") .. zone
 end
 
----The keys of the counters that a decision adds one to.
----@param scope ratelimitly.Scope
----@param decision ratelimitly.core.Decision
----@return string[]
-local function keys_of(scope, decision)
-    local keys = {}
-    if decision.counted then
-        table.insert(keys, outcome_key(scope.utf8_name, decision.outcome))
-    end
-    for _, denial in ipairs(decision.denials) do
-        table.insert(keys, denial_key(denial.zone, denial.enforced))
-    end
-    for _, cause in ipairs(decision.failures) do
-        table.insert(keys, FAILURES[cause])
-    end
-    return keys
-end
-
 ---@param scope ratelimitly.Scope
 ---@param decision ratelimitly.core.Decision
 function _M.count(scope, decision)
-    decision.counters = decision.counters or keys_of(scope, decision)
-    for i = 1, #decision.counters do
-        store.add(decision.counters[i], 1)
+    if decision.counted then
+        decision.counter = decision.counter or outcome_key(scope.utf8_name, decision.outcome)
+        store.add(decision.counter, 1)
+    end
+    for i = 1, #decision.denials do
+        store.add(denial_key(decision.denials[i].zone, decision.denials[i].enforced), 1)
+    end
+    for i = 1, #decision.failures do
+        store.add(FAILURES[decision.failures[i]], 1)
     end
 end
 

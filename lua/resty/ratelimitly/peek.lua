@@ -15,20 +15,17 @@ local waiters = require("resty.ratelimitly.waiters")
 ---@param scope ratelimitly.Scope
 ---@return ratelimitly.Quota[]?, string?
 return function(config, scope)
-    if scope.asks and not config:start() then
+    if not scope.asks then
+        return {}
+    elseif not config:start() then
         return nil, "not_running"
     end
     variables.read(config, scope.bucket_slots)
-
-    local waiter = waiters.acquire()
-    local quotas
-    local waits, err = config.handle.peek(waiter.ticket, scope.index)
-    if waits then
-        supervisor.await(waiter, config.connection)
+    local check, waits, unusable = config.handle.begin_peek(scope.index)
+    if not check then
+        return nil, unusable
+    elseif waits then
+        supervisor.await(waiters.enlist(check), config.session)
     end
-    if not err then
-        quotas, err = config.handle.peeked(waiter.ticket)
-    end
-    waiters.release(waiter)
-    return quotas, err
+    return config.handle.finish_peek(check)
 end

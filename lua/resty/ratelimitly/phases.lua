@@ -12,6 +12,7 @@ local function set_of(names)
     return set
 end
 
+local IN_A_REQUEST = set_of("server_rewrite rewrite access precontent content")
 local YIELDING =
     set_of("server_rewrite rewrite access precontent preread content timer ssl_client_hello ssl_cert ssl_session_fetch")
 
@@ -22,7 +23,7 @@ local RULES = {
         complaint = "access() belongs in the access or precontent phase, not in %s",
     },
     enforce = {
-        phases = set_of("server_rewrite rewrite access precontent content"),
+        phases = IN_A_REQUEST,
         complaint = "enforce() belongs in the access, precontent or content phase, not in %s",
     },
     -- In the access phase, returning would open a `satisfy any` location.
@@ -30,24 +31,29 @@ local RULES = {
         phases = set_of("server_rewrite rewrite"),
         complaint = "limit_req() belongs in the rewrite phase, not in %s",
     },
-    check = {
-        phases = YIELDING,
-        complaint = "check() must yield, which the %s phase does not allow",
-    },
-    peek = {
-        phases = YIELDING,
-        complaint = "peek() must yield, which the %s phase does not allow",
-    },
 }
 
 local _M = {}
 
 ---Raises, for the caller's caller, in a phase that does not allow the call.
----@param call "access"|"enforce"|"limit_req"|"check"|"peek"
+---@param call "access"|"enforce"|"limit_req"
 function _M.require(call)
     local phase = get_phase()
     if not RULES[call].phases[phase] then
         error("ratelimitly: " .. RULES[call].complaint:format(phase), 3)
+    end
+end
+
+---The same, for a call that needs only to yield, and perhaps to read a request's variables.
+---@param call "check"|"peek"
+---@param reads_variables boolean?
+function _M.require_yield(call, reads_variables)
+    local phase = get_phase()
+    if not YIELDING[phase] then
+        error(("ratelimitly: %s() must yield, which the %s phase does not allow"):format(call, phase), 3)
+    elseif reads_variables and not IN_A_REQUEST[phase] then
+        local text = "ratelimitly: %s() reads a request's variables, which the %s phase does not have; "
+        error(text:format(call, phase) .. "use resty.ratelimitly.client there", 3)
     end
 end
 

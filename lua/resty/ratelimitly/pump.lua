@@ -10,7 +10,9 @@ local semaphore = require("ngx.semaphore")
 local waiters = require("resty.ratelimitly.waiters")
 
 local ngx = ngx
-local finished = native.finished
+-- Where the core lists the checks that have become ready.
+---@type integer[]
+local ready = {}
 
 -- Seconds of silence at the doorbell that mean it is broken. The heartbeat comes four times a second.
 local DEAF = 10
@@ -20,38 +22,38 @@ local DEAF = 10
 local flush_signal
 local flush_due = false
 ---@type fun()?
-local extra_chores
+local extra_maintenance
 
 local _M = {}
 
 ---Sends what is queued and wakes the requests that have their answers.
----@return boolean chores whether `chores` is due
+---@return boolean due whether `maintain` is due
 function _M.turn()
-    local count, chores = native.turn()
+    local count, due = native.turn(ready)
     for i = 1, count do
-        waiters.wake(finished[i])
+        waiters.wake(ready[i])
     end
-    return chores
+    return due
 end
 
 ---@return boolean alive whether the core's thread is
-function _M.chores()
-    local notices, alive = native.chores()
+function _M.maintain()
+    local notices, alive = native.maintain()
     for _, notice in ipairs(notices) do
         log.notice(notice)
     end
     log.review()
     -- The accounts may have found payments due.
     _M.turn()
-    if extra_chores then
-        extra_chores()
+    if extra_maintenance then
+        extra_maintenance()
     end
     return alive
 end
 
----@param chores fun() called on every heartbeat
-function _M.on_chores(chores)
-    extra_chores = chores
+---@param work fun() called on every heartbeat
+function _M.on_maintenance(work)
+    extra_maintenance = work
 end
 
 ---Sees that what was just queued in the core is sent by the end of this event-loop turn.
@@ -79,7 +81,7 @@ end
 local function listen(doorbell, on_heartbeat)
     while not ngx.worker.exiting() do
         if _M.turn() then
-            if not _M.chores() then
+            if not _M.maintain() then
                 return "the core's thread has stopped"
             end
             on_heartbeat()

@@ -5,7 +5,7 @@ local log = require("resty.ratelimitly.log")
 
 local dict = ngx.shared.ratelimitly
 
----The latest entry that could not be stored. The trouble has ended once that one is.
+---The latest entry that could not be stored. The problem has ended once that one is.
 ---@type string?
 local refused_key
 

@@ -73,7 +73,7 @@ end
 
 local function drain()
     state = "draining"
-    native.wind_down()
+    native.close()
     pump.turn()
 end
 
@@ -98,7 +98,7 @@ local function run(premature)
         fail(fault)
     else
         state = "stopped"
-        pump.chores()
+        pump.maintain()
         _M.ensure()
     end
     waiters.nudge()
@@ -106,7 +106,7 @@ end
 
 local function start()
     attempts = attempts + 1
-    if not native.claim(ngx.config.subsystem == "stream") then
+    if not native.is_only_vm(ngx.config.subsystem == "stream") then
         fail("another Lua VM of this process runs the client: lua_code_cache off is not supported")
     elseif ngx.worker.exiting() then
         drain()
@@ -145,7 +145,7 @@ end
 ---@param now number
 local function stand_in(now)
     if pump.turn() and state == "draining" then
-        pump.chores()
+        pump.maintain()
     end
     -- nginx drops a timer that it has no room for, and tells nobody.
     if state == "starting" and now - attempted_at > TIMER_LOST then
@@ -153,23 +153,23 @@ local function stand_in(now)
     end
 end
 
----Yields until the core has answered the waiter's inquiry, or is long overdue.
----@param waiter ratelimitly.Waiter whose inquiry the core has just taken
----@param connection ratelimitly.core.Connection
-function _M.await(waiter, connection)
-    waiters.enlist(waiter)
+---Yields until a waiter's check is ready, or long overdue, and then releases the waiter.
+---@param waiter ratelimitly.Waiter
+---@param session ratelimitly.core.Session
+function _M.await(waiter, session)
     pump.flush()
     local give_up
-    while waiter.pending do
+    while waiter.check do
         if not waiter.semaphore:wait(pause()) then
             local now = native.clock()
             stand_in(now)
-            give_up = give_up or now + connection.patience
-            if now > give_up then
-                return
+            give_up = give_up or now + session.patience
+            if now > give_up and waiter.check then
+                waiters.wake(waiter.check)
             end
         end
     end
+    waiters.release(waiter)
 end
 
 return _M

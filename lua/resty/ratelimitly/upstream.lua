@@ -21,6 +21,13 @@ local function attempts(list, skipped)
     return entries
 end
 
+---How many upstreams the request has used so far.
+---@return integer
+function _M.count()
+    local used = var.upstream_header_time
+    return used and 1 + select(2, used:gsub(":", "")) or 0
+end
+
 ---The time to the response header of the last attempt that connected. If none came, it is the
 ---time spent waiting, or a backend that hangs would never trip a guard.
 ---
@@ -29,9 +36,10 @@ end
 ---out: a client could stop the shedding by hanging up.
 ---@param skipped integer the upstreams that the request used before the one to measure
 ---@param client_left boolean
----@param threshold number? the seconds that fail every guard of the tracker
+---@param threshold_of fun(tracker: any): integer? the milliseconds that fail every guard, asked for only if needed
+---@param tracker any
 ---@return number? seconds
-function _M.time(skipped, client_left, threshold)
+function _M.time(skipped, client_left, threshold_of, tracker)
     local header_times = var.upstream_header_time
     if not header_times then
         return nil
@@ -52,10 +60,11 @@ function _M.time(skipped, client_left, threshold)
 
     local response_times = attempts(var.upstream_response_time, skipped)
     local waited = tonumber(response_times[connected or #response_times])
+    local threshold_ms = threshold_of(tracker)
     if connected and not client_left then
         return waited
-    elseif waited and threshold then
-        return waited >= threshold and waited or nil
+    elseif waited and threshold_ms then
+        return waited >= threshold_ms / 1000 and waited or nil
     elseif client_left then
         return waited
     end

@@ -1,4 +1,4 @@
-//! `peek`: a bucket's figures, with nothing charged.
+//! `peek`: a bucket's usage, with nothing charged.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use ratelimitly_client::{Hub, Link};
+use ratelimitly_client::{Connection, Transport};
 use ratelimitly_common::Cause;
 use ratelimitly_config::{MAX_NAME, parse_rate};
 use ratelimitly_proto::{Rate, Resource, Usage};
@@ -42,14 +42,14 @@ impl Peek {
         );
         let rate = self.burst.map_or(Some(self.rate), |burst| self.rate.with_burst(burst));
         let rate = rate.ok_or(crate::Usage("--burst must refill within 1193h at this rate"))?;
-        let connection = self.input.config()?.connection.context(NO_KEY)?;
-        let servers = dns::look_up(&connection.servers)?.servers;
+        let config = self.input.config()?.connection.context(NO_KEY)?;
+        let servers = dns::look_up(&config.servers)?.servers;
 
-        let (mut hub, link) = (Hub::default(), Link::new(connection, servers));
+        let (mut transport, connection) = (Transport::default(), Connection::new(config, servers));
         let resource = Resource::new(bucket, rate, 1);
-        let mut answer = read(&mut hub, &link, resource);
+        let mut answer = read(&mut transport, &connection, resource);
         for _ in 1..TRIES {
-            answer = answer.or_else(|_| read(&mut hub, &link, resource));
+            answer = answer.or_else(|_| read(&mut transport, &connection, resource));
         }
         let used = answer.map_err(|cause| anyhow!("{}: {}", cause.name(), cause.text()))?.used;
         let remaining = rate.limit.saturating_sub(used);
@@ -58,17 +58,21 @@ impl Peek {
     }
 }
 
-fn read(hub: &mut Hub, link: &Link, resource: Resource) -> Result<Usage, Cause> {
-    let mut call = hub.new_call();
+fn read(
+    transport: &mut Transport,
+    connection: &Connection,
+    resource: Resource,
+) -> Result<Usage, Cause> {
+    let mut call = transport.new_call();
     call.request.blocks.resources = vec![resource, Resource::never_granted()];
-    hub.submit(link, call)?;
-    hub.flush();
+    transport.submit(connection, call)?;
+    transport.flush();
     let mut answer = None;
     loop {
-        hub.collect(|call| answer = Some(call.outcome.map(|_| call.response.usages[0])));
+        transport.collect(|call| answer = Some(call.outcome.map(|_| call.response.usages[0])));
         match answer {
             Some(answer) => return answer,
-            None if !hub.is_running() => return Err(Cause::NotRunning),
+            None if !transport.is_running() => return Err(Cause::NotRunning),
             None => thread::sleep(Duration::from_millis(1)),
         }
     }

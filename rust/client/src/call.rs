@@ -13,7 +13,7 @@ pub struct Call {
     /// No request's outcome depends on it. Such calls have a bound of their own.
     pub incidental: bool,
     /// The host's own note, which comes back untouched.
-    pub errand: usize,
+    pub tag: (usize, usize),
 }
 
 impl Call {
@@ -29,7 +29,7 @@ impl Default for Call {
             outcome: Err(Cause::NotRunning),
             response: Response::default(),
             incidental: false,
-            errand: 0,
+            tag: (0, 0),
         }
     }
 }

@@ -11,7 +11,7 @@ use rand::RngExt;
 
 use crate::call::Call;
 use crate::exchange::Output;
-use crate::notice::{LinkName, LinkNotice, MAX_NOTICES};
+use crate::notice::{ConnectionName, ConnectionNotice, MAX_NOTICES};
 use crate::{fresh_rng, lock};
 
 #[derive(Default)]
@@ -21,10 +21,10 @@ pub(crate) struct Mailbox(Mutex<Contents>);
 struct Contents {
     #[allow(clippy::vec_box, reason = "a call changes hands several times")]
     finished: Vec<Box<Call>>,
-    notices: Vec<LinkNotice>,
+    notices: Vec<ConnectionNotice>,
     /// A heartbeat or a notice awaits the host.
-    chores: bool,
-    /// The bell has rung since the host's last visit, so one ring serves many outcomes.
+    maintenance: bool,
+    /// The bell has rung since the host last collected, so one ring serves many outcomes.
     rung: bool,
     bell: Option<Arc<Bell>>,
 }
@@ -48,43 +48,43 @@ impl Mailbox {
     }
 
     /// Moves in the finished calls and notices of `output`, and rings if the host does not know yet.
-    pub fn deliver<P>(&self, link: &LinkName, output: &mut Output<P>) {
+    pub fn deliver<P>(&self, connection: &ConnectionName, output: &mut Output<P>) {
         if output.finished.is_empty() && output.notices.is_empty() {
             return;
         }
         self.update(|contents| {
             contents.finished.append(&mut output.finished);
-            contents.chores |= !output.notices.is_empty();
+            contents.maintenance |= !output.notices.is_empty();
             let room = MAX_NOTICES - contents.notices.len();
             let notices = output.notices.drain(..).take(room);
-            contents
-                .notices
-                .extend(notices.map(|notice| LinkNotice { link: link.clone(), notice }));
+            contents.notices.extend(
+                notices.map(|notice| ConnectionNotice { connection: connection.clone(), notice }),
+            );
             !contents.rung
         });
     }
 
-    /// Asks the host to do its chores. It always rings, which makes up for a lost ring.
+    /// Asks the host to do its maintenance. It always rings, which makes up for a lost ring.
     pub fn beat(&self) {
         self.update(|contents| {
-            contents.chores = true;
+            contents.maintenance = true;
             true
         });
     }
 
-    /// Moves the finished calls out. Returns whether there are chores, which stay due until
+    /// Moves the finished calls out. Returns whether maintenance is due, as it stays until
     /// [`Self::take_notices`].
     #[allow(clippy::vec_box, reason = "a call changes hands several times")]
     pub fn collect(&self, finished: &mut Vec<Box<Call>>) -> bool {
         let mut contents = lock(&self.0);
         finished.append(&mut contents.finished);
         contents.rung = false;
-        contents.chores
+        contents.maintenance
     }
 
-    pub fn take_notices(&self) -> Vec<LinkNotice> {
+    pub fn take_notices(&self) -> Vec<ConnectionNotice> {
         let mut contents = lock(&self.0);
-        contents.chores = false;
+        contents.maintenance = false;
         std::mem::take(&mut contents.notices)
     }
 

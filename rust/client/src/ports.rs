@@ -1,4 +1,4 @@
-//! A link's source ports: the current one, and older ones that requests still wait on.
+//! A connection's source ports: the current one, and older ones that requests still wait on.
 
 use std::future::poll_fn;
 use std::io;
@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::task::Poll;
 
-use ratelimitly_common::{Connection, Servers};
+use ratelimitly_common::{ConnectionConfig, Servers};
 use ratelimitly_udp::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -21,10 +21,10 @@ pub(crate) struct Ports(Vec<AsyncFd<Port>>);
 
 impl Ports {
     /// Opens one more. The old ones are still open, so the kernel picks a different number.
-    pub fn open(&mut self, connection: &Connection) -> io::Result<Port> {
+    pub fn open(&mut self, config: &ConnectionConfig) -> io::Result<Port> {
         let bind = |ip: IpAddr| Socket::bind_dual_stack((ip, 0).into());
         let any_v4 = || bind(Ipv4Addr::UNSPECIFIED.into());
-        let port = Arc::new(match (connection.bind, &connection.servers) {
+        let port = Arc::new(match (config.bind, &config.servers) {
             (Some(ip), _) => bind(ip),
             (None, Servers::Fixed(server)) if server.is_ipv4() => any_v4(),
             // The host may have no IPv6.

@@ -33,7 +33,7 @@ impl Reactor {
                     mailbox.beat();
                 }
             };
-            // The panic hook has reported a panic already. Dropping the runtime drops each link's
+            // The panic hook has reported a panic already. Dropping the runtime drops each connection's
             // task, which fails its requests; the last ring tells the host that we are gone.
             let _ = catch_unwind(AssertUnwindSafe(|| runtime.block_on(beat_until_stopped)));
             drop((runtime, stopped));

@@ -1,4 +1,4 @@
-//! What a link has done since it was last asked.
+//! What a connection has done since it was last asked.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! A link's work on our thread: receiving, deadlines, ports and DNS.
+//! A connection's work on our thread: receiving, deadlines, ports and DNS.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -12,29 +12,29 @@ use ratelimitly_udp::{Inbox, RecvMeta};
 use tokio::time::{sleep, timeout};
 
 use crate::backoff::Backoff;
+use crate::connection::Shared;
 use crate::discovery::Discovery;
 use crate::exchange::{Now, Output, Supply};
-use crate::link::Shared;
 use crate::mailbox::Mailbox;
 use crate::notice::Notice;
 use crate::ports::{Port, Ports};
 
-/// Reads of one port in one turn. Past this, a flood must let deadlines and other links have theirs.
+/// Reads of one port in one turn. Past this, a flood must let deadlines and other connections have theirs.
 const READS_PER_TURN: usize = 256;
 const SILENCE_CHECK: Duration = Duration::from_secs(2);
 
 thread_local! {
-    /// One for all links.
+    /// One for all connections.
     static INBOX: RefCell<Inbox> = RefCell::default();
 }
 
-/// However the task ends (closed, panicked, or never run), dropping it fails the link's
+/// However the task ends (closed, panicked, or never run), dropping it fails the connection's
 /// requests and lets the host start another.
 pub(crate) struct Task {
-    link: Arc<Shared>,
+    connection: Arc<Shared>,
     mailbox: Arc<Mailbox>,
     started: Instant,
-    /// The link was closed and had nothing left to do.
+    /// The connection was closed and had nothing left to do.
     retired: bool,
 }
 
@@ -47,8 +47,8 @@ struct Binding {
 }
 
 impl Task {
-    pub fn new(link: Arc<Shared>, mailbox: Arc<Mailbox>) -> Self {
-        Self { link, mailbox, started: Instant::now(), retired: false }
+    pub fn new(connection: Arc<Shared>, mailbox: Arc<Mailbox>) -> Self {
+        Self { connection, mailbox, started: Instant::now(), retired: false }
     }
 
     pub async fn run(mut self) {
@@ -63,7 +63,7 @@ impl Task {
     async fn serve(&self) {
         let (mut binding, mut output) = (Binding::default(), Output::default());
         let mut timer = pin!(sleep(Duration::ZERO));
-        let mut woken = pin!(self.link.wake.notified());
+        let mut woken = pin!(self.connection.wake.notified());
         loop {
             // A deadline is judged only once all that arrived before it has been read: after a
             // stall, wherever in this loop, a reply that came in time must not lose to the timer.
@@ -85,13 +85,13 @@ impl Task {
             tokio::select! {
                 biased;
                 () = binding.ports.readable() => {}
-                () = &mut woken => woken.set(self.link.wake.notified()),
+                () = &mut woken => woken.set(self.connection.wake.notified()),
                 () = &mut timer, if alarm.is_some() => {}
             }
         }
     }
 
-    /// Does what is due. Continues with the time to wake unasked, or breaks if the link is done.
+    /// Does what is due. Continues with the time to wake unasked, or breaks if the connection is done.
     fn turn(
         &self,
         binding: &mut Binding,
@@ -99,13 +99,13 @@ impl Task {
         output: &mut Output<Port>,
     ) -> ControlFlow<(), Option<Instant>> {
         let now = Now::read();
-        let mut state = self.link.lock();
+        let mut state = self.connection.lock();
         state.exchange.handle_timeout(Now { instant: read_until, ..now }, output);
         state.exchange.send_queued(now, output);
         if state.exchange.wants_new_port() || binding.ports.is_empty() {
             drop(state);
             self.rebind(binding, now, output);
-            state = self.link.lock();
+            state = self.connection.lock();
         }
         if state.closed && state.exchange.is_idle() {
             state.exchange.abandon(now, output);
@@ -127,7 +127,7 @@ impl Task {
             let mut read = |port| {
                 let more = inbox.fill(port);
                 let now = Now::read();
-                let exchange = &mut self.link.lock().exchange;
+                let exchange = &mut self.connection.lock().exchange;
                 let mut arrived = now.instant;
                 for (meta, datagram) in inbox.datagrams() {
                     arrived = arrival(meta, now);
@@ -148,12 +148,12 @@ impl Task {
             return;
         }
         let had_none = binding.ports.is_empty();
-        match binding.ports.open(&self.link.connection) {
+        match binding.ports.open(&self.connection.config) {
             Ok(port) => {
-                let exchange = &mut self.link.lock().exchange;
+                let exchange = &mut self.connection.lock().exchange;
                 exchange.debug(output, || format!("sending from {}", port.local_addr()));
                 exchange.set_port(Supply::Ready(port), now, output);
-                // An earlier task of this link may have been the one that failed.
+                // An earlier task of this connection may have been the one that failed.
                 if binding.backoff.reset() || had_none {
                     output.notices.push(Notice::Recovered { cause: Cause::Bind });
                 }
@@ -161,11 +161,11 @@ impl Task {
             Err(error) => {
                 // With an old port still open, requests go on using it.
                 if binding.ports.is_empty() {
-                    self.link.lock().exchange.set_port(Supply::Missing, now, output);
+                    self.connection.lock().exchange.set_port(Supply::Missing, now, output);
                 }
                 let on = self
-                    .link
                     .connection
+                    .config
                     .bind
                     .map_or_else(String::new, |ip| format!(" to bind {ip}"));
                 let text = format!("cannot open a socket{on}: {error}");
@@ -176,13 +176,13 @@ impl Task {
     }
 
     async fn discover(&self) -> Infallible {
-        if let Servers::Fixed(_) = self.link.connection.servers {
+        if let Servers::Fixed(_) = self.connection.config.servers {
             return std::future::pending().await;
         }
-        let discovery = Discovery::new(&self.link.connection.servers);
+        let discovery = Discovery::new(&self.connection.config.servers);
         let (mut backoff, mut output) = (Backoff::default(), Output::default());
         loop {
-            let known = self.link.lock().exchange.servers();
+            let known = self.connection.lock().exchange.servers();
             let found = match &discovery {
                 Ok(discovery) => discovery.look_up(&known).await,
                 Err(error) => Err(error.clone()),
@@ -195,7 +195,7 @@ impl Task {
                 Err(error) => (known.clone(), Err(error)),
             };
             {
-                let exchange = &mut self.link.lock().exchange;
+                let exchange = &mut self.connection.lock().exchange;
                 if servers.is_empty() {
                     exchange.set_servers(Supply::Missing, Now::read(), &mut output);
                 } else if servers != known {
@@ -217,7 +217,7 @@ impl Task {
             };
             self.emit(&mut output);
             // Queued requests may be in flight now, and the host has new servers to publish.
-            self.link.wake.notify_one();
+            self.connection.wake.notify_one();
             self.mailbox.beat();
             self.rest(pause).await;
         }
@@ -225,11 +225,13 @@ impl Task {
 
     /// A host that has gone silent may have moved, as a container does, long before its TTL ends.
     async fn rest(&self, pause: Duration) {
-        let Servers::Named { .. } = self.link.connection.servers else { return sleep(pause).await };
+        let Servers::Named { .. } = self.connection.config.servers else {
+            return sleep(pause).await;
+        };
         let began = Instant::now();
         let silence = async {
             sleep(SILENCE_CHECK).await;
-            while !self.link.lock().exchange.is_unanswered(began, Instant::now()) {
+            while !self.connection.lock().exchange.is_unanswered(began, Instant::now()) {
                 sleep(SILENCE_CHECK).await;
             }
         };
@@ -237,8 +239,8 @@ impl Task {
     }
 
     fn emit(&self, output: &mut Output<Port>) {
-        self.link.transmit(output);
-        self.mailbox.deliver(&self.link.name, output);
+        self.connection.transmit(output);
+        self.mailbox.deliver(&self.connection.name, output);
     }
 }
 
@@ -248,14 +250,14 @@ impl Drop for Task {
             return;
         }
         let (now, mut output) = (Now::read(), Output::default());
-        let mut state = self.link.lock();
+        let mut state = self.connection.lock();
         state.exchange.abandon(now, &mut output);
         if now.instant - self.started > Backoff::LONGEST {
             state.restarts.reset();
         }
         state.startable = Some(now.instant + state.restarts.next());
         drop(state);
-        self.mailbox.deliver(&self.link.name, &mut output);
+        self.mailbox.deliver(&self.connection.name, &mut output);
     }
 }
 

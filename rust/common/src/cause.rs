@@ -1,14 +1,29 @@
 //! Everything that the error log, the metrics and the library give as a reason.
 
 use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantArray};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Hash,
+    Serialize,
+    Deserialize,
+    IntoStaticStr,
+    VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     Limited,
     Shed,
     Invalid,
     Report,
 
+    // The failures, which must stay together.
     Timeout,
     NoServer,
     Send,
@@ -29,41 +44,42 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// Why a request may get no decision.
-    pub const FAILURES: [Self; 9] = [
-        Self::Timeout,
-        Self::NoServer,
-        Self::Send,
-        Self::Mismatch,
-        Self::OverQuota,
-        Self::TooLarge,
-        Self::Overload,
-        Self::Breaker,
-        Self::NotRunning,
-    ];
-
-    pub fn all() -> impl Iterator<Item = Self> {
-        let of_requests = [Self::Limited, Self::Shed, Self::Invalid, Self::Report];
-        let of_workers = [
-            Self::Dns,
-            Self::Bind,
-            Self::Socket,
-            Self::Thread,
-            Self::Protocol,
-            Self::Driver,
-            Self::Metrics,
-        ];
-        of_requests.into_iter().chain(Self::FAILURES).chain(of_workers)
-    }
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     /// Stable: users see it in the log and the metrics, and get it from the library.
     pub fn name(self) -> &'static str {
-        self.words().0
+        self.into()
     }
 
     /// What the log says when it has no more exact text.
     pub fn text(self) -> &'static str {
-        self.words().1
+        match self {
+            Self::Limited => "a request was over its rate",
+            Self::Shed => "a request failed a latency guard",
+            Self::Invalid => "a value rendered unusable",
+            Self::Report => "a report's service rendered unusable",
+            Self::Timeout => "no server answered in time; `ratelimitly doctor` can tell why",
+            Self::NoServer => "no server is known",
+            Self::Send => "no server's address could be sent to",
+            Self::Mismatch => "a reply did not answer the request's resources and guards",
+            Self::OverQuota => "a window or buffer_size is over the key's quota",
+            Self::TooLarge => "a request is too large for a datagram",
+            Self::Overload => "too many requests are waiting for a decision",
+            Self::Breaker => "the breaker is open, so requests do not wait",
+            Self::NotRunning => "the client is not running",
+            Self::Dns => "a look-up failed",
+            Self::Bind => "a socket cannot be opened",
+            Self::Socket => "a datagram cannot be sent",
+            Self::Thread => "the client's thread cannot be started",
+            Self::Protocol => "the servers seem to speak another protocol",
+            Self::Driver => "the worker's timer cannot run",
+            Self::Metrics => "the shared dict is full",
+        }
+    }
+
+    /// A request may get no decision for it.
+    pub fn is_failure(self) -> bool {
+        (Self::Timeout..=Self::NotRunning).contains(&self)
     }
 
     /// A fault begins and ends. Any other cause is about one request, and has no recovery.
@@ -79,34 +95,5 @@ impl Cause {
     /// It says something about one request's items, and nothing about the servers.
     pub fn blames_the_request(self) -> bool {
         matches!(self, Self::OverQuota | Self::TooLarge)
-    }
-
-    fn words(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Limited => ("limited", "a request was over its rate"),
-            Self::Shed => ("shed", "a request failed a latency guard"),
-            Self::Invalid => ("invalid", "a value rendered unusable"),
-            Self::Report => ("report", "a report's service rendered unusable"),
-            Self::Timeout => {
-                ("timeout", "no server answered in time; `ratelimitly doctor` can tell why")
-            }
-            Self::NoServer => ("no_server", "no server is known"),
-            Self::Send => ("send", "no server's address could be sent to"),
-            Self::Mismatch => {
-                ("mismatch", "a reply did not answer the request's resources and guards")
-            }
-            Self::OverQuota => ("over_quota", "a window or buffer_size is over the key's quota"),
-            Self::TooLarge => ("too_large", "a request is too large for a datagram"),
-            Self::Overload => ("overload", "too many requests are waiting for a decision"),
-            Self::Breaker => ("breaker", "the breaker is open, so requests do not wait"),
-            Self::NotRunning => ("not_running", "the client is not running"),
-            Self::Dns => ("dns", "a look-up failed"),
-            Self::Bind => ("bind", "a socket cannot be opened"),
-            Self::Socket => ("socket", "a datagram cannot be sent"),
-            Self::Thread => ("thread", "the client's thread cannot be started"),
-            Self::Protocol => ("protocol", "the servers seem to speak another protocol"),
-            Self::Driver => ("driver", "the worker's timer cannot run"),
-            Self::Metrics => ("metrics", "the shared dict is full"),
-        }
     }
 }

@@ -1,9 +1,9 @@
 //! What the configuration, the client and the decision all speak of, so that none needs another.
 
 mod cause;
-mod connection;
+mod connection_config;
 mod redact;
 
 pub use cause::Cause;
-pub use connection::{Connection, Servers};
+pub use connection_config::{ConnectionConfig, Servers};
 pub use redact::redact;

@@ -1,6 +1,6 @@
 //! `burst` and `delay`, with the meaning that they have in nginx's `limit_req`.
 
-use ratelimitly_decision::Mode;
+use ratelimitly_engine::Mode;
 use ratelimitly_proto::Rate;
 
 use crate::problem::Problem;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::Path;
 
-use ratelimitly_common::{Connection, Servers};
+use ratelimitly_common::{ConnectionConfig, Servers};
 use ratelimitly_proto::{ApiKey, Policy, Protocol};
 
 use crate::grammar::{self, Address};
@@ -104,7 +104,7 @@ impl ConnectionDraft {
     }
 
     /// `None` without a key.
-    pub fn finish(self, warnings: &mut Vec<Problem>) -> Option<Connection> {
+    pub fn finish(self, warnings: &mut Vec<Problem>) -> Option<ConnectionConfig> {
         let key = self.key?;
         let resolvers = || {
             let chosen = self.resolvers.or(self.nginx_resolvers).unwrap_or_default().or_system();
@@ -122,7 +122,7 @@ impl ConnectionDraft {
                 Servers::Discovered { name, resolvers: resolvers().addresses }
             }
         };
-        Some(Connection {
+        Some(ConnectionConfig {
             key,
             servers,
             protocol: self.protocol,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ratelimitly_decision::Fail;
+use ratelimitly_engine::Fail;
 
 use crate::connection::ConnectionDraft;
 use crate::definitions::{Definitions, Registry, new_tracker, settle_buffer};
@@ -95,7 +95,8 @@ impl Draft {
                 .map(|service| new_tracker(service, tracker.settings, protocol));
         }
 
-        let notes = notes(&self, &scopes);
+        let notes =
+            notes(&self.connection, &self.defined, &self.scopes, &scopes, self.fail, &self.assumed);
         let mut warnings = warnings(&self.connection, &self.defined, &self.scopes, &scopes);
         Ok(Config {
             connection: self.connection.finish(&mut warnings).map(Into::into),

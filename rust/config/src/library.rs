@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use ratelimitly_common::Connection;
-use ratelimitly_decision::{Ask, Fail, Item, Name, Plan};
+use ratelimitly_common::{Cause, ConnectionConfig};
+use ratelimitly_engine::{Ask, Fail, Mode, Name, Rule};
 use ratelimitly_proto::{ApiKey, Guard, Protocol, Resource, Tracker};
 
 use crate::burst::read_burst;
@@ -21,9 +21,18 @@ const RESOURCE_SETTINGS: [&str; 9] =
 
 /// What `new` is given.
 pub struct Settings {
-    pub connection: Connection,
+    pub connection: ConnectionConfig,
     pub fail: Option<Fail>,
     pub warnings: Vec<Problem>,
+}
+
+/// A request that has been read, and can be made a plan any number of times.
+pub struct Prepared {
+    /// The resources and then the guards. A rule's [`Name`] holds its own index.
+    pub rules: Vec<Rule>,
+    /// What each rule is called, in printable ASCII.
+    pub names: Vec<String>,
+    pub label: Vec<u8>,
 }
 
 /// A relative path starts at `folder`.
@@ -40,11 +49,10 @@ pub fn read_settings(table: &Value, folder: &Path) -> Result<Settings, Problem> 
 /// not be at hand.
 pub fn validate(settings: &Value, request: &Value) -> Result<(), Problem> {
     let (draft, _) = read_draft(&Field::table(settings), Path::new(""))?;
-    let (request, mut plan) = (Field::table(request), Plan::default());
-    read_request(draft.protocol, draft.key.as_ref(), &request, &mut plan)?;
+    let request = read_request(draft.protocol, draft.key.as_ref(), &Field::table(request))?;
     let Some(key) = &draft.key else { return Ok(()) };
     draft.check_usable("the client")?;
-    let windows = plan.items.iter().filter_map(Item::resource).map(|asked| asked.rate.window_ms);
+    let windows = request.rules.iter().filter_map(Rule::resource).map(|asked| asked.rate.window_ms);
     match (windows.enumerate().find(|&(_, ms)| !key.quotas.allows_window(ms)), key.quotas.window_ms)
     {
         (Some((index, window)), Some(quota)) => Err(Problem::new(
@@ -55,41 +63,38 @@ pub fn validate(settings: &Value, request: &Value) -> Result<(), Problem> {
     }
 }
 
-/// Replaces the contents of `plan` with `{ resources, guards, label }`. Returns what each item is
-/// called, in printable ASCII. An item's [`Name`] holds its own index.
-pub fn read_plan(
-    connection: &Connection,
-    table: &Value,
-    plan: &mut Plan,
-) -> Result<Vec<String>, Problem> {
-    read_request(connection.protocol, Some(&connection.key), &Field::table(table), plan)
+/// Reads `{ resources, guards, label }`.
+pub fn read_check(connection: &ConnectionConfig, table: &Value) -> Result<Prepared, Problem> {
+    read_request(connection.protocol, Some(&connection.key), &Field::table(table))
 }
 
-/// Replaces the contents of `plan` with `{ resources }`, whose tokens may be 0.
-pub fn read_resources(table: &Value, plan: &mut Plan) -> Result<(), Problem> {
+/// Reads `{ resources }`, whose tokens may be 0.
+fn read_resources(table: &Value) -> Result<Vec<Rule>, Problem> {
     let table = Field::table(table);
     table.only(&["resources"])?;
-    plan.clear();
-    for (index, field) in table.require("resources")?.items()?.enumerate() {
-        plan.items.push(resource(index, &field, 0)?);
-    }
-    Ok(())
+    let resources = table.require("resources")?;
+    resources.items()?.enumerate().map(|(index, field)| resource(index, &field, 0)).collect()
 }
 
-/// Like [`read_resources`], with a look at each bucket.
-pub fn read_looks(table: &Value, plan: &mut Plan) -> Result<(), Problem> {
-    read_resources(table, plan)?;
-    for item in &mut plan.items {
-        item.trial = false;
-        if let Ask::Tokens { resource, .. } = &mut item.ask {
-            resource.tokens = 0;
-        }
-    }
-    Ok(())
+/// Reads `{ resources }`, each of which the key must be able to pay for.
+pub fn read_charges(key: &ApiKey, table: &Value) -> Result<Vec<(Resource, Mode)>, Problem> {
+    let rules = read_resources(table)?.into_iter();
+    let charges: Vec<_> = rules.filter_map(|rule| Some((rule.resource()?, rule.mode))).collect();
+    let is_allowed =
+        charges.iter().all(|(asked, _)| key.quotas.allows_window(asked.rate.window_ms));
+    if is_allowed { Ok(charges) } else { Err(Cause::OverQuota.into()) }
+}
+
+/// Reads `{ resources }`, for a peek at each bucket.
+pub fn read_peeks(table: &Value) -> Result<Prepared, Problem> {
+    let resources = read_resources(table)?.into_iter().filter_map(|rule| rule.resource());
+    let peek = |(index, resource)| Rule::zone(index, Resource { tokens: 0, ..resource });
+    let rules: Vec<_> = resources.enumerate().map(peek).collect();
+    Ok(Prepared { names: vec![String::new(); rules.len()], rules, label: Vec::new() })
 }
 
 /// Reads `{ service }`, with any tracker settings.
-pub fn read_tracker(connection: &Connection, table: &Value) -> Result<Tracker, Problem> {
+pub fn read_tracker(connection: &ConnectionConfig, table: &Value) -> Result<Tracker, Problem> {
     let table = Field::table(table);
     table.only(&TRACKER_SETTINGS)?;
     tracker(connection.protocol, Some(&connection.key), &table)
@@ -115,14 +120,12 @@ fn read_request(
     protocol: Option<Protocol>,
     key: Option<&ApiKey>,
     table: &Field,
-    plan: &mut Plan,
-) -> Result<Vec<String>, Problem> {
+) -> Result<Prepared, Problem> {
     table.only(&["resources", "guards", "label"])?;
-    plan.clear();
-    let mut names = Vec::new();
+    let (mut rules, mut names) = (Vec::new(), Vec::new());
     if let Some(resources) = table.get("resources") {
         for field in resources.items()? {
-            plan.items.push(resource(names.len(), &field, 1)?);
+            rules.push(resource(names.len(), &field, 1)?);
             names.push(name(&field)?);
         }
     }
@@ -131,29 +134,27 @@ fn read_request(
             field.only(&[&TRACKER_SETTINGS[..], &["threshold", "name", "cache"]].concat())?;
             let threshold_ms = field.require("threshold")?.duration()?;
             let ask = Ask::Latency(Guard::new(tracker(protocol, key, &field)?, threshold_ms));
-            let item = Item::open(Name::Guard(names.len()), ask);
-            plan.items.push(Item { mode: read_guard_mode(&field)?, ..item });
+            let rule = Rule::new(Name::Guard(names.len()), ask);
+            rules.push(Rule { mode: read_guard_mode(&field)?, ..rule });
             names.push(name(&field)?);
         }
     }
-    if let Some(label) = table.get("label") {
-        plan.label.extend_from_slice(sized(&label, 0..=MAX_LABEL)?);
-    }
-    Ok(names)
+    let label = table.optional("label", |label| sized(label, 0..=MAX_LABEL).map(Vec::from))?;
+    Ok(Prepared { rules, names, label: label.unwrap_or_default() })
 }
 
-fn resource(index: usize, field: &Field, least_tokens: u32) -> Result<Item, Problem> {
+fn resource(index: usize, field: &Field, least_tokens: u32) -> Result<Rule, Problem> {
     field.only(&RESOURCE_SETTINGS)?;
     let bucket = field.require("bucket")?;
     let bucket = sized(&bucket, 1..=MAX_NAME)?;
     let rate = field.require("rate")?.parse(grammar::rate_or_zero)?;
     let scaled = read_burst(field, [rate])?.and_then(|burst| rate.with_burst(burst));
     let tokens = field.optional("tokens", |tokens| tokens.number(least_tokens..=u32::MAX))?;
-    Ok(Item {
+    Ok(Rule {
         written_rate: scaled.and(Some(rate)),
         mode: ModeDraft::read(field)?.finish(0),
-        trial: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
-        ..Item::zone(index, Resource::new(bucket, scaled.unwrap_or(rate), tokens.unwrap_or(1)))
+        dry_run: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
+        ..Rule::zone(index, Resource::new(bucket, scaled.unwrap_or(rate), tokens.unwrap_or(1)))
     })
 }
 

@@ -1,6 +1,6 @@
 //! `cache`, `lease` and `credit`: what a worker may decide by itself.
 
-use ratelimitly_decision::Mode;
+use ratelimitly_engine::Mode;
 
 use crate::problem::Problem;
 use crate::value::{Field, Value};
@@ -14,7 +14,7 @@ pub(crate) struct ModeDraft {
     cache_ms: Option<u32>,
     lease_ms: u32,
     credit: u16,
-    billed: bool,
+    has_final_cost: bool,
 }
 
 impl ModeDraft {
@@ -25,16 +25,16 @@ impl ModeDraft {
             cache_ms: zone.optional("cache", read_cache)?,
             lease_ms: zone.optional("lease", |lease| lease.duration())?.unwrap_or(0),
             credit: zone.optional("credit", |credit| credit.number(1..=u16::MAX))?.unwrap_or(0),
-            billed: zone.get("final_cost").is_some(),
+            has_final_cost: zone.get("final_cost").is_some(),
         })
     }
 
     /// `top_cache_ms` is the top level's `cache`.
     pub fn finish(self, top_cache_ms: u32) -> Mode {
-        let Self { cache_ms, lease_ms, credit, billed } = self;
+        let Self { cache_ms, lease_ms, credit, has_final_cost } = self;
         let implied = top_cache_ms == 0 && (lease_ms > 0 || credit > 0);
         let inherited = if implied { IMPLIED_CACHE_MS } else { top_cache_ms };
-        Mode { cache_ms: cache_ms.unwrap_or(inherited), lease_ms, credit, billed }
+        Mode { cache_ms: cache_ms.unwrap_or(inherited), lease_ms, credit, has_final_cost }
     }
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bstr::{BStr, BString};
 use indexmap::IndexSet;
-use ratelimitly_common::Connection;
-use ratelimitly_decision::{Fail, Headers, Mode, Name, Refusal, RetryAfter};
+use ratelimitly_common::ConnectionConfig;
+use ratelimitly_engine::{Fail, Headers, Mode, Name, Refusal, RetryAfter};
 use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
 
 use crate::burst;
@@ -19,7 +19,7 @@ pub(crate) const MAX_LABEL: usize = 256;
 #[derive(Debug)]
 pub struct Config {
     /// Absent only when there is no key, and so no scope has a rule or a report.
-    pub connection: Option<Arc<Connection>>,
+    pub connection: Option<Arc<ConnectionConfig>>,
     pub fail: Fail,
     pub zones: Vec<Zone>,
     pub trackers: Vec<TrackerDef>,

@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 
-use ratelimitly_decision::Fail;
+use ratelimitly_engine::Fail;
 use ratelimitly_proto::ApiKey;
 
-use crate::draft::Draft;
+use crate::assumptions::Assumptions;
+use crate::connection::ConnectionDraft;
+use crate::definitions::{Definitions, Registry};
 use crate::model::{Invalid, Scope, TrackerDef, Zone};
 use crate::problem::{Problem, quoted};
+use crate::scopes::ScopeDraft;
 use crate::template::{Template, Variable};
 
 /// Why servers may be silent for a key of format 2.
@@ -17,9 +20,16 @@ pub const NEWER_KEY: &str = "the key is of format 2, whose servers may expect a 
 /// The local server keeps no more samples than this for a tracker.
 const LOCAL_SAMPLES: u32 = 1024;
 
-/// `scopes` are those of the draft, with what they inherit.
-pub(crate) fn notes(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
-    let (defined, key) = (&draft.defined, draft.connection.key.as_ref());
+/// `scopes` are those of `written`, with what they inherit.
+pub(crate) fn notes(
+    connection: &ConnectionDraft,
+    defined: &Definitions,
+    written: &Registry<ScopeDraft>,
+    scopes: &[Scope],
+    fail: Fail,
+    assumed: &Assumptions,
+) -> Vec<Problem> {
+    let key = connection.key.as_ref();
     let mut notes = Vec::new();
     let mut note = |place: &str, message: Option<String>| {
         notes.extend(message.map(|message| Problem::new(place, message)));
@@ -27,7 +37,7 @@ pub(crate) fn notes(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
 
     if key.is_some_and(|key| key.format == 2) {
         let advice = format!("{NEWER_KEY}; try it with `ratelimitly doctor`");
-        note(&draft.connection.key_place, Some(advice));
+        note(&connection.key_place, Some(advice));
     }
     let mut counts = HashMap::new();
     for (zone, place) in defined.zones.0.values() {
@@ -42,11 +52,11 @@ pub(crate) fn notes(draft: &Draft, scopes: &[Scope]) -> Vec<Problem> {
     for (tracker, place) in defined.trackers.0.values() {
         note(place, key.and_then(|key| never_trips(tracker, key)));
     }
-    let switch = |index: usize| client_switch(&scopes[index], draft);
-    for (index, (written, place)) in draft.scopes.0.values().enumerate() {
-        let is_news = |variable: &&Variable| written.parent.and_then(switch) != Some(variable);
-        let variable = switch(index).filter(|_| draft.fail == Fail::Open).filter(is_news);
-        note(place, variable.map(|variable| switches_off(&draft.assumed.describe(variable))));
+    let escape = |index: usize| escape_variable(&scopes[index], defined, assumed);
+    for (index, (written, place)) in written.0.values().enumerate() {
+        let is_news = |variable: &&Variable| written.parent.and_then(escape) != Some(variable);
+        let variable = escape(index).filter(|_| fail == Fail::Open).filter(is_news);
+        note(place, variable.map(|variable| can_escape(&assumed.describe(variable))));
     }
     notes
 }
@@ -91,11 +101,14 @@ fn never_trips(tracker: &TrackerDef, key: &ApiKey) -> Option<String> {
 }
 
 /// A variable with which a client can make one of the scope's zones or guards unusable, under `invalid fail`.
-fn client_switch<'a>(scope: &Scope, draft: &'a Draft) -> Option<&'a Variable> {
+fn escape_variable<'a>(
+    scope: &Scope,
+    defined: &'a Definitions,
+    assumed: &Assumptions,
+) -> Option<&'a Variable> {
     if scope.dry_run || scope.items() == 0 {
         return None;
     }
-    let defined = &draft.defined;
     let mut templates: Vec<Option<&Template>> = Vec::new();
     for (zone, _) in scope.zones.iter().map(|&zone| &defined.zones.0[zone]) {
         if !zone.dry_run && zone.invalid.unwrap_or(scope.invalid) == Invalid::Fail {
@@ -111,10 +124,10 @@ fn client_switch<'a>(scope: &Scope, draft: &'a Draft) -> Option<&'a Variable> {
     let slots = templates.into_iter().flatten().flat_map(Template::slots);
     slots
         .map(|slot| &defined.variables[slot])
-        .find(|variable| draft.assumed.client_source(variable).is_some())
+        .find(|variable| assumed.client_source(variable).is_some())
 }
 
-fn switches_off(variable: &str) -> String {
+fn can_escape(variable: &str) -> String {
     format!(
         "a client can escape the zone or guard that uses {variable} by making it too long or \
          malformed, under fail open and invalid fail; set invalid to deny"

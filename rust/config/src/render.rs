@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ratelimitly_decision::{Ask, Fail, Item, Name, Plan};
+use ratelimitly_engine::{Ask, Fail, Name, Plan, Rule};
 use ratelimitly_proto::{Guard, Rate, Resource, Tracker};
 
 use crate::burst::{self, TOO_SLOW};
@@ -55,47 +55,47 @@ enum Fault {
 }
 
 impl<'a, V: Variables> Renderer<'a, V> {
-    /// Replaces the contents of `plan` with an item for each of the scope's zones, then its guards.
+    /// Replaces the contents of `plan` with a rule for each of the scope's zones, then its guards.
     pub fn plan(&mut self, scope: &'a Scope, plan: &mut Plan) {
         plan.clear();
         for &index in scope.zones.iter() {
             let zone = &self.config.zones[index];
             let invalid = zone.invalid.unwrap_or(scope.invalid);
-            let (trial, mode, retry_after) = (zone.dry_run, zone.mode, scope.retry_after);
-            self.zone(index, invalid, |item| {
-                plan.items.push(Item { trial, mode, retry_after, ..item })
+            let (dry_run, mode, retry_after) = (zone.dry_run, zone.mode, scope.retry_after);
+            self.zone(index, invalid, |rule| {
+                plan.push(Rule { dry_run, mode, retry_after, ..rule })
             });
         }
         for &index in scope.guards.iter() {
             let guard = &self.config.guards[index];
             let name = Name::Guard(index);
-            let item = match self.guard(guard) {
-                Ok(guard) => Item::open(name, Ask::Latency(guard)),
-                Err(unusable) => unusable.item(name, scope.invalid),
+            let rule = match self.guard(guard) {
+                Ok(guard) => Rule::new(name, Ask::Latency(guard)),
+                Err(unusable) => unusable.rule(name, scope.invalid),
             };
-            plan.items.push(Item { mode: guard.mode, ..item });
+            plan.push(Rule { mode: guard.mode, ..rule });
         }
         scope.label.render(&mut self.variables, &mut plan.label);
         if plan.label.len() > MAX_LABEL {
             let fault = Fault::Size { size: plan.label.len(), limit: MAX_LABEL };
             let unusable = fault.of("the label of scope", &scope.name);
-            plan.items.push(unusable.item(Name::Label, scope.invalid));
+            plan.push(unusable.rule(Name::Label, scope.invalid));
             plan.label.clear();
         }
     }
 
-    /// Replaces the contents of `plan` with a look at each of the scope's zones that is in force.
-    pub fn looks(&mut self, scope: &'a Scope, plan: &mut Plan) -> Result<(), Unusable<'a>> {
+    /// Replaces the contents of `plan` with a peek at each of the scope's zones that is in force.
+    pub fn peeks(&mut self, scope: &'a Scope, plan: &mut Plan) -> Result<(), Unusable<'a>> {
         plan.clear();
         for &index in scope.zones.iter() {
             let (name, zone) = (Name::Zone(index), &self.config.zones[index]);
-            if zone.dry_run || plan.items.iter().any(|item| item.name == name) {
+            if zone.dry_run || plan.items().iter().any(|item| item.name == name) {
                 continue;
             }
             let invalid = zone.invalid.unwrap_or(scope.invalid);
             match self.bucket(zone, invalid, 0) {
                 Ok(Some((resource, written_rate))) => {
-                    plan.items.push(Item { written_rate, ..Item::zone(index, resource) })
+                    plan.push(Rule { written_rate, ..Rule::zone(index, resource) })
                 }
                 Ok(None) => {}
                 Err(_) if invalid == Invalid::Skip => {}
@@ -122,8 +122,8 @@ impl<'a, V: Variables> Renderer<'a, V> {
         Ok(new_tracker(&self.scratch.text, tracker.settings, protocol))
     }
 
-    /// Gives `add` the zone's item, and a second one if its cost is unusable and was taken to be 1.
-    fn zone(&mut self, index: usize, invalid: Invalid, mut add: impl FnMut(Item)) {
+    /// Gives `add` the zone's rule, and a second one if its cost is unusable and was taken to be 1.
+    fn zone(&mut self, index: usize, invalid: Invalid, mut add: impl FnMut(Rule)) {
         let (name, zone) = (Name::Zone(index), &self.config.zones[index]);
         let grammar = if zone.final_cost.is_some() { grammar::tokens } else { grammar::cost };
         let cost = self.value(&zone.cost, grammar);
@@ -133,11 +133,11 @@ impl<'a, V: Variables> Renderer<'a, V> {
         };
         let (resource, written_rate) = match rendered {
             Ok(Some(rendered)) => rendered,
-            Ok(None) => return add(Item::skipped(name)),
-            Err(unusable) => return add(unusable.item(name, invalid)),
+            Ok(None) => return add(Rule::new(name, Ask::Nothing)),
+            Err(unusable) => return add(unusable.rule(name, invalid)),
         };
         if let Err(fault) = cost {
-            add(fault.of("the cost of zone", &zone.name).item(name, invalid));
+            add(fault.of("the cost of zone", &zone.name).rule(name, invalid));
             // Where the request goes on, a client must not make it free by spoiling its cost.
             if (invalid, self.config.fail) != (Invalid::Fail, Fail::Open) {
                 return;
@@ -146,8 +146,8 @@ impl<'a, V: Variables> Renderer<'a, V> {
         // A local rate that does not render gives way to the rate.
         let local_rate = zone.local_rate.as_ref().and_then(|rate| self.rate(rate, zone).ok());
         let local_rate = local_rate.map_or(resource.rate, |(_, scaled)| scaled);
-        let item = Item::zone_with_local_rate(index, resource, local_rate);
-        add(Item { written_rate, delay: zone.delay, ..item })
+        let rule = Rule::new(name, Ask::Tokens { resource, local_rate });
+        add(Rule { written_rate, delay: zone.delay, ..rule })
     }
 
     /// The zone's block, and its written rate if the block has another. `None` if its key is empty.
@@ -231,11 +231,12 @@ impl<'a, V: Variables> Renderer<'a, V> {
 }
 
 impl Unusable<'_> {
-    fn item(self, name: Name, invalid: Invalid) -> Item {
-        match invalid {
-            Invalid::Skip => Item::skipped(name),
-            _ => Item::unusable(name, invalid == Invalid::Deny, self.to_string()),
-        }
+    fn rule(self, name: Name, invalid: Invalid) -> Rule {
+        let ask = match invalid {
+            Invalid::Skip => Ask::Nothing,
+            _ => Ask::Unusable { deny: invalid == Invalid::Deny, why: self.to_string() },
+        };
+        Rule::new(name, ask)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use ratelimitly_decision::{Headers, RetryAfter};
+use ratelimitly_engine::{Headers, RetryAfter};
 
 use crate::definitions::{Definitions, Registry};
 use crate::model::{ErrorPages, Invalid, MAX_LABEL, Scope, Status};

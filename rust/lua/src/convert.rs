@@ -14,8 +14,9 @@ pub struct Values<'a>(pub &'a mlua::Table);
 
 impl Variables for Values<'_> {
     fn append(&mut self, slot: usize, out: &mut Vec<u8>) {
-        if let Ok(value) = self.0.raw_get::<mlua::LuaString>(slot + 1) {
-            out.extend_from_slice(&value.as_bytes());
+        // mlua copies a string for half of what it takes to lend one.
+        if let Ok(value) = self.0.raw_get::<mlua::BString>(slot + 1) {
+            out.extend_from_slice(&value);
         }
     }
 }
@@ -42,11 +43,6 @@ pub fn value(table: mlua::Value) -> Result<Value, Problem> {
 
 pub fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
-}
-
-/// A latency as the wire holds it: whole milliseconds from 1 to `u32::MAX`.
-pub fn observed_ms(milliseconds: f64) -> u32 {
-    (milliseconds.round() as u32).max(1)
 }
 
 /// Spells a path as the configuration crate does, with lists counted from 1.

@@ -1,13 +1,11 @@
 //! What the Lua layer needs to know, as plain tables. Indexes count from 1.
 
-use mlua::{Function, IntoLua, Lua, Result, Table};
-use ratelimitly_client::{LinkNotice, Notice, longest_wait};
-use ratelimitly_common::{Cause, Connection};
+use mlua::{IntoLua, Lua, Result, Table};
+use ratelimitly_client::{ConnectionNotice, DURATION_BOUNDS_US, Notice, longest_wait};
+use ratelimitly_common::{Cause, ConnectionConfig};
 use ratelimitly_config::{Config, ErrorPages, Problem, Scope, Source, Variable};
-use ratelimitly_decision::{By, Charge};
-use ratelimitly_proto::{Id, Rate};
-
-use crate::desk::Channel;
+use ratelimitly_engine::By;
+use ratelimitly_worker::Session;
 
 pub fn list<T, V: IntoLua>(
     lua: &Lua,
@@ -32,15 +30,22 @@ pub fn result<T>(
     })
 }
 
-pub fn causes(lua: &Lua) -> Result<Table> {
+pub fn constants(lua: &Lua) -> Result<Table> {
     let causes = lua.create_table()?;
-    for cause in Cause::all() {
+    for cause in Cause::ALL {
         causes.raw_set(
             cause.name(),
             table!(lua, { fault: cause.is_fault(), lasting: cause.is_lasting(), text: cause.text() })?,
         )?;
     }
-    Ok(causes)
+    let failures = Cause::ALL.iter().filter(|cause| cause.is_failure());
+    table!(lua, {
+        version: env!("CARGO_PKG_VERSION"),
+        causes: causes,
+        failures: failures.map(|cause| cause.name()).collect::<Vec<_>>(),
+        deciders: By::ALL.map(<&str>::from),
+        duration_bounds_us: DURATION_BOUNDS_US,
+    })
 }
 
 pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
@@ -54,13 +59,7 @@ pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
             slots: from_one(tracker.service.slots()),
         })
     })?;
-    let bills = config.zones.iter().any(|zone| zone.final_cost.is_some());
-    // A zone that costs nothing is asked for ahead of the others.
-    let trips = if bills { 2 } else { 1 };
-    let settings = config.connection.as_ref();
     table!(lua, {
-        connection: settings.map(|settings| connection(lua, settings, trips, &[])).transpose()?,
-        bills: bills,
         warnings: texts(&config.warnings),
         notes: texts(&config.notes),
         variables: variables,
@@ -69,24 +68,23 @@ pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
     })
 }
 
-/// `trips` is the most round trips that a request may wait for, one after the other.
-pub fn connection(
-    lua: &Lua,
-    connection: &Connection,
-    trips: u32,
-    warnings: &[Problem],
-) -> Result<Table> {
-    let dns_name = connection.servers.dns_name();
-    // One horizon for a request that was sent at the last moment, and one for a thread that is late.
-    let patience = trips * (longest_wait(&connection.policy) + 2 * connection.policy.horizon());
-    table!(lua, { patience: patience.as_secs_f64(), dns_name: dns_name, warnings: texts(warnings) })
+pub fn session(lua: &Lua, index: usize, config: &ConnectionConfig) -> Result<Table> {
+    // A trip has one horizon more for a request that was sent at the last moment, and one for a
+    // thread that is late. A zone with `cost=0` takes a trip of its own.
+    let patience = 2 * (longest_wait(&config.policy) + 2 * config.policy.horizon());
+    table!(lua, { index: index, patience: patience.as_secs_f64(), dns_name: config.servers.dns_name() })
 }
 
-pub fn health(lua: &Lua, channel: &Channel) -> Result<Table> {
-    let health = channel.link.health();
-    let decisions = By::ALL.map(By::name).into_iter().zip(channel.decisions.take());
+/// It is empty until the session has been used.
+pub fn health(lua: &Lua, session: &mut Session) -> Result<Table> {
+    let Some(health) = session.connection.as_ref().map(|connection| connection.health()) else {
+        return lua.create_table();
+    };
+    let decisions = By::ALL.map(<&str>::from).into_iter().zip(session.engine.take_decided());
     let stats = &health.stats;
     table!(lua, {
+        is_counted: session.is_counted,
+        dns_name: session.config.servers.dns_name(),
         ready: health.ready,
         breaker_open: health.breaker_open,
         server_count: health.servers.len(),
@@ -102,36 +100,17 @@ pub fn health(lua: &Lua, channel: &Channel) -> Result<Table> {
     })
 }
 
-pub fn notice(lua: &Lua, LinkNotice { link, notice }: LinkNotice) -> Result<Table> {
+pub fn notice(
+    lua: &Lua,
+    ConnectionNotice { connection, notice }: ConnectionNotice,
+) -> Result<Table> {
     let (kind, cause, text) = match notice {
         Notice::Problem { cause, text } => ("problem", Some(cause), Some(text)),
         Notice::Recovered { cause } => ("recovered", Some(cause), None),
         Notice::Debug(text) => ("debug", None, Some(text)),
         Notice::Closed => ("closed", None, None),
     };
-    table!(lua, { kind: kind, client: &*link.text, link: link.number, cause: cause.map(Cause::name), text: text })
-}
-
-/// Tokens to take from the host's own count of a bucket.
-pub fn charge(lua: &Lua, bucket: Id, rate: Rate, tokens: u32) -> Result<Table> {
-    let key = [&bucket.0[..], &rate.window_ms.to_le_bytes()].concat();
-    table!(lua, {
-        key: lua.create_string(key)?,
-        tokens: tokens,
-        limit: rate.limit,
-        window_ms: rate.window_ms,
-    })
-}
-
-/// Has Lua's `take` make every charge or none, and notes which counts were exhausted.
-pub fn charge_locally(lua: &Lua, take: &Function, charges: &mut [Charge]) -> Result<()> {
-    let tables =
-        list(lua, charges.iter(), |each| charge(lua, each.bucket, each.rate, each.tokens))?;
-    take.call::<()>(&tables)?;
-    for (charge, table) in charges.iter_mut().zip(tables.sequence_values::<Table>()) {
-        charge.exhausted_s = table?.raw_get("exhausted_s")?;
-    }
-    Ok(())
+    table!(lua, { kind: kind, client: &*connection.text, connection: connection.number, cause: cause.map(Cause::name), text: text })
 }
 
 fn scope(lua: &Lua, config: &Config, scope: &Scope) -> Result<Table> {
@@ -151,6 +130,6 @@ pub fn from_one(indexes: impl IntoIterator<Item = usize>) -> Vec<usize> {
     indexes.into_iter().map(|index| index + 1).collect()
 }
 
-fn texts(problems: &[Problem]) -> Vec<String> {
+pub fn texts(problems: &[Problem]) -> Vec<String> {
     problems.iter().map(Problem::to_string).collect()
 }

@@ -14,44 +14,27 @@ macro_rules! table {
     }};
 }
 
-mod client;
-mod config;
 mod convert;
 mod decisions;
 mod describe;
-mod desk;
 mod export;
-mod inquiry;
+mod host_counts;
+mod library;
+mod scopes;
 mod worker;
 
-use std::rc::Rc;
+use mlua::{Lua, Result, Table};
 
-use mlua::{BString, Function, Lua, Result, Table, Value};
-use ratelimitly_common::Cause;
-use ratelimitly_decision::By;
+use crate::export::Exporter;
 
-use crate::config::ConfigHandle;
-use crate::worker::Worker;
-
-#[mlua::lua_module(name = "resty_ratelimitly_core", skip_memory_check)]
+// Rust aborts when memory runs out, so a protected call around each of Lua's allocations buys nothing.
+#[mlua::lua_module(name = "resty_ratelimitly_core", skip_memory_check, skip_memory_check)]
 fn core(lua: &Lua) -> Result<Table> {
-    // Owned by the VM, not by a static: the library outlives a reload, and the VM does not.
-    let worker = Rc::new(Worker::new(lua)?);
-    let core = lua.create_table()?;
-    core.set("version", env!("CARGO_PKG_VERSION"))?;
-    core.set("causes", describe::causes(lua)?)?;
-    core.set("failures", Cause::FAILURES.map(Cause::name))?;
-    core.set("deciders", By::ALL.map(By::name))?;
-    core.set("duration_bounds_us", ratelimitly_client::DURATION_BOUNDS_US)?;
-    worker.export(lua, &core)?;
-    client::export(lua, &core, &worker)?;
-
-    let configure = move |lua: &Lua, (source, prefix, charge): (Value, BString, Function)| {
-        Ok(match convert::config(source, convert::path(&prefix)) {
-            Ok(config) => Ok(ConfigHandle::new(lua, config, charge, worker.clone())?.export(lua)?),
-            Err(problem) => Err(problem.to_string()),
-        })
-    };
-    core.set("configure", lua.create_function(configure)?)?;
-    Ok(core)
+    let table = describe::constants(lua)?;
+    // The worker is owned by the VM, not by a static: the library outlives a reload, and the VM does not.
+    let core = Exporter { lua, table: &table, value: Default::default() };
+    worker::export(&core)?;
+    library::export(&core)?;
+    scopes::export(&core)?;
+    Ok(table)
 }

@@ -20,7 +20,7 @@ impl Protocol {
 }
 
 /// So many tokens in a window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rate {
     pub limit: u32,
     pub window_ms: u32,
@@ -109,7 +109,7 @@ impl Resource {
     }
 
     /// There is no request for zero tokens, but a denied one is charged nothing and still gets
-    /// every bucket's figures. So buckets are read by asking for a token of each beside this.
+    /// every bucket's usage. So buckets are read by asking for a token of each beside this.
     pub fn never_granted() -> Self {
         static RESOURCE: LazyLock<Resource> = LazyLock::new(|| {
             Resource::new(b"ratelimitly-peek", Rate { limit: 1, window_ms: 1000 }, 2)

@@ -7,7 +7,7 @@ use ratelimitly_proto::{Id, Rate, Resource, Usage};
 use crate::bucket::Bucket;
 use crate::expiring::ExpiringMap;
 use crate::state::{Changes, Saved};
-use crate::stats::Outcome;
+use crate::stats::Answer;
 
 /// A bucket is forgotten only when it has refilled, so a full table must deny new ones. To keep a
 /// flood to its own rate, the table has room for three times the quota, and a rate may hold no more
@@ -44,23 +44,23 @@ impl Buckets {
         admissible: bool,
         now_ms: u64,
         answers: &mut Vec<Usage>,
-    ) -> Outcome {
+    ) -> Answer {
         self.expire(now_ms, 2 * asked.len());
         self.charges.clear();
         let start = answers.len();
-        let mut outcome = if admissible { Outcome::Granted } else { Outcome::Shed };
+        let mut outcome = if admissible { Answer::Granted } else { Answer::Shed };
         for resource in asked {
             let (deficit, denial) = match self.charge_of(resource, now_ms) {
-                Ok(charge) => (charge.after.take(resource.tokens), Outcome::Limited),
+                Ok(charge) => (charge.after.take(resource.tokens), Answer::Limited),
                 Err(denial) => (resource.tokens.max(1), denial),
             };
-            if deficit > 0 && outcome != Outcome::Full {
+            if deficit > 0 && outcome != Answer::Full {
                 outcome = denial;
             }
             answers.push(resource.answer(0, deficit));
         }
 
-        let is_granted = outcome == Outcome::Granted;
+        let is_granted = outcome == Answer::Granted;
         for (resource, answer) in asked.iter().zip(&mut answers[start..]) {
             let used = match self.charges.iter().find(|charge| charge.id == resource.id) {
                 Some(charge) if is_granted => charge.after.used(),
@@ -105,16 +105,16 @@ impl Buckets {
     }
 
     /// A bucket that is named twice has one charge, and so pays twice.
-    fn charge_of(&mut self, resource: &Resource, now_ms: u64) -> Result<&mut Charge, Outcome> {
+    fn charge_of(&mut self, resource: &Resource, now_ms: u64) -> Result<&mut Charge, Answer> {
         if let Some(index) = self.charges.iter().position(|charge| charge.id == resource.id) {
             return Ok(&mut self.charges[index]);
         }
         let (before, is_new) = match self.table.get(resource.id) {
             Some(bucket) => (bucket.refilled(now_ms), false),
-            None => (Bucket::new(resource.rate, 0, now_ms).ok_or(Outcome::Limited)?, true),
+            None => (Bucket::new(resource.rate, 0, now_ms).ok_or(Answer::Limited)?, true),
         };
         if is_new && !self.has_room(resource.rate) {
-            return Err(Outcome::Full);
+            return Err(Answer::Full);
         }
         let index = self.charges.len();
         self.charges.push(Charge { id: resource.id, is_new, before, after: before });

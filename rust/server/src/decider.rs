@@ -8,6 +8,7 @@ use ratelimitly_proto::{
     ApiKey, Envelope, Guard, Header, Id, Pdu, Protocol, Quotas, Request, RequestId, Response,
     Sample, WireError,
 };
+use strum::VariantArray;
 
 use crate::bucket::Bucket;
 use crate::buckets::Buckets;
@@ -15,7 +16,7 @@ use crate::clock::Now;
 use crate::dedup::{Dedup, MAX_RESPONSES};
 use crate::protocols::{read_report, read_request};
 use crate::state::{Changes, Saved};
-use crate::stats::{Dropped, Held, Outcome, Stats};
+use crate::stats::{Answer, Dropped, Held, Stats};
 use crate::trackers::Trackers;
 
 /// Our own bounds, which hold where a key's quotas are larger.
@@ -60,8 +61,8 @@ impl Decider {
             trackers: Trackers::default(),
             dedup: Dedup::default(),
             stats: Stats {
-                decisions: Outcome::ALL.map(|outcome| (outcome, 0)).into(),
-                drops: Dropped::ALL.map(|reason| (reason, 0)).into(),
+                decisions: Answer::VARIANTS.iter().map(|&answer| (answer, 0)).collect(),
+                drops: Dropped::VARIANTS.iter().map(|&reason| (reason, 0)).collect(),
                 ..Stats::default()
             },
             request: Request::default(),
@@ -184,11 +185,11 @@ impl Decider {
         ttl_ms: u32,
         arrived_ms: u64,
         now_ms: u64,
-    ) -> Result<Outcome, Dropped> {
+    ) -> Result<Answer, Dropped> {
         self.response.clear();
         if let Some(earlier) = self.dedup.recall(id, arrived_ms) {
             self.response.extend_from_slice(earlier.ok_or(Dropped::Late)?);
-            return Ok(Outcome::Replayed);
+            return Ok(Answer::Replayed);
         }
         self.dedup.expire(now_ms, 2);
         let asked = &self.request.blocks;

@@ -21,7 +21,7 @@ pub use clock::{Clock, Now, Stamp};
 pub use decider::{Arrival, Decider};
 pub use listener::Listener;
 pub use state::{Changes, Rewritten, Saved, Saver, Saving, StateError, Store};
-pub use stats::{Dropped, Held, Outcome, Stats};
+pub use stats::{Answer, Dropped, Held, Stats};
 
 pub struct Server {
     decider: Mutex<Decider>,

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use strum::{IntoStaticStr, VariantArray};
+
 #[derive(Clone, Debug, Default)]
 pub struct Stats {
-    pub decisions: BTreeMap<Outcome, u64>,
+    pub decisions: BTreeMap<Answer, u64>,
     pub drops: BTreeMap<Dropped, u64>,
     pub latest_dropped_from: BTreeMap<Dropped, IpAddr>,
     /// The authentic datagrams, by the ID of each key that is taken now.
@@ -24,8 +26,9 @@ pub struct Held {
 }
 
 /// What a request was told.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Outcome {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum Answer {
     Granted,
     Limited,
     Shed,
@@ -36,7 +39,8 @@ pub enum Outcome {
 }
 
 /// Why a datagram got no decision.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Dropped {
     Key,
     Clock,
@@ -46,35 +50,7 @@ pub enum Dropped {
     Late,
 }
 
-impl Outcome {
-    pub const ALL: [Self; 5] =
-        [Self::Granted, Self::Limited, Self::Shed, Self::Full, Self::Replayed];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Granted => "granted",
-            Self::Limited => "limited",
-            Self::Shed => "shed",
-            Self::Full => "full",
-            Self::Replayed => "replayed",
-        }
-    }
-}
-
 impl Dropped {
-    pub const ALL: [Self; 5] =
-        [Self::Key, Self::Clock, Self::Protocol, Self::Malformed, Self::Late];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Key => "key",
-            Self::Clock => "clock",
-            Self::Protocol => "protocol",
-            Self::Malformed => "malformed",
-            Self::Late => "late",
-        }
-    }
-
     pub fn text(self) -> &'static str {
         match self {
             Self::Key => "under a key that this server does not have",

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use ratelimitly_proto::*;
-use ratelimitly_server::{Arrival, Decider, Dropped, Now, Outcome};
+use ratelimitly_server::{Answer, Arrival, Decider, Dropped, Now};
 
 /// From t/vectors.json: 100 buckets, 3 services, a buffer of 50 and a 300 ms horizon.
 const KEY: &str = "rl-cookie1jggqqqqqqqqqqqqpqgpsgpgxquyqjzstpsxsurcszyfpx9q4zct3sxg6rvwp68slvsqqqqqrqqqqqpcqqqqryqqqqqkqzqqqg0axlc";
@@ -74,7 +74,7 @@ impl Rig {
 
     /// The tokens used and the deficit of each resource.
     fn charge(&mut self, resources: &[Resource]) -> Vec<(u32, u32)> {
-        figures(self.ask(resources, &[]))
+        usages(self.ask(resources, &[]))
     }
 
     fn report(&mut self, tracker: Tracker, latencies: &[u32]) {
@@ -97,7 +97,7 @@ impl Rig {
     }
 }
 
-fn figures(response: Option<Response>) -> Vec<(u32, u32)> {
+fn usages(response: Option<Response>) -> Vec<(u32, u32)> {
     response.unwrap().usages.iter().map(|usage| (usage.used, usage.deficit)).collect()
 }
 
@@ -167,7 +167,7 @@ fn a_replay_is_answered_from_memory_for_as_long_as_the_key_allows() {
     assert_eq!(rig.charge(&slow), [(1, 0)]);
     for (now_ms, used) in [(299, 1), (300, 2), (599, 2)] {
         rig.now_ms = now_ms;
-        assert_eq!(figures(rig.replay(&slow, &[])), [(used, 0)], "at {now_ms}");
+        assert_eq!(usages(rig.replay(&slow, &[])), [(used, 0)], "at {now_ms}");
         rig.decider.expire(now_ms);
     }
 }
@@ -190,7 +190,7 @@ fn a_sender_that_waits_past_the_ttl_gets_its_denial_and_can_ask_again() {
     (rig.now_ms, rig.waited_ms) = (1000, 400);
     assert_eq!(rig.ask(&asked, &[]), None);
     rig.waited_ms = 0;
-    assert_eq!(figures(rig.replay(&asked, &[])), [(1, 0)]);
+    assert_eq!(usages(rig.replay(&asked, &[])), [(1, 0)]);
     rig.waited_ms = 400;
     assert_eq!(rig.charge(&asked), [(1, 1)]);
 }
@@ -322,7 +322,7 @@ fn a_full_table_forgets_refilled_buckets_and_never_a_debt() {
     for name in 1..100 {
         assert_eq!(rig.charge(&[bucket(name, 10, 2)]), [(9, 1)]);
     }
-    assert_eq!(rig.decider.stats().decisions[&Outcome::Full], 2);
+    assert_eq!(rig.decider.stats().decisions[&Answer::Full], 2);
 }
 
 #[test]

@@ -115,25 +115,25 @@ function Handler.access(_, conf)
     end
     local route, service = kong.router.get_route(), given(conf.guard) and kong.router.get_service()
     local watched = service and "kong|" .. service.id
-    local passage = instance.limiter:decide(route.name or route.id, instance.limits, buckets, watched)
+    local result = instance.limiter:decide(route.name or route.id, instance.limits, buckets, watched)
 
-    if passage.decision and not conf.hide_client_headers then
-        set_headers(instance.limits, passage.decision)
+    if result.decision and not conf.hide_client_headers then
+        set_headers(instance.limits, result.decision)
     end
-    if passage.refusal == "limit" then
+    if result.refusal == "limit" then
         return kong.response.error(conf.error_code, given(conf.error_message))
-    elseif passage.refusal == "outage" then
+    elseif result.refusal == "outage" then
         return kong.response.error(500, "An unexpected error occurred")
-    elseif passage.bill then
-        kong.ctx.plugin.bill = passage.bill
+    elseif result.completion then
+        kong.ctx.plugin.completion = result.completion
     end
 end
 
 ---@param conf table
 function Handler.log(_, conf)
-    local bill = (given(conf.cost_header) or given(conf.guard)) and kong.ctx.plugin.bill
-    if bill then
-        Limiter.settle(bill)
+    local completion = (given(conf.cost_header) or given(conf.guard)) and kong.ctx.plugin.completion
+    if completion then
+        Limiter.complete(completion)
     end
 end
 

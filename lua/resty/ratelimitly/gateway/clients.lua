@@ -1,8 +1,6 @@
 -- The gateway plugins' clients: one for each distinct set of settings, however many routes have it.
 
-local health = require("resty.ratelimitly.health")
 local library = require("resty.ratelimitly.client")
-local store = require("resty.ratelimitly.store")
 
 ---By the spelling of their settings. A client goes with the last route that uses it.
 ---@type table<string, ratelimitly.Client>
@@ -38,12 +36,10 @@ function _M.get(settings)
         return nil, err
     end
     clients[spelling] = client
+    client:count_in_metrics()
     -- A privileged agent has no ID and serves no requests.
     if ngx.worker.id() then
         client:start()
-        if store.exists then
-            health.watch(spelling, client)
-        end
     end
     return client
 end

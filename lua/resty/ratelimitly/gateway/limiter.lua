@@ -2,7 +2,7 @@
 -- gateway's own: whose request it is, the headers, and the refusal.
 
 local clients = require("resty.ratelimitly.gateway.clients")
-local fallback = require("resty.ratelimitly.fallback")
+local host_counts = require("resty.ratelimitly.host_counts")
 local fields = require("resty.ratelimitly.gateway.fields")
 local health = require("resty.ratelimitly.health")
 local log = require("resty.ratelimitly.log")
@@ -39,15 +39,16 @@ Limiter.__index = Limiter
 ---@field rate string
 
 ---What came of one request. Its decision holds until the caller yields.
----@class ratelimitly.gateway.Passage
+---@class ratelimitly.gateway.Result
 ---@field refusal "limit"|"outage"|nil absent if the request goes on
 ---@field decision ratelimitly.Decision? absent if the response is to show nothing of it
----@field bill ratelimitly.gateway.Bill? present if `settle` has something to do in the log phase
+---@field completion ratelimitly.gateway.Completion? present if `complete` has something to do in the log phase
 
----@class ratelimitly.gateway.Bill
+---@class ratelimitly.gateway.Completion
 ---@field limiter ratelimitly.gateway.Limiter
 ---@field limits ratelimitly.gateway.Limit[]
 ---@field buckets string[]
+---@field is_local boolean whether the host's counts admitted the request
 ---@field service string? present if its time is to be reported
 
 ---@type table<string, true>
@@ -69,8 +70,10 @@ function Limiter.new(conf, connection, tolerant)
     local fail = given(conf.fail)
     if fail == "open" or fail == "close" then
         tolerant = fail == "open"
-    elseif fail == "local" and fallback.lacking() then
-        complain_once("fail: " .. fallback.lacking() .. "; until then, an outage is handled as if `fail` were not set")
+    elseif fail == "local" and host_counts.lacking() then
+        complain_once(
+            "fail: " .. host_counts.lacking() .. "; until then, an outage is handled as if `fail` were not set"
+        )
         fail = nil
     end
     local settings = fields.connection(connection)
@@ -156,7 +159,7 @@ end
 ---@param scope string the route, in UTF-8
 ---@param cause "invalid"|"not_running"
 ---@param problem string must hold no unescaped bytes of a request
----@return ratelimitly.gateway.Passage
+---@return ratelimitly.gateway.Result
 function Limiter:give_up(scope, cause, problem)
     log.problem(cause, ('%s (route "%s")'):format(problem, scope))
     ---@type any
@@ -173,7 +176,7 @@ end
 ---@param limits ratelimitly.gateway.Limit[]
 ---@param buckets string[] one for each limit
 ---@param service string? what the guard watches; absent if there is no guard
----@return ratelimitly.gateway.Passage
+---@return ratelimitly.gateway.Result
 function Limiter:decide(scope, limits, buckets, service)
     local err
     if not self.client then
@@ -191,27 +194,29 @@ function Limiter:decide(scope, limits, buckets, service)
     if not prepared then
         return self:give_up(scope, "invalid", fields.explain(tostring(problem)))
     end
-    local decision = self.client:check_prepared(prepared, buckets)
+    local decision = self.client:decide(prepared, buckets)
     self:record(scope, decision)
 
-    ---@type ratelimitly.gateway.Passage
-    local passage = {}
+    ---@type ratelimitly.gateway.Result
+    local result = {}
     if decision.allowed and (service or self.cost_header) then
-        passage.bill = { limiter = self, limits = limits, buckets = buckets, service = service }
+        local is_local = decision.outcome == "local_allowed"
+        result.completion =
+            { limiter = self, limits = limits, buckets = buckets, service = service, is_local = is_local }
     end
     if not self.dry_run then
-        passage.decision = decision
+        result.decision = decision
         if not decision.allowed then
-            passage.refusal = decision.outcome == "unavailable" and "outage" or "limit"
+            result.refusal = decision.outcome == "unavailable" and "outage" or "limit"
         end
     end
-    return passage
+    return result
 end
 
 ---Owes what the response's cost exceeds the one token that the request has been charged.
 ---@private
----@param bill ratelimitly.gateway.Bill
-function Limiter:charge(bill)
+---@param completion ratelimitly.gateway.Completion
+function Limiter:charge(completion)
     -- The backend's header counts even if another plugin keeps it from the client.
     local text = ngx.var["upstream_http_" .. self.cost_header] or ngx.var["sent_http_" .. self.cost_header]
     if not text or text == "" then
@@ -219,27 +224,28 @@ function Limiter:charge(bill)
     elseif not text:find("^%d+$") then
         log.problem("invalid", ('the cost_header is "%s", not a whole number'):format(ngx.escape_uri(text:sub(1, 80))))
         if store.exists then
-            metrics.count_unusable_final_cost(bill.limits[1].name)
+            metrics.count_unusable_final_cost(completion.limits[1].name)
         end
         return
     end
     local excess = math.min(tonumber(text) - 1, MOST_TOKENS)
     if excess > 0 then
-        self.client:charge({ resources = self:resources(bill.limits, bill.buckets, excess) })
+        local resources = self:resources(completion.limits, completion.buckets, excess)
+        self.client:charge_admitted({ resources = resources }, completion.is_local)
     end
 end
 
 ---Charges the final cost and reports the backend's time. Call it in the log phase.
----@param bill ratelimitly.gateway.Bill
-function Limiter.settle(bill)
-    local self = bill.limiter
+---@param completion ratelimitly.gateway.Completion
+function Limiter.complete(completion)
+    local self = completion.limiter
     if self.cost_header then
-        self:charge(bill)
+        self:charge(completion)
     end
-    if bill.service then
-        local seconds = upstream.time(0, ngx.var.request_completion ~= "OK", native.milliseconds(self.guard) / 1000)
+    if completion.service then
+        local seconds = upstream.time(0, ngx.var.request_completion ~= "OK", native.milliseconds, self.guard)
         if seconds then
-            self.client:report({ service = bill.service }, seconds * 1000)
+            self.client:report({ service = completion.service }, seconds * 1000)
         end
     end
 end

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ratelimitly_common::Connection;
+use ratelimitly_common::ConnectionConfig;
 use ratelimitly_config::{Config, quoted};
 use ratelimitly_proto::{Protocol, Rate};
 
@@ -48,7 +48,7 @@ impl Needs {
 
 /// `id` is the server ID that DNS gave for the address.
 pub fn examine(
-    connection: &Connection,
+    connection: &ConnectionConfig,
     id: Option<u64>,
     address: SocketAddr,
     needs: &Needs,
@@ -93,7 +93,7 @@ pub fn examine(
     })
 }
 
-fn judge_reply(connection: &Connection, id: Option<u64>, reply: &Reply) -> Vec<Finding> {
+fn judge_reply(connection: &ConnectionConfig, id: Option<u64>, reply: &Reply) -> Vec<Finding> {
     let round_trip = format!("round trip {:.2} ms", reply.round_trip.as_secs_f64() * 1000.0);
     let horizon = connection.policy.horizon_ms();
     let mut findings = vec![match reply.round_trip < connection.policy.horizon() {
@@ -166,7 +166,7 @@ fn judge_room(
 ) -> io::Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for (&rate, zone) in rates {
-        let probes = [Probe { look: Some(rate), ..Probe::default() }; TRIES];
+        let probes = [Probe { peek: Some(rate), ..Probe::default() }; TRIES];
         match prober.ask(&probes, patience(round_trip))? {
             Some(reply) if reply.is_denied => findings.push(Finding::Fault(format!(
                 "its table is full for the rate of zone {zone}, so every new bucket at that rate is denied"

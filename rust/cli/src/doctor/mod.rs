@@ -9,7 +9,7 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ratelimitly_client::{Server, ServerList};
-use ratelimitly_common::{Connection, Servers, redact};
+use ratelimitly_common::{ConnectionConfig, Servers, redact};
 use ratelimitly_config::NEWER_KEY;
 use ratelimitly_proto::ApiKey;
 
@@ -31,7 +31,7 @@ enum Finding {
 }
 
 /// What came of one address of one server.
-struct Trial {
+struct Endpoint {
     id: Option<u64>,
     address: SocketAddr,
     examination: Examination,
@@ -58,11 +58,11 @@ impl Doctor {
         )?;
 
         let servers = find_servers(connection, &mut report)?;
-        let trials = examine_all(connection, &servers, &Needs::of(&config))?;
-        for trial in &trials {
-            let id = trial.id.map_or_else(String::new, |id| format!("{id} at "));
-            let subject = format!("server {id}{}", trial.address);
-            for finding in trial.findings(&trials, key) {
+        let endpoints = examine_all(connection, &servers, &Needs::of(&config))?;
+        for endpoint in &endpoints {
+            let id = endpoint.id.map_or_else(String::new, |id| format!("{id} at "));
+            let subject = format!("server {id}{}", endpoint.address);
+            for finding in endpoint.findings(&endpoints, key) {
                 report.add(&subject, finding)?;
             }
         }
@@ -71,11 +71,12 @@ impl Doctor {
     }
 }
 
-impl Trial {
+impl Endpoint {
     /// What a failure means depends on how the others fared.
     fn findings(&self, all: &[Self], key: &ApiKey) -> Vec<Finding> {
-        let answered =
-            || all.iter().filter(|trial| matches!(trial.examination, Examination::Answered(_)));
+        let answered = || {
+            all.iter().filter(|endpoint| matches!(endpoint.examination, Examination::Answered(_)))
+        };
         let trouble = match &self.examination {
             Examination::Answered(findings) => return findings.clone(),
             Examination::Unusable(why) => why.clone(),
@@ -85,7 +86,7 @@ impl Trial {
                 .into(),
         };
         // One working address is enough for a server: many hosts have no route to the other family.
-        match answered().any(|trial| trial.id == self.id) {
+        match answered().any(|endpoint| endpoint.id == self.id) {
             true => vec![Finding::Warning(trouble)],
             false => vec![Finding::Fault(trouble)],
         }
@@ -105,19 +106,23 @@ impl Report {
 }
 
 /// Side by side, since a silent address takes seconds.
-fn examine_all(connection: &Connection, servers: &ServerList, needs: &Needs) -> Result<Vec<Trial>> {
+fn examine_all(
+    connection: &ConnectionConfig,
+    servers: &ServerList,
+    needs: &Needs,
+) -> Result<Vec<Endpoint>> {
     thread::scope(|threads| {
         let mut running = Vec::new();
         for &Server { id, ref addresses } in servers.iter() {
             for &address in addresses {
-                running.push(threads.spawn(move || Trial {
+                running.push(threads.spawn(move || Endpoint {
                     id,
                     address,
                     examination: examine(connection, id, address, needs),
                 }));
             }
         }
-        running.into_iter().map(|thread| thread.join().ok().context("a trial panicked")).collect()
+        running.into_iter().map(|thread| thread.join().ok().context("a probe panicked")).collect()
     })
 }
 
@@ -129,7 +134,7 @@ fn unanswered(key: &ApiKey) -> String {
 }
 
 /// Empty if DNS failed, which is then in the report.
-fn find_servers(connection: &Connection, report: &mut Report) -> Result<ServerList> {
+fn find_servers(connection: &ConnectionConfig, report: &mut Report) -> Result<ServerList> {
     match dns::look_up(&connection.servers) {
         Ok(found) => {
             match &connection.servers {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use ratelimitly_client::Now;
-use ratelimitly_common::Connection;
+use ratelimitly_common::ConnectionConfig;
 use ratelimitly_proto::{
     Blocks, Envelope, Guard, Header, MAX_DATAGRAM, Pdu, Protocol, Rate, Request, RequestId,
     Resource, Response, Tracker, TrackerSettings,
@@ -18,7 +18,7 @@ use ratelimitly_proto::{
 const NAME: &[u8] = b"ratelimitly-doctor";
 
 pub struct Prober<'a> {
-    connection: &'a Connection,
+    connection: &'a ConnectionConfig,
     envelope: Envelope,
     socket: UdpSocket,
     rng: StdRng,
@@ -31,8 +31,8 @@ pub struct Prober<'a> {
 pub struct Probe {
     /// Adds a guard in this version. Without one, both versions have the same bytes.
     pub guard: Option<Protocol>,
-    /// Looks at a bucket of this rate, and charges nothing.
-    pub look: Option<Rate>,
+    /// Peeks at a bucket of this rate, and charges nothing.
+    pub peek: Option<Rate>,
     /// Seconds added to this host's clock.
     pub shift_s: i64,
 }
@@ -51,7 +51,7 @@ pub struct Reply {
 
 impl<'a> Prober<'a> {
     /// The socket is connected, so that an ICMP error comes back as one.
-    pub fn new(connection: &'a Connection, address: SocketAddr) -> io::Result<Self> {
+    pub fn new(connection: &'a ConnectionConfig, address: SocketAddr) -> io::Result<Self> {
         let any: IpAddr = if address.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
         } else {
@@ -135,7 +135,7 @@ impl<'a> Prober<'a> {
             Guard::new(Tracker::new(NAME, settings), 1000)
         });
         let window_ms = self.connection.key.quotas.window_ms.unwrap_or(u64::MAX).min(1000) as u32;
-        let resources = match probe.look {
+        let resources = match probe.peek {
             Some(rate) => vec![Resource::new(NAME, rate, 1), Resource::never_granted()],
             None => vec![Resource::new(NAME, Rate { limit: 1000, window_ms }, 1)],
         };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use ratelimitly_server::{Outcome, Rewritten};
+use ratelimitly_server::{Answer, Rewritten};
 
 use super::Status;
 
@@ -28,14 +28,14 @@ impl Log {
     pub fn lines(&mut self, status: &Status, now: Instant) -> Vec<String> {
         let (stats, mut lines) = (&status.stats, Vec::new());
         for (reason, from) in &stats.latest_dropped_from {
-            if let Some(count) = self.news(reason.name(), stats.drops[reason], now) {
-                let (name, text) = (reason.name(), reason.text());
+            if let Some(count) = self.news(reason.into(), stats.drops[reason], now) {
+                let (name, text) = (<&str>::from(reason), reason.text());
                 lines.push(format!(
                     "{name}: datagrams {text} were dropped ({count}, the latest from {from})"
                 ));
             }
         }
-        if let Some(count) = self.news("full", stats.decisions[&Outcome::Full], now) {
+        if let Some(count) = self.news("full", stats.decisions[&Answer::Full], now) {
             lines.push(format!(
                 "full: new buckets were denied, because their rate has no room left ({count}; {} \
                  are held)",

@@ -1,73 +1,72 @@
-//! The server's figures, as Prometheus text.
+//! The server's metrics, as Prometheus text.
 
-use std::fmt::Display;
+use std::fmt::Result;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, EncodeLabelValue, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
 
 use super::Status;
 
-pub fn text(status: &Status) -> String {
-    let (stats, mut text) = (&status.stats, Text::default());
-    let decisions = stats.decisions.iter().map(|(outcome, count)| (outcome.name(), count));
-    text.series("decisions_total", "Requests answered.", "outcome", decisions);
-    let drops = stats.drops.iter().map(|(reason, count)| (reason.name(), count));
-    text.series("drops_total", "Datagrams dropped without a reply.", "reason", drops);
-    text.series("datagrams_total", "Authentic datagrams.", "key_id", &stats.by_key);
-    text.single(
-        "samples_dropped_total",
-        "Samples with no room for a tracker.",
-        stats.samples_dropped,
-    );
-
-    let tables =
-        [("buckets", stats.buckets), ("trackers", stats.trackers), ("replies", stats.replies)];
-    text.series(
-        "held",
-        "Entries in memory.",
-        "kind",
-        tables.map(|(kind, held)| (kind, held.count)),
-    );
-    let bounds = tables.map(|(kind, held)| (kind, held.bound));
-    text.series("bound", "With this many entries, new ones may be refused.", "kind", bounds);
-
-    text.single(
-        "keys_stale",
-        "1 if the latest SIGHUP found a bad key file.",
-        u8::from(status.has_stale_keys),
-    );
-    if let Some(saving) = &status.saving {
-        let age = format!("{:.3}", saving.saved.elapsed().as_secs_f64());
-        text.single("save_age_seconds", "The time since the latest save, or the start.", age);
-        text.single("save_failures_total", "Saves that failed.", saving.failures);
-    }
-    text.0
+pub fn text(status: Status) -> String {
+    let (mut registry, mut out) = (Registry::with_prefix("ratelimitly_server"), String::new());
+    registry.register_collector(Box::new(status));
+    text::encode_registry(&mut out, &registry).expect("a String takes any text");
+    out
 }
 
-#[derive(Default)]
-struct Text(String);
+impl Collector for Status {
+    fn encode(&self, encoder: DescriptorEncoder) -> Result {
+        let (stats, mut out) = (&self.stats, Families(encoder));
+        let decisions =
+            stats.decisions.iter().map(|(answer, &count)| (<&str>::from(answer), count));
+        out.labelled("decisions_total", "Requests answered.", "outcome", decisions)?;
+        let drops = stats.drops.iter().map(|(reason, &count)| (<&str>::from(reason), count));
+        out.labelled("drops_total", "Datagrams dropped without a reply.", "reason", drops)?;
+        out.labelled("datagrams_total", "Authentic datagrams.", "key_id", stats.by_key.clone())?;
+        let help = "Samples with no room for a tracker.";
+        out.single("samples_dropped_total", help, stats.samples_dropped)?;
 
-impl Text {
-    fn single(&mut self, name: &str, help: &str, value: impl Display) {
-        let name = self.family(name, help);
-        self.0 += &format!("{name} {value}\n");
+        let tables =
+            [("buckets", stats.buckets), ("trackers", stats.trackers), ("replies", stats.replies)];
+        let counts = tables.map(|(kind, held)| (kind, held.count as u64));
+        out.labelled("held", "Entries in memory.", "kind", counts)?;
+        let bounds = tables.map(|(kind, held)| (kind, held.bound as u64));
+        out.labelled("bound", "With this many entries, new ones may be refused.", "kind", bounds)?;
+
+        let help = "1 if the latest SIGHUP found a bad key file.";
+        out.single("keys_stale", help, u64::from(self.has_stale_keys))?;
+        let Some(saving) = &self.saving else { return Ok(()) };
+        let age = saving.saved.elapsed().as_secs_f64();
+        out.single("save_age_seconds", "The time since the latest save, or the start.", age)?;
+        out.single("save_failures_total", "Saves that failed.", saving.failures)
+    }
+}
+
+/// A counter's value is written as a gauge's, under its whole name. The library would otherwise
+/// leave `_total` off the family's name, as OpenMetrics has it and Prometheus's own format does not.
+struct Families<'a>(DescriptorEncoder<'a>);
+
+impl Families<'_> {
+    fn single(&mut self, name: &str, help: &str, value: impl EncodeGaugeValue) -> Result {
+        self.0.encode_descriptor(name, help, None, kind_of(name))?.encode_gauge(&value)
     }
 
-    fn series(
+    fn labelled(
         &mut self,
         name: &str,
         help: &str,
         label: &str,
-        values: impl IntoIterator<Item = (impl Display, impl Display)>,
-    ) {
-        let name = self.family(name, help);
-        for (labelled, value) in values {
-            self.0 += &format!("{name}{{{label}=\"{labelled}\"}} {value}\n");
-        }
+        values: impl IntoIterator<Item = (impl EncodeLabelValue, u64)>,
+    ) -> Result {
+        let mut family = self.0.encode_descriptor(name, help, None, kind_of(name))?;
+        values.into_iter().try_for_each(|(labelled, value)| {
+            family.encode_family(&[(label, labelled)])?.encode_gauge(&value)
+        })
     }
+}
 
-    /// Starts one, and returns its whole name.
-    fn family(&mut self, name: &str, help: &str) -> String {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let name = format!("ratelimitly_server_{name}");
-        self.0 += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-        name
-    }
+fn kind_of(name: &str) -> MetricType {
+    if name.ends_with("_total") { MetricType::Counter } else { MetricType::Gauge }
 }

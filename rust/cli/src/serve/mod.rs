@@ -55,6 +55,7 @@ struct Service {
 }
 
 /// What the log and the metrics tell.
+#[derive(Debug)]
 struct Status {
     stats: Stats,
     saving: Option<Saving>,
@@ -156,7 +157,7 @@ impl Serve {
                 now = seconds.tick() => {
                     log.lines(&service.status(), now.into()).iter().for_each(terminal::eprint);
                 }
-                Some(scrape) = scrapes.recv() => drop(scrape.send(metrics::text(&service.status()))),
+                Some(scrape) = scrapes.recv() => drop(scrape.send(metrics::text(service.status()))),
                 error = &mut end => {
                     let error = error.context("the deciding thread panicked")?;
                     return Err(anyhow!(error).context("cannot wait for datagrams"));

@@ -15,6 +15,7 @@ use anyhow::{Result, ensure};
 use ratelimitly_config::syntax::expand;
 
 use super::links::{self, Link};
+use super::output::File;
 use super::sources::{Include, Sources, Text};
 use super::{KEY, MAIN, SETTINGS, SNIPPET, secrets};
 
@@ -35,14 +36,6 @@ pub struct Layout<'a> {
     numbers: HashMap<PathBuf, usize>,
     /// By their path in the output folder.
     links: BTreeMap<PathBuf, Link>,
-}
-
-#[derive(Clone)]
-pub struct File {
-    pub text: Text,
-    pub mode: u32,
-    /// It is to be a symbolic link to this file, which has its text.
-    pub link: Option<PathBuf>,
 }
 
 impl<'a> Layout<'a> {

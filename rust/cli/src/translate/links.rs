@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::layout::File;
+use super::output::File;
 
 /// A copy whose original was reached through a link.
 pub struct Link {

@@ -8,8 +8,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::layout::File;
+use super::sources::Text;
 use crate::terminal;
+
+#[derive(Clone)]
+pub struct File {
+    pub text: Text,
+    pub mode: u32,
+    /// It is to be a symbolic link to this file, which has its text.
+    pub link: Option<PathBuf>,
+}
 
 /// The files and folders made so far, which are removed again unless kept.
 pub struct Output(Vec<PathBuf>);

@@ -17,7 +17,7 @@ use crate::call::Call;
 pub(super) struct Flight<P> {
     pub call: Box<Call>,
     submitted: Instant,
-    /// When it was first sent, or sent again for a known loss, and the pacer's number for that.
+    /// When it was first sent, or sent again for a known loss, and its number for that.
     sent: Instant,
     number: u64,
     /// The number of the first request that was sent after this one's latest transmission.
@@ -42,7 +42,7 @@ impl<P: Clone> Exchange<P> {
         out: &mut Output<P>,
     ) {
         let (id, servers, sent) = (self.sealer.new_id(), route.servers.len(), now.instant);
-        let number = self.pacer.handle_send(sent);
+        let number = self.window.handle_send(sent);
         self.replays.handle_send();
         self.silence.handle_send(sent);
         self.port_deadline.get_or_insert(sent + PORT_PATIENCE);
@@ -50,7 +50,7 @@ impl<P: Clone> Exchange<P> {
             self.guarded_silence.handle_send(sent);
             self.version.handle_send(&mut call.request.blocks.guards, sent);
         }
-        let delivery = Delivery::new(&self.connection.policy, servers, sent, horizon);
+        let delivery = Delivery::new(&self.config.policy, servers, sent, horizon);
         let follower = number + 1;
         let flight = Flight {
             call,
@@ -111,7 +111,7 @@ impl<P: Clone> Exchange<P> {
         self.wants_new_port |= !header.keep_port
             && self.route.as_ref().is_some_and(|route| Arc::ptr_eq(route, &flight.route));
         if reception != Reception::Ignore {
-            self.pacer.handle_reply(flight.number, arrived.saturating_duration_since(flight.sent));
+            self.window.handle_reply(flight.number, arrived.saturating_duration_since(flight.sent));
             std::mem::swap(&mut flight.call.response, &mut self.reply);
         }
         if matches!(reception, Reception::Finish | Reception::Late) {
@@ -128,7 +128,7 @@ impl<P: Clone> Exchange<P> {
             }
             self.deadlines.pop();
             let Some(flight) = flight else { continue };
-            match flight.delivery.handle_timeout(&self.connection.policy, now.instant) {
+            match flight.delivery.handle_timeout(&self.config.policy, now.instant) {
                 Step::Finish => self.land(id, None, now, out),
                 Step::TimedOut => self.pass_horizon(id, now, out),
                 Step::Replay(servers) => self.replay(id, servers, now, out),
@@ -161,7 +161,7 @@ impl<P: Clone> Exchange<P> {
             self.flights.extract_if(|_, flight| flight.call.is_guarded()).collect();
         flights.sort_unstable_by_key(|(_, flight)| flight.number);
         for (_, flight) in flights {
-            self.pacer.handle_end(flight.number);
+            self.window.handle_end(flight.number);
             self.queue.push_back(Queued { call: flight.call, submitted: now });
         }
     }
@@ -176,7 +176,7 @@ impl<P: Clone> Exchange<P> {
     ) {
         self.note_crowd(now.instant);
         let Some(mut flight) = self.flights.remove(&id) else { return };
-        self.pacer.handle_end(flight.number);
+        self.window.handle_end(flight.number);
         let call = &mut *flight.call;
         call.outcome = match failure {
             Some(failure) => Err(failure),
@@ -184,15 +184,15 @@ impl<P: Clone> Exchange<P> {
         };
         let call = &flight.call;
         if call.outcome.is_ok()
-            && let Some(silent) = flight.delivery.completion(&self.connection.policy, now.instant)
+            && let Some(silent) = flight.delivery.completion(&self.config.policy, now.instant)
         {
             flight.send(id, silent, false, &mut self.sealer, now, out);
         }
-        if call.outcome == Err(Cause::Timeout) && self.connection.breaker {
+        if call.outcome == Err(Cause::Timeout) && self.config.breaker {
             self.breaker.handle_timeout(now.instant);
         }
-        if let Some(protocol) = self.connection.protocol {
-            out.notices.extend(self.suspicion.observe(call, protocol));
+        if let Some(protocol) = self.config.protocol {
+            out.notices.extend(self.mismatch.observe(call, protocol));
         }
         self.stats.observe(now.instant - flight.submitted);
         self.debug(out, || {
@@ -236,7 +236,7 @@ impl<P: Clone> Exchange<P> {
             return self.land(id, Some(Cause::Overload), now, out);
         }
 
-        let (policy, servers) = (&self.connection.policy, flight.route.servers.len());
+        let (policy, servers) = (&self.config.policy, flight.route.servers.len());
         let horizon = (now.instant + policy.horizon()).min(outage).min(overdue);
         let delivery = Delivery::new(policy, servers, now.instant, horizon);
         self.flights
@@ -249,10 +249,10 @@ impl<P: Clone> Exchange<P> {
         let is_crowded = self.is_crowded(now.instant);
         let Some(flight) = self.flights.get_mut(&id).filter(|flight| !flight.lost) else { return };
         let replay = Replay { id, servers, follower: flight.follower };
-        let newest = flight.number + 1 == self.pacer.next_number();
+        let newest = flight.number + 1 == self.window.next_number();
         if self.replays.is_overtaken(flight.follower) {
             flight.lost = true;
-            self.pacer.handle_loss();
+            self.window.handle_loss();
             return self.replays.lost.push_back(replay);
         }
         let is_affordable = self.replays.afford(newest, now.instant);
@@ -272,9 +272,9 @@ impl<P: Clone> Exchange<P> {
         if flight.lost {
             flight.lost = false;
             flight.sent = now.instant;
-            flight.number = self.pacer.handle_send(now.instant);
+            flight.number = self.window.handle_send(now.instant);
         }
-        flight.follower = self.pacer.next_number();
+        flight.follower = self.window.next_number();
         flight.send(id, servers, false, &mut self.sealer, now, out);
         self.stats.replays += 1;
         self.debug(out, || format!("replayed request {}", hex(id)));

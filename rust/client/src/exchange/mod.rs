@@ -1,18 +1,18 @@
-//! All of one link's requests. No sockets and no clock: `P` stands for a source port.
+//! All of one connection's requests. No sockets and no clock: `P` stands for a source port.
 //!
-//! A request waits in the queue until it has a route and the pacer has room, and is then a flight.
+//! A request waits in the queue until it has a route and the send window has room, and is then a flight.
 
 mod breaker;
 mod flight;
+mod mismatch;
 mod output;
-mod pacer;
 mod probes;
 mod queue;
 mod replays;
 mod sealer;
 mod silence;
-mod suspicion;
 mod version;
+mod window;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashMap;
 use rand::rngs::StdRng;
-use ratelimitly_common::{Cause, Connection};
+use ratelimitly_common::{Cause, ConnectionConfig};
 use ratelimitly_proto::{RequestId, Response, Sample, ServerSet};
 
 use crate::call::Call;
@@ -30,17 +30,17 @@ use crate::servers::ServerList;
 use crate::stats::Stats;
 use breaker::Breaker;
 use flight::Flight;
+use mismatch::ProtocolMismatch;
 use output::Route;
 pub use output::{Destination, Output};
-use pacer::Pacer;
 use probes::Probes;
 use queue::Queued;
 pub use queue::longest_wait;
 use replays::Replays;
 use sealer::Sealer;
 use silence::Silence;
-use suspicion::Suspicion;
 use version::Version;
+use window::SendWindow;
 
 const MAX_PARKED_REPORTS: usize = 256;
 /// A port is left after this long without a reply. A NAT keeps sending a port's datagrams to the same
@@ -49,7 +49,7 @@ const PORT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Exchange<P> {
     pub stats: Stats,
-    connection: Arc<Connection>,
+    config: Arc<ConnectionConfig>,
     sealer: Sealer,
     servers: Supply<ServerList>,
     port: Supply<P>,
@@ -65,7 +65,7 @@ pub struct Exchange<P> {
     queue: VecDeque<Queued>,
     /// Reports that wait for a route.
     parked_reports: Vec<Sample>,
-    pacer: Pacer,
+    window: SendWindow,
     replays: Replays,
     probes: Probes,
     crowded_until: Option<Instant>,
@@ -76,7 +76,7 @@ pub struct Exchange<P> {
     guarded_silence: Silence,
     breaker: Breaker,
     version: Version,
-    suspicion: Suspicion,
+    mismatch: ProtocolMismatch,
     reply: Response,
 }
 
@@ -105,14 +105,14 @@ impl Now {
 
 impl<P: Clone> Exchange<P> {
     /// `rng` must not be shared with another process: it makes request IDs and nonces.
-    pub fn new(connection: Arc<Connection>, servers: Supply<ServerList>, rng: StdRng) -> Self {
+    pub fn new(config: Arc<ConnectionConfig>, servers: Supply<ServerList>, rng: StdRng) -> Self {
         Self {
             stats: Stats::default(),
-            sealer: Sealer::new(&connection, rng),
-            silence: Silence::new(connection.policy.horizon()),
-            guarded_silence: Silence::new(connection.policy.horizon()),
-            version: Version::new(&connection),
-            connection,
+            sealer: Sealer::new(&config, rng),
+            silence: Silence::new(config.policy.horizon()),
+            guarded_silence: Silence::new(config.policy.horizon()),
+            version: Version::new(&config),
+            config,
             servers,
             port: Supply::Awaited,
             route: None,
@@ -122,13 +122,13 @@ impl<P: Clone> Exchange<P> {
             deadlines: BinaryHeap::new(),
             queue: VecDeque::new(),
             parked_reports: Vec::new(),
-            pacer: Pacer::default(),
+            window: SendWindow::default(),
             replays: Replays::default(),
             probes: Probes::default(),
             crowded_until: None,
             answered: None,
             breaker: Breaker::default(),
-            suspicion: Suspicion::default(),
+            mismatch: ProtocolMismatch::default(),
             reply: Response::default(),
         }
     }
@@ -142,7 +142,7 @@ impl<P: Clone> Exchange<P> {
     }
 
     pub fn report(&mut self, sample: Sample, now: Now, out: &mut Output<P>) {
-        let allowed = self.connection.key.quotas.allows_buffer(sample.tracker.settings.buffer_size);
+        let allowed = self.config.key.quotas.allows_buffer(sample.tracker.settings.buffer_size);
         match self.route() {
             Ok(Some(route)) if allowed => {
                 let tracker = sample.tracker.in_protocol(self.version.protocol());
@@ -238,13 +238,10 @@ impl<P: Clone> Exchange<P> {
         self.route.is_some()
     }
 
-    /// Whether the servers have been silent for a horizon, and a request has waited after `then`.
+    /// Whether the servers have been silent for a horizon, and some request has been waiting since `then`.
     pub fn is_unanswered(&self, then: Instant, now: Instant) -> bool {
         self.silence.has_waited_after(then)
-            && self
-                .silence
-                .since()
-                .is_some_and(|since| since + self.connection.policy.horizon() <= now)
+            && self.silence.since().is_some_and(|since| since + self.config.policy.horizon() <= now)
     }
 
     pub fn breaker_is_open(&self) -> bool {
@@ -294,7 +291,7 @@ impl<P: Clone> Exchange<P> {
     }
 
     pub(crate) fn debug(&self, out: &mut Output<P>, text: impl FnOnce() -> String) {
-        if self.connection.debug {
+        if self.config.debug {
             out.notices.push(Notice::Debug(text()));
         }
     }

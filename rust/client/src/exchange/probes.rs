@@ -24,7 +24,7 @@ impl<P: Clone> Exchange<P> {
         if self.probes.0.len() == MAX_AWAITED {
             self.probes.0.pop_front();
         }
-        self.probes.0.push_back((id, self.pacer.next_number()));
+        self.probes.0.push_back((id, self.window.next_number()));
     }
 
     /// Returns whether the reply is to a probe for loss. All that was sent before that has left the wire.
@@ -34,7 +34,7 @@ impl<P: Clone> Exchange<P> {
         };
         self.note_reply(arrived);
         self.replays.handle_reply(next);
-        self.pacer.handle_end(next - 1);
+        self.window.handle_end(next - 1);
         true
     }
 

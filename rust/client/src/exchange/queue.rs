@@ -42,7 +42,7 @@ impl<P: Clone> Exchange<P> {
             };
             let Some(queued) = self.queue.pop_front() else { return };
             let start = if self.is_crowded(now.instant) { now.instant } else { queued.submitted };
-            let horizon = start + self.connection.policy.horizon();
+            let horizon = start + self.config.policy.horizon();
             match route {
                 Ok(route) if now.instant < horizon => self.launch(queued, route, horizon, now, out),
                 Ok(_) => self.fail(queued.call, Cause::NoServer, out),
@@ -74,12 +74,12 @@ impl<P: Clone> Exchange<P> {
 
     pub(super) fn queue_deadline(&self) -> Option<Instant> {
         let (expiry, _) = self.queue_expiry()?;
-        let room = self.pacer.reopens().filter(|_| self.has_route());
+        let room = self.window.reopens().filter(|_| self.has_route());
         Some(room.map_or(expiry, |room| room.min(expiry)))
     }
 
     pub(super) fn has_room(&self, now: Instant) -> bool {
-        self.pacer.admits(now) || !self.is_crowded(now)
+        self.window.admits(now) || !self.is_crowded(now)
     }
 
     pub(super) fn note_crowd(&mut self, now: Instant) {
@@ -94,12 +94,12 @@ impl<P: Clone> Exchange<P> {
 
     /// When a silence that began at `since` becomes an outage.
     pub(super) fn outage_after(&self, since: Instant) -> Instant {
-        let horizon = since + self.connection.policy.horizon();
+        let horizon = since + self.config.policy.horizon();
         if self.is_crowded(horizon) { horizon + GRACE } else { horizon }
     }
 
     pub(super) fn overdue_after(&self, submitted: Instant) -> Instant {
-        submitted + longest_wait(&self.connection.policy)
+        submitted + longest_wait(&self.config.policy)
     }
 
     fn holds_a_crowd(&self) -> bool {
@@ -115,7 +115,7 @@ impl<P: Clone> Exchange<P> {
         let overdue = self.overdue_after(submitted);
         Some(match self.silence.since().map(|since| self.outage_after(since)) {
             Some(outage) if outage <= overdue => {
-                (outage.max(submitted + self.connection.policy.horizon()), Cause::Timeout)
+                (outage.max(submitted + self.config.policy.horizon()), Cause::Timeout)
             }
             _ => (overdue, Cause::Overload),
         })

@@ -1,6 +1,6 @@
 //! Which replays are worth their load.
 //!
-//! A request was lost if a later one has been answered, and is replayed as soon as the pacer has
+//! A request was lost if a later one has been answered, and is replayed as soon as the send window has
 //! room. Without that evidence the server may only be slow, and a small budget pays for replays,
 //! or for the probes that stand in for them.
 
@@ -20,7 +20,7 @@ pub(super) struct Replays {
     counted: Option<Instant>,
     /// One more than the highest number that has been answered.
     answered: u64,
-    /// These wait to be overtaken.
+    /// These wait until a later request is answered, which proves them lost.
     pub withheld: VecDeque<Replay>,
     /// These wait for room on the wire.
     pub lost: VecDeque<Replay>,

@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 use rand::rngs::StdRng;
-use ratelimitly_common::Connection;
+use ratelimitly_common::ConnectionConfig;
 use ratelimitly_proto::{Envelope, Header, Pdu, Request, RequestId, Sample};
 
 use super::Now;
@@ -15,8 +15,8 @@ pub(super) struct Sealer {
 }
 
 impl Sealer {
-    pub fn new(connection: &Connection, rng: StdRng) -> Self {
-        let (key, dedup_ttl_ms) = (&connection.key, connection.policy.horizon_ms());
+    pub fn new(config: &ConnectionConfig, rng: StdRng) -> Self {
+        let (key, dedup_ttl_ms) = (&config.key, config.policy.horizon_ms());
         Self { envelope: Envelope::new(key), key_id: key.id, dedup_ttl_ms, rng }
     }
 

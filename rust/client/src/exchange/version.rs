@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use ratelimitly_common::{Cause, Connection};
+use ratelimitly_common::{Cause, ConnectionConfig};
 use ratelimitly_proto::{Blocks, Guard, Protocol, RequestId, Response, Tracker};
 
 use super::{Exchange, Now, Output};
@@ -39,12 +39,12 @@ struct Pair {
 }
 
 impl Version {
-    pub fn new(connection: &Connection) -> Self {
+    pub fn new(config: &ConnectionConfig) -> Self {
         Self {
-            protocol: connection.protocol.unwrap_or_default(),
-            is_fixed: connection.protocol.is_some(),
-            is_confirmed: connection.protocol.is_some(),
-            horizon: connection.policy.horizon(),
+            protocol: config.protocol.unwrap_or_default(),
+            is_fixed: config.protocol.is_some(),
+            is_confirmed: config.protocol.is_some(),
+            horizon: config.policy.horizon(),
             unanswered: None,
             probes: None,
         }
@@ -93,7 +93,7 @@ impl Version {
 
     fn expect_answer(&mut self, tracker: Tracker, now: Instant) {
         if !self.is_fixed && self.unanswered.is_none() && !self.is_probing(now) {
-            // At first there must be time left to find out before the request's horizon.
+            // Probe early the first time, so that the request can still be resent within its horizon.
             let patience = if self.is_confirmed { self.horizon } else { self.horizon / 3 };
             self.unanswered = Some((tracker, now + patience));
         }

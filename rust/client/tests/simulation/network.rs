@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use ratelimitly_client::{Call, Exchange, Now, Output, ServerList, Supply};
-use ratelimitly_common::{Cause, Connection, Servers};
+use ratelimitly_common::{Cause, ConnectionConfig, Servers};
 use ratelimitly_proto::*;
 
 /// What a server does with one transmission.
@@ -88,7 +88,7 @@ impl Network {
 
     fn scripted(policy: Policy, servers: Supply<ServerList>, script: Script) -> Self {
         let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
-        let connection = Connection {
+        let config = ConnectionConfig {
             key: key.clone(),
             servers: Servers::Discovered { name: "unused.test".into(), resolvers: Vec::new() },
             protocol: None,
@@ -98,7 +98,7 @@ impl Network {
             debug: false,
         };
         let mut network = Self {
-            exchange: Exchange::new(Arc::new(connection), servers, StdRng::seed_from_u64(1)),
+            exchange: Exchange::new(Arc::new(config), servers, StdRng::seed_from_u64(1)),
             sent: Vec::new(),
             endings: Vec::new(),
             now_ms: 0,

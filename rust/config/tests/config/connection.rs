@@ -2,18 +2,18 @@
 
 use std::path::Path;
 
-use ratelimitly_common::{Connection, Servers};
+use ratelimitly_common::{ConnectionConfig, Servers};
 use ratelimitly_config::library;
-use ratelimitly_decision::Fail;
+use ratelimitly_engine::Fail;
 use ratelimitly_proto::{Policy, Protocol, Schedule};
 
 use crate::support::*;
 
 const KEYED: Both = ("ratelimitly_auth_key KEY;", r#""auth_key": "KEY","#);
 
-fn keyed(directives: &str, members: &str) -> Connection {
+fn keyed(directives: &str, members: &str) -> ConnectionConfig {
     let config = both((&format!("{}{directives}", KEYED.0), &format!("{}{members}", KEYED.1)));
-    Connection::clone(&config.connection.unwrap())
+    ConnectionConfig::clone(&config.connection.unwrap())
 }
 
 fn discovered(name: &str, resolvers: &[&str]) -> Servers {
@@ -23,7 +23,7 @@ fn discovered(name: &str, resolvers: &[&str]) -> Servers {
 
 #[test]
 fn has_the_defaults_of_rl_nginx() {
-    let Connection { key, servers, protocol, policy, bind, breaker, debug } = keyed("", "");
+    let ConnectionConfig { key, servers, protocol, policy, bind, breaker, debug } = keyed("", "");
     assert_eq!((key.id, protocol, bind, breaker, debug), (4242, None, None, false, false));
     assert_eq!((policy, policy.horizon_ms()), (Policy::standard(20).unwrap(), 60));
     assert_eq!(both(KEYED).fail, Fail::Open);
@@ -34,7 +34,7 @@ fn has_the_defaults_of_rl_nginx() {
 
 #[test]
 fn takes_each_setting() {
-    let Connection { servers, protocol, bind, breaker, debug, .. } = keyed(
+    let ConnectionConfig { servers, protocol, bind, breaker, debug, .. } = keyed(
         "ratelimitly_server [::1]:9; ratelimitly_protocol 2; ratelimitly_bind ::1;
          ratelimitly_breaker on; ratelimitly_debug on; ratelimitly_dns_srv unused.test;",
         r#""server": "[::1]:9", "protocol": 2, "bind": "::1", "breaker": true, "debug": true"#,

@@ -1,6 +1,6 @@
 //! `cache`, `lease` and `credit`.
 
-use ratelimitly_decision::Mode;
+use ratelimitly_engine::Mode;
 
 use crate::support::*;
 

@@ -1,7 +1,7 @@
 //! From a scope and a request's variables to a plan.
 
 use ratelimitly_config::{Config, Renderer, Variable, Variables};
-use ratelimitly_decision::{Ask, Part, Plan, State};
+use ratelimitly_engine::{Ask, Plan, State};
 use ratelimitly_proto::{Guard, Rate, Request, Resource, Tracker};
 
 use crate::support::*;
@@ -33,16 +33,22 @@ fn plan(config: &Config, values: Values) -> Plan {
 /// The first scope's request and the numbers of its items; or whether to deny, and why.
 fn render(config: &Config, values: Values) -> Result<(Request, Vec<usize>), (bool, String)> {
     let plan = plan(config, values);
-    let unusable = plan.items.iter().filter_map(|item| match (item.state, &item.ask) {
-        (State::Unusable { deny }, Ask::Nothing { why }) => Some((deny, why.clone())),
+    let unusable = plan.items().iter().filter_map(|item| match &item.ask {
+        Ask::Unusable { deny, why } => Some((*deny, why.clone())),
         _ => None,
     });
     if let Some(worst) = unusable.max() {
         return Err(worst);
     }
-    let mut request = Request::default();
-    plan.fill(Part::Enforced, &mut request);
-    let open = (0..plan.items.len()).filter(|&item| plan.items[item].state == State::Open);
+    let mut request = Request { label: plan.label.clone(), ..Request::default() };
+    for item in plan.items() {
+        match item.ask {
+            Ask::Tokens { resource, .. } => request.blocks.resources.push(resource),
+            Ask::Latency(guard) => request.blocks.guards.push(guard),
+            _ => {}
+        }
+    }
+    let open = (0..plan.items().len()).filter(|&item| plan.items()[item].state() == State::Open);
     Ok((request, open.collect()))
 }
 
@@ -201,7 +207,7 @@ fn a_denial_outranks_a_failure_before_or_after_it() {
 fn a_local_rate_that_is_absent_or_unusable_gives_way_to_the_rate() {
     let local_limits = |local| {
         let plan = plan(&dynamic("", ""), &values(&[("local", local)]));
-        let limits = plan.items.iter().filter_map(|item| match item.ask {
+        let limits = plan.items().iter().filter_map(|item| match item.ask {
             Ask::Tokens { local_rate, .. } => Some(local_rate.limit),
             _ => None,
         });

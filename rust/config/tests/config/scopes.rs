@@ -1,7 +1,7 @@
 //! Rules, labels, reports and options, and how scopes inherit them.
 
 use ratelimitly_config::{Invalid, Scope, Status};
-use ratelimitly_decision::Headers;
+use ratelimitly_engine::Headers;
 
 use crate::support::*;
 

@@ -16,10 +16,10 @@ const HEAD_BYTES: usize = 512;
 /// Every access first checks that the file's length and head are as this server left them. So a
 /// `cp` is noticed even in the middle of a save, and what it copied is not written into.
 #[derive(Clone, Debug)]
-pub(super) struct GuardedFile(Arc<Shared>);
+pub(super) struct GuardedFile(Arc<Watched>);
 
 #[derive(Debug)]
-struct Shared {
+struct Watched {
     file: File,
     expected: Mutex<Fingerprint>,
 }
@@ -33,7 +33,7 @@ struct Fingerprint {
 impl GuardedFile {
     pub fn new(file: File) -> io::Result<Self> {
         let expected = Mutex::new(Fingerprint::of(&file)?);
-        Ok(Self(Arc::new(Shared { file, expected })))
+        Ok(Self(Arc::new(Watched { file, expected })))
     }
 
     pub fn metadata(&self) -> io::Result<Metadata> {

@@ -24,7 +24,7 @@ pub struct Limits<'a> {
 pub struct Limit<'a> {
     pub zone: Zone<'a>,
     pub burst: u32,
-    /// `None` if nothing is ever held.
+    /// `None` if nothing is ever delayed.
     pub delay: Option<u32>,
 }
 

@@ -111,7 +111,7 @@ fn require_stock(document: &Document) -> Result<()> {
         "{file}: uses rl-nginx; translate it without --limit-req, which leaves limit_req as it is"
     );
     ensure!(
-        !document.files.iter().any(|source| source.text.contains_str("$ratelimitly_ledger")),
+        !document.files.iter().any(|source| source.text.contains_str("never $ratelimitly_outcome")),
         "{file}: uses this project already, which loads one configuration; add zones with burst to that by hand"
     );
     ensure!(

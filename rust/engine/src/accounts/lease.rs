@@ -1,0 +1,162 @@
+//! Tokens that a server has granted ahead of demand.
+
+use std::time::{Duration, Instant};
+
+/// The tokens that may lapse for each one that is spent.
+const STAKE: f64 = 0.1;
+/// The share of its limit above which a bucket can spare tokens that may lapse.
+const NEARLY_FULL: f64 = 0.9;
+
+#[derive(Default)]
+pub(super) struct Lease {
+    /// The older one is first, and is spent first.
+    lots: [Option<Lot>; 2],
+    /// What was wanted lately, each part fading with its age, and when the last of it was.
+    demand: Option<(Demand, Instant)>,
+    /// The cost of the latest request, if it has come since a payment was last considered.
+    pub wanted_for: Option<u32>,
+    /// Requests have taken all that it held, since the latest purchase was started.
+    pub ran_dry: bool,
+    /// Taken for requests that still wait, and may be refused.
+    pub set_aside: u64,
+    /// How many tokens may be bought and left to expire: a share of those spent, less those expired.
+    stake: f64,
+}
+
+/// One large final cost is many tokens, but no sign that more will follow within a term.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Demand {
+    pub requests: f64,
+    pub tokens: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lot {
+    pub tokens: u32,
+    /// When they were asked for, which is no later than when they were granted.
+    pub bought: Instant,
+}
+
+/// What a bucket has to sell, in tokens.
+pub(super) struct Availability {
+    pub available: f64,
+    pub limit: f64,
+    /// What refills in the lease's term.
+    pub in_a_term: f64,
+    /// It has lately denied a request.
+    pub is_exhausted: bool,
+}
+
+impl Lease {
+    /// How many tokens to buy, so that `cover` of the demand for requests of this `cost` is held.
+    pub fn purchase(
+        &self,
+        cost: f64,
+        bucket: Availability,
+        term: Duration,
+        cover: Duration,
+        now: Instant,
+    ) -> u32 {
+        let Availability { available, limit, in_a_term, is_exhausted } = bucket;
+        // A lease that ran dry underestimates demand, because requests that wait arrive more slowly.
+        let growth = if self.ran_dry && !is_exhausted { 3.0 } else { 1.0 };
+        let demand = self.demand(cover, now);
+        let wanted = (growth * demand.tokens).min(in_a_term);
+        // Other workers need their part of the bucket. Once it is exhausted, what is bought is
+        // sure to be spent, and a small part would leave the refill lying there.
+        let parts = if is_exhausted { 2.0 } else { 8.0 };
+        // Tokens that lapse are lost. That does no harm to a bucket that is nearly full, and any
+        // other risks only a part of what has really been spent.
+        let surplus = (available - NEARLY_FULL * limit) / 4.0;
+        let target = wanted.min(available / parts).min(surplus.max(self.stake));
+        let held = self.stock(term, now);
+        let is_hot = demand.requests >= 2.0 && wanted.min(demand.tokens) >= 2.0 * cost;
+        if !is_hot || target - held < cost || held > wanted / 2.0 {
+            return 0;
+        }
+        (target - held) as u32
+    }
+
+    /// The tokens that are held, with those that are set aside and may come back.
+    pub fn stock(&self, term: Duration, now: Instant) -> f64 {
+        f64::from(self.held(term, now)) + self.set_aside as f64
+    }
+
+    /// The tokens that are younger than `term`.
+    pub fn held(&self, term: Duration, now: Instant) -> u32 {
+        self.lots.iter().flatten().filter(|lot| now < lot.bought + term).map(|lot| lot.tokens).sum()
+    }
+
+    /// Takes all the tokens or none.
+    pub fn take(&mut self, tokens: u32, term: Duration, now: Instant) -> Option<Lot> {
+        if self.held(term, now) < tokens {
+            return None;
+        }
+        self.tidy(term, now);
+        let bought = self.lots[0]?.bought;
+        let mut wanted = tokens;
+        for lot in self.lots.iter_mut().flatten() {
+            let taken = lot.tokens.min(wanted);
+            lot.tokens -= taken;
+            wanted -= taken;
+        }
+        Some(Lot { tokens, bought })
+    }
+
+    /// Adds as much of `lot` as keeps the lease within `most`.
+    pub fn add(&mut self, mut lot: Lot, most: u32, term: Duration, now: Instant) {
+        self.tidy(term, now);
+        lot.tokens = lot.tokens.min(most.saturating_sub(self.held(term, now)));
+        if lot.tokens == 0 || now >= lot.bought + term {
+            return;
+        }
+        self.lots = match self.lots {
+            [None, _] => [Some(lot), None],
+            [Some(old), None] if old.bought <= lot.bought => [Some(old), Some(lot)],
+            [Some(new), None] => [Some(lot), Some(new)],
+            [Some(old), Some(new)] if new.bought < lot.bought => [Some(old.merge(new)), Some(lot)],
+            [Some(old), Some(new)] => [Some(old.merge(lot)), Some(new)],
+        };
+    }
+
+    /// About as much as was wanted in the last `span`.
+    fn demand(&self, span: Duration, now: Instant) -> Demand {
+        self.demand.map_or_else(Demand::default, |(demand, at)| {
+            let weight = (-(now - at).div_duration_f64(span)).exp();
+            Demand { requests: weight * demand.requests, tokens: weight * demand.tokens }
+        })
+    }
+
+    pub fn note_demand(&mut self, more: Demand, span: Duration, now: Instant) {
+        let Demand { requests, tokens } = self.demand(span, now);
+        let sum = Demand { requests: requests + more.requests, tokens: tokens + more.tokens };
+        self.demand = Some((sum, now));
+    }
+
+    pub fn note_spent(&mut self, tokens: f64, term: Duration, now: Instant) {
+        self.tidy(term, now);
+        self.stake += STAKE * tokens;
+    }
+
+    pub fn is_in_use(&self, term: Duration, now: Instant) -> bool {
+        self.set_aside > 0
+            || self.held(term, now) > 0
+            || self.demand.is_some_and(|(_, at)| now < at + term)
+    }
+
+    /// Drops the lots that are spent or have lapsed.
+    fn tidy(&mut self, term: Duration, now: Instant) {
+        let lapsed = self.lots.iter().flatten().filter(|lot| now >= lot.bought + term);
+        self.stake = lapsed.fold(self.stake, |stake, lot| stake - f64::from(lot.tokens)).max(0.0);
+        let mut live =
+            self.lots.into_iter().flatten().filter(|lot| lot.tokens > 0 && now < lot.bought + term);
+        self.lots = [live.next(), live.next()];
+    }
+}
+
+impl Lot {
+    /// Merged lots take the older time, so that no token outlives its term.
+    fn merge(self, other: Self) -> Self {
+        Self { tokens: self.tokens + other.tokens, bought: self.bought.min(other.bought) }
+    }
+}

@@ -1,0 +1,270 @@
+//! A rule, and what has become of it.
+
+use std::ops::Deref;
+
+use ratelimitly_common::Cause;
+use ratelimitly_proto::{Guard, Rate, Resource, Usage};
+use serde::{Deserialize, Serialize};
+
+use crate::options::Fail;
+use crate::outcome::Outcome;
+use crate::rule::{Ask, Name, RetryAfter, Rule};
+
+/// It dereferences to its rule, which never changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Item {
+    rule: Rule,
+    state: State,
+    usage: Option<Usage>,
+    latency: Option<Latency>,
+    recalled: bool,
+    charged_locally: bool,
+    reservation: Option<Reservation>,
+}
+
+/// A request in progress under `cost=0` counts as one token. This is its number in the accounts.
+pub(crate) type Reservation = u64;
+
+/// The answer to a guard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Latency {
+    pub ms: u32,
+    pub passes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    /// Not decided yet. No item is open in a decision.
+    Open,
+    Granted(By),
+    /// `wait_s` is 0 for a guard.
+    Denied {
+        by: By,
+        wait_s: u32,
+    },
+    /// Neither charged nor at fault: it does not apply, or another item refused the request.
+    Skipped,
+    /// With `deny`, the request is refused whatever the fail policy says.
+    Unusable {
+        deny: bool,
+    },
+    Unanswered(Cause),
+}
+
+/// Who decided an item.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum By {
+    Server,
+    /// A remembered denial, or a guard's remembered answer.
+    Cache,
+    Lease,
+    Credit,
+    /// Nobody was asked: the rate is zero, or the cost is too large to send.
+    Size,
+    /// `fail local`, because of this failure.
+    Local(Cause),
+}
+
+impl Item {
+    /// A zone whose rate is zero is denied from the start, since the wire has no such rate.
+    #[inline]
+    pub(crate) fn new(rule: Rule) -> Self {
+        let (state, usage) = match rule.ask {
+            Ask::Tokens { resource, .. } if resource.rate.limit == 0 => (
+                State::Denied { by: By::Size, wait_s: resource.rate.window_ms / 1000 },
+                Some(resource.answer(0, resource.tokens.max(1))),
+            ),
+            Ask::Tokens { .. } | Ask::Latency(_) => (State::Open, None),
+            Ask::Nothing => (State::Skipped, None),
+            Ask::Unusable { deny, .. } => (State::Unusable { deny }, None),
+        };
+        Self {
+            rule,
+            state,
+            usage,
+            latency: None,
+            recalled: false,
+            charged_locally: false,
+            reservation: None,
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// Of a zone's bucket, if a server or an account has spoken of it.
+    pub fn usage(&self) -> Option<Usage> {
+        self.usage
+    }
+
+    /// The same for a guard.
+    pub fn latency(&self) -> Option<Latency> {
+        self.latency
+    }
+
+    /// The tokens that a zone's bucket has left, if that is known.
+    pub fn remaining(&self) -> Option<u32> {
+        Some(self.resource()?.rate.limit.saturating_sub(self.usage()?.used))
+    }
+
+    /// The seconds until a zone's bucket is full, if its usage is known.
+    pub fn full_in_s(&self) -> Option<u32> {
+        Some(refill_s(self.resource()?.rate, self.usage()?.used.into()).ceil() as u32)
+    }
+
+    /// The seconds until a zone has one more token to give, if its usage is known.
+    pub fn more_in_s(&self) -> Option<u32> {
+        let (rate, used) = (self.resource()?.rate, self.usage()?.used);
+        let debt = used.saturating_sub(rate.limit);
+        let seconds = refill_s(rate, f64::from(debt) + f64::from(used.min(1))).ceil() as u32;
+        // An account knows the fraction of a token that the usage rounds away.
+        Some(if self.state.is_denied() { seconds.min(self.state.wait_s()) } else { seconds })
+    }
+
+    /// What a request would come to if this were its only item.
+    pub(crate) fn outcome(&self, fail: Fail) -> Outcome {
+        match self.state {
+            State::Open | State::Skipped => Outcome::None,
+            State::Granted(By::Local(_)) => Outcome::LocalAllowed,
+            State::Granted(_) => Outcome::Allowed,
+            State::Denied { by: By::Local(_), .. } => Outcome::LocalLimited,
+            State::Denied { .. } if matches!(self.name, Name::Guard(_)) => Outcome::Shed,
+            State::Denied { .. } => Outcome::Limited,
+            State::Unusable { deny: false } if fail == Fail::Open => Outcome::Invalid,
+            State::Unusable { .. } => Outcome::InvalidRefused,
+            State::Unanswered(cause) if fail.after(cause) == Fail::Open => Outcome::Unavailable,
+            State::Unanswered(_) => Outcome::UnavailableRefused,
+        }
+    }
+
+    /// Whether it is a zone that costs nothing, whose bucket is only read.
+    pub(crate) fn is_free(&self) -> bool {
+        self.resource().is_some_and(|resource| resource.tokens == 0)
+    }
+
+    /// Whether its state was found in this scope, rather than in an earlier one of the request.
+    pub(crate) fn is_fresh(&self) -> bool {
+        !self.recalled
+    }
+
+    /// Whether an earlier scope took its tokens under `fail local`.
+    pub(crate) fn was_charged_locally(&self) -> bool {
+        self.charged_locally
+    }
+
+    pub(crate) fn reservation(&self) -> Option<Reservation> {
+        self.reservation
+    }
+
+    /// Takes the state in which an earlier scope left it. Unless that `stands`, it is decided anew.
+    pub(crate) fn recall(&mut self, earlier: State, stands: bool) {
+        if stands {
+            (self.state, self.recalled) = (earlier, true);
+        } else {
+            self.charged_locally = matches!(earlier, State::Granted(By::Local(_)));
+        }
+    }
+
+    pub(crate) fn set_state(&mut self, state: State) {
+        self.state = state;
+    }
+
+    pub(crate) fn set_usage(&mut self, usage: Usage) {
+        self.usage = Some(usage);
+    }
+
+    /// Denies a guard that fails.
+    pub(crate) fn set_latency(&mut self, latency: Latency, by: By) {
+        self.latency = Some(latency);
+        if !latency.passes {
+            self.state = State::Denied { by, wait_s: 0 };
+        }
+    }
+
+    /// Returns the one that it had.
+    pub(crate) fn replace_reservation(&mut self, new: Option<Reservation>) -> Option<Reservation> {
+        std::mem::replace(&mut self.reservation, new)
+    }
+
+    /// Denies a zone whose bucket lacks `missing` tokens, debts included.
+    pub(crate) fn deny(&mut self, by: By, missing: f64) {
+        let Some(Resource { rate, tokens, .. }) = self.resource() else { return };
+        // No wait gives a bucket more than it can hold.
+        let missing = missing - f64::from(tokens.saturating_sub(rate.limit));
+        let seconds = match self.retry_after {
+            RetryAfter::Window => {
+                (missing / f64::from(rate.limit)).ceil().max(1.0)
+                    * refill_s(rate, rate.limit.into())
+            }
+            RetryAfter::Refill => refill_s(rate, missing),
+        };
+        self.state = State::Denied { by, wait_s: (seconds.ceil() as u32).max(1) };
+    }
+}
+
+impl Deref for Item {
+    type Target = Rule;
+
+    fn deref(&self) -> &Rule {
+        &self.rule
+    }
+}
+
+impl From<&Guard> for Latency {
+    fn from(answer: &Guard) -> Self {
+        Self { ms: answer.latency_ms, passes: answer.passes() }
+    }
+}
+
+impl By {
+    /// All that make a real decision, the servers first.
+    pub const ALL: [Self; 4] = [Self::Server, Self::Credit, Self::Lease, Self::Cache];
+
+    /// Its index in [`Self::ALL`].
+    pub(crate) fn rank(self) -> Option<usize> {
+        Self::ALL.iter().position(|&by| by == self)
+    }
+}
+
+impl State {
+    pub fn is_denied(self) -> bool {
+        matches!(self, Self::Denied { .. })
+    }
+
+    pub fn decided_by(self) -> Option<By> {
+        match self {
+            Self::Granted(by) | Self::Denied { by, .. } => Some(by),
+            _ => None,
+        }
+    }
+
+    /// Why no server decided, if one was asked and did not.
+    pub fn failure(self) -> Option<Cause> {
+        match self {
+            Self::Unanswered(cause)
+            | Self::Granted(By::Local(cause))
+            | Self::Denied { by: By::Local(cause), .. } => Some(cause),
+            _ => None,
+        }
+    }
+
+    /// The seconds after which a denied item may pass, and 0 for any other.
+    pub(crate) fn wait_s(self) -> u32 {
+        match self {
+            Self::Denied { wait_s, .. } => wait_s,
+            _ => 0,
+        }
+    }
+}
+
+/// The seconds in which so many tokens refill. At a rate of zero it is a window, after which the
+/// client may as well ask again.
+fn refill_s(rate: Rate, tokens: f64) -> f64 {
+    let window_ms = f64::from(rate.window_ms);
+    match rate.limit {
+        0 => window_ms / 1000.0,
+        limit => tokens * window_ms / (f64::from(limit) * 1000.0),
+    }
+}

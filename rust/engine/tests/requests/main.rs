@@ -1,0 +1,8 @@
+//! Requests on their way through scopes, with scripted answers.
+
+mod delays;
+mod fallback;
+mod final_costs;
+mod quota;
+mod scopes;
+mod support;

@@ -1,0 +1,213 @@
+//! The client library's calls, which the gateway plugins use too.
+
+use std::cell::RefCell;
+use std::time::Instant;
+
+use mlua::{AnyUserData, BString, Lua, LuaString, Result, Table, UserDataRef, Value};
+use ratelimitly_common::Cause;
+use ratelimitly_config::library;
+use ratelimitly_engine::{
+    Ask, Creditor, Fail, Finished, Headers, Item, Name, Plan, Quota, RequestState, ScopeOptions,
+};
+use ratelimitly_proto::{Rate, Resource};
+use ratelimitly_worker::{Next, SessionHandle, Worker};
+
+use crate::convert::{self, value};
+use crate::describe::{self, list};
+use crate::export::Exporter;
+use crate::host_counts::LuaCounts;
+
+/// What a Lua client holds. Destroying it lets go of the session at once.
+struct Client {
+    session: SessionHandle,
+    fail: Fail,
+}
+
+struct ReusableCheck {
+    session: usize,
+    options: ScopeOptions,
+    request: library::Prepared,
+}
+
+type ClientRef = UserDataRef<Client>;
+type CheckRef = UserDataRef<ReusableCheck>;
+
+pub fn export(core: &Exporter<Worker>) -> Result<()> {
+    core.define("connect", |worker, lua, (settings, prefix): (Value, BString)| {
+        let settings = match value(settings)
+            .and_then(|table| library::read_settings(&table, convert::path(&prefix)))
+        {
+            Ok(settings) => settings,
+            Err(problem) => return Ok(Err(problem.to_string())),
+        };
+        let (session, is_new) = worker.join(settings.connection.into());
+        let table = describe::session(lua, *session, &worker.session(*session).config)?;
+        table.set("warnings", describe::texts(if is_new { &settings.warnings } else { &[] }))?;
+        // With no policy, nothing is granted without a decision, so leased tokens go back.
+        let fail = settings.fail.unwrap_or(Fail::Close);
+        table.set("client", lua.create_any_userdata(Client { session, fail })?)?;
+        Ok(Ok(table))
+    })?;
+    // It leaves the worker alone, because a finalizer may call it in the middle of another function.
+    let disconnect = core.lua.create_function(|_, client: AnyUserData| client.destroy())?;
+    core.table.set("disconnect", disconnect)?;
+    core.define("validate", |_, _, (settings, request)| {
+        let validate = || library::validate(&value(settings)?, &value(request)?);
+        Ok(validate().err().map(|problem| problem.to_string()))
+    })?;
+
+    core.define("prepare", prepare)?;
+    let plan = RefCell::new(Plan::default());
+    core.define("begin", move |worker, _, (prepared, usable, buckets): (CheckRef, bool, _)| {
+        let (plan, state) = (&mut *plan.borrow_mut(), RequestState::default());
+        fill(plan, &prepared.request, buckets)?;
+        let options = ScopeOptions { offline: !usable, ..prepared.options };
+        let (check, next) = worker.begin(prepared.session, plan, options, &state, Instant::now());
+        Ok((check, next == Next::Wait, next == Next::FinishAndSend))
+    })?;
+    core.define("finish", |worker, lua, (prepared, check, table): (CheckRef, _, Table)| {
+        let engine = &mut worker.session(prepared.session).engine;
+        let state = &mut RequestState::default();
+        let finished = LuaCounts::finish(lua, engine, check, state, Instant::now())?;
+        write_decision(lua, finished, &prepared.request.names, &table)
+    })?;
+
+    core.define("charge", |worker, lua, (client, request, is_local): (ClientRef, _, Table)| {
+        let (session, now) = (worker.session(*client.session), Instant::now());
+        let charges =
+            value(request).and_then(|table| library::read_charges(&session.config.key, &table));
+        let mut counts = LuaCounts::new(lua);
+        for (index, &(resource, mode)) in charges.iter().flatten().enumerate() {
+            let creditor = is_local.raw_get::<Option<bool>>(index + 1)?;
+            let creditor =
+                creditor.map(|is_local| if is_local { Creditor::Host } else { Creditor::Servers });
+            session.engine.charge(resource, mode, creditor, &mut counts, now);
+        }
+        worker.send_calls(*client.session, now);
+        counts.result.and(describe::result(lua, charges.map(|_| true)))
+    })?;
+    core.define("report", |worker, lua, (client, tracker, ms): (ClientRef, _, _)| {
+        let config = &worker.session(*client.session).config;
+        let tracker = value(tracker).and_then(|table| library::read_tracker(config, &table));
+        let reported = tracker.map(|tracker| worker.report(*client.session, tracker, ms));
+        describe::result(lua, reported.map(|()| true))
+    })?;
+    core.define("headers", |_, lua, (quotas, is_legacy)| headers(lua, &quotas, is_legacy))
+}
+
+/// Returns the request, and a decision table with the fields that do not depend on the answer.
+fn prepare(
+    worker: &mut Worker,
+    lua: &Lua,
+    (client, request, peek, is_counted): (ClientRef, Value, bool, bool),
+) -> Result<std::result::Result<Table, Table>> {
+    let (session, fail) = (*client.session, if peek { Fail::Close } else { client.fail });
+    let request = value(request).and_then(|table| match peek {
+        true => library::read_peeks(&table),
+        false => library::read_check(&worker.session(session).config, &table),
+    });
+    let request = match describe::result(lua, request)? {
+        Ok(request) => request,
+        Err(problem) => return Ok(Err(problem)),
+    };
+    let named = request.rules.iter().zip(&request.names);
+    let rates =
+        named.filter_map(|(rule, name)| Some((&name[..], rule.shown_rate()?, rule.dry_run)));
+    let quotas = list(
+        lua,
+        rates,
+        |(name, Rate { limit, window_ms }, dry_run)| table!(lua, { name: name, limit: limit, window: window_ms / 1000, dry_run: dry_run }),
+    )?;
+    let options = ScopeOptions { fail, peek, is_counted, ..ScopeOptions::default() };
+    let request = lua.create_any_userdata(ReusableCheck { session, options, request })?;
+    table!(lua, { decision: table!(lua, { quotas: quotas })?, request: request }).map(Ok)
+}
+
+/// Any `buckets` take the place of those that the request was read with.
+fn fill(plan: &mut Plan, request: &library::Prepared, buckets: Option<Table>) -> Result<()> {
+    plan.clear();
+    plan.label.extend(&request.label);
+    for (index, mut rule) in request.rules.iter().cloned().enumerate() {
+        if let (Ask::Tokens { resource, .. }, Some(buckets)) = (&mut rule.ask, &buckets) {
+            let bucket: LuaString = buckets.raw_get(index + 1)?;
+            *resource = Resource::new(&bucket.as_bytes(), resource.rate, resource.tokens);
+        }
+        plan.push(rule);
+    }
+    Ok(())
+}
+
+/// Overwrites a table of [`prepare`], and adds to its `resources` and `guards` if it has those lists.
+fn write_decision(
+    lua: &Lua,
+    Finished { decision, plan, .. }: Finished,
+    names: &[String],
+    table: &Table,
+) -> Result<()> {
+    let name = |name| match name {
+        Name::Zone(index) | Name::Guard(index) => Some(&names[index][..]),
+        Name::Label => None,
+    };
+    let denials = || lua.create_sequence_from(decision.denials.iter().map(|each| name(each.name)));
+    table.raw_set("allowed", decision.refusal.is_none())?;
+    table.raw_set("outcome", decision.outcome.name())?;
+    table.raw_set("zone", decision.at_fault.and_then(name))?;
+    table.raw_set("denials", decision.at_fault.map(|_| denials()).transpose()?)?;
+    table.raw_set("retry_after", decision.retry_after_s)?;
+    table.raw_set("cause", decision.failure.map(Cause::name))?;
+    for (item, quota) in
+        plan.items().iter().zip(table.raw_get::<Table>("quotas")?.sequence_values::<Table>())
+    {
+        let quota = quota?;
+        quota.raw_set("remaining", item.remaining())?;
+        quota.raw_set("reset", item.full_in_s())?;
+        quota.raw_set("refill", item.more_in_s())?;
+        quota.raw_set("denied", item.state().is_denied())?;
+    }
+    let Some(resources) = table.raw_get::<Option<Table>>("resources")? else { return Ok(()) };
+    let guards: Table = table.raw_get("guards")?;
+    plan.items().iter().try_for_each(|item| match item.resource() {
+        Some(asked) => resources.raw_push(resource(lua, item, asked)?),
+        None => guards.raw_push(table!(lua, {
+            passed: item.latency().is_none_or(|latency| latency.passes),
+            latency_ms: item.latency().map(|latency| latency.ms),
+        })?),
+    })
+}
+
+fn resource(lua: &Lua, item: &Item, asked: Resource) -> Result<Table> {
+    // A denial under `fail local`, or of a cost too large to send, comes with no usage.
+    let all_tokens = if item.state().is_denied() { asked.tokens } else { 0 };
+    table!(lua, {
+        deficit: item.usage().map_or(all_tokens, |usage| usage.deficit),
+        used: item.usage().map(|usage| usage.used),
+        remaining: item.remaining(),
+    })
+}
+
+/// The headers for the `quotas` of a decision.
+fn headers(lua: &Lua, tables: &Table, is_legacy: bool) -> Result<Table> {
+    let style = if is_legacy { Headers::Legacy } else { Headers::Ietf };
+    let (mut quotas, mut names) = (Vec::new(), Vec::new());
+    for quota in tables.sequence_values::<Table>() {
+        let quota = quota?;
+        let Some(remaining) = quota.raw_get("remaining")? else { continue };
+        if quota.raw_get("dry_run")? {
+            continue;
+        }
+        quotas.push(Quota {
+            zone: names.len(),
+            limit: quota.raw_get("limit")?,
+            window_s: quota.raw_get("window")?,
+            remaining,
+            full_s: quota.raw_get("reset")?,
+            more_s: quota.raw_get("refill")?,
+            denied: quota.raw_get("denied")?,
+        });
+        names.push(quota.raw_get("name")?);
+    }
+    let headers = lua.create_table()?;
+    let set = |name, value: Option<&str>| headers.raw_set(name, value);
+    style.write(quotas.into_iter(), &names, &mut String::new(), set)?;
+    Ok(headers)
+}

@@ -1,0 +1,250 @@
+//! A loaded configuration: what `access`, `check`, `peek` and `log` call into.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Instant;
+
+use indexmap::IndexSet;
+use mlua::{BString, Lua, LuaString, Result, Table, Value};
+use ratelimitly_config::{Config, printable};
+use ratelimitly_engine::{CheckId, Report, RequestState, ScopeOptions};
+use ratelimitly_worker::{Next, Scopes, Worker};
+
+use crate::convert::{self, Values};
+use crate::decisions::Decisions;
+use crate::describe::{self, from_one, list};
+use crate::export::Exporter;
+use crate::host_counts::LuaCounts;
+
+/// A request's state is kept in a variable. It starts with so many bytes that Lua reads too: the
+/// index in `completions` of what `log` must gather, or 0 if `log` has nothing to do.
+const PREFIX: usize = 3;
+
+/// What a request's end needs: its report, and the zones that want a final cost if it owes any.
+type Completion = (Option<Report>, Option<Vec<usize>>);
+
+/// The tables are those of `ratelimitly.core.Config`.
+struct Handle {
+    scopes: Scopes,
+    worker: Rc<RefCell<Worker>>,
+    decisions: Decisions,
+    values: Table,
+    headers: Table,
+    completions: Table,
+    completion_keys: IndexSet<Completion, foldhash::fast::RandomState>,
+    /// In printable ASCII, which is all that a header's string may hold.
+    zone_names: Vec<String>,
+    /// The state that was written last, with its string. Most requests leave the same one.
+    written: (RequestState, Option<LuaString>),
+    /// These two are kept for their memory.
+    bytes: Vec<u8>,
+    text: String,
+}
+
+pub fn export(core: &Exporter<Worker>) -> Result<()> {
+    let shared = core.value.clone();
+    core.define("configure", move |worker, lua, (source, prefix): (Value, BString)| {
+        let config = match convert::config(source, convert::path(&prefix)) {
+            Ok(config) => config,
+            Err(problem) => return Ok(Err(problem.to_string())),
+        };
+        let described = describe::config(lua, &config)?;
+        if let Some(connection) = config.connection.clone() {
+            let (session, _) = worker.join(connection.clone());
+            described.set("session", describe::session(lua, *session, &connection)?)?;
+            Handle::export(lua, Scopes::new(config, session), shared.clone(), &described)?;
+        }
+        Ok(Ok(described))
+    })
+}
+
+impl Handle {
+    /// Adds its tables and functions to `config`.
+    fn export(
+        lua: &Lua,
+        scopes: Scopes,
+        worker: Rc<RefCell<Worker>>,
+        config: &Table,
+    ) -> Result<()> {
+        let table =
+            |name| lua.create_table().and_then(|table| config.set(name, &table).map(|()| table));
+        let handle = Self {
+            zone_names: scopes.config.zones.iter().map(|zone| printable(&zone.name)).collect(),
+            scopes,
+            worker,
+            decisions: Decisions::new(table("decisions")?),
+            values: table("values")?,
+            headers: table("headers")?,
+            completions: table("completions")?,
+            completion_keys: IndexSet::default(),
+            written: Default::default(),
+            bytes: Vec::new(),
+            text: String::new(),
+        };
+        let handle = Exporter { lua, table: &table("handle")?, value: Rc::new(handle.into()) };
+
+        handle.define(
+            "begin",
+            |this, lua, (state, scope, enforce, upstreams, usable): (_, usize, _, _, bool)| {
+                let options = this.scopes.options(scope - 1, upstreams);
+                this.with(state).begin(lua, ScopeOptions { enforce, offline: !usable, ..options })
+            },
+        )?;
+        handle.define("finish", |this, lua, (state, check, waiter): (_, _, Option<_>)| {
+            this.with(state);
+            waiter.inspect(|&waiter| this.scopes.state.forget(waiter));
+            this.finish(lua, check, Instant::now())
+        })?;
+        handle.define(
+            "complete",
+            |this, lua, (state, status, tracker, latency_ms): (_, _, Option<usize>, _)| {
+                this.with(state).complete(lua, status, tracker.map(|slot| slot - 1).zip(latency_ms))
+            },
+        )?;
+        handle.define("threshold_ms", |this, _, slot: usize| {
+            Ok(this.scopes.thresholds.0[slot - 1])
+        })?;
+
+        handle.define("note_asked", |this, lua, (state, check, waiter)| {
+            let Self { worker, scopes: Scopes { session, state, .. }, .. } = this.with(state);
+            worker.borrow_mut().session(**session).engine.note_asked(check, waiter, state);
+            this.write_state(lua)
+        })?;
+        handle.define("waiter_asking", |this, _, (state, scope): (_, usize)| {
+            let Scopes { state, config, .. } = &this.with(state).scopes;
+            Ok(state.waiter_asking(config.scopes[scope - 1].names()))
+        })?;
+        handle.define("forget", |this, lua, (state, waiter)| {
+            this.with(state).scopes.state.forget(waiter);
+            this.write_state(lua)
+        })?;
+
+        handle.define("begin_peek", |this, _, scope: usize| {
+            let (worker, values) = (&mut *this.worker.borrow_mut(), Values(&this.values));
+            Ok(match this.scopes.begin_peek(worker, scope - 1, values) {
+                Ok((check, next)) => (Some(check), next == Next::Wait, None),
+                Err(why) => (None, false, Some(why)),
+            })
+        })?;
+        handle.define("finish_peek", |this, lua, check| this.finish_peek(lua, check))
+    }
+
+    /// Returns the decision's index, the state and whether to flush; or `nil` and the check to wait for.
+    fn begin(&mut self, lua: &Lua, options: ScopeOptions) -> Result<(Option<usize>, Value, bool)> {
+        let now = Instant::now();
+        let (check, next) =
+            self.scopes.begin(&mut self.worker.borrow_mut(), options, Values(&self.values), now);
+        if next == Next::Wait {
+            return Ok((None, lua.pack(check)?, true));
+        }
+        let (decision, state, _) = self.finish(lua, check, now)?;
+        Ok((Some(decision), Value::String(state), next == Next::FinishAndSend))
+    }
+
+    /// Returns the decision's index, the request's state, and any delay in seconds.
+    fn finish(
+        &mut self,
+        lua: &Lua,
+        check: CheckId,
+        now: Instant,
+    ) -> Result<(usize, LuaString, Option<f64>)> {
+        let Scopes { config, session, state, .. } = &mut self.scopes;
+        let mut worker = self.worker.borrow_mut();
+        let finished =
+            LuaCounts::finish(lua, &mut worker.session(**session).engine, check, state, now)?;
+        if finished.decision.headers_changed {
+            state.headers(&self.zone_names, &mut self.text, |name, value| match value {
+                Some(value) => self.headers.raw_set(name, value),
+                None => self.headers.raw_set(name, false),
+            })?;
+        }
+        let (index, delay) = (self.decisions.keep(lua, config, finished.decision)?, finished.delay);
+        drop(worker);
+        Ok((index, self.write_state(lua)?, delay.map(|delay| delay.as_secs_f64())))
+    }
+
+    fn finish_peek(
+        &mut self,
+        lua: &Lua,
+        check: CheckId,
+    ) -> Result<std::result::Result<Table, &'static str>> {
+        let (mut worker, state) = (self.worker.borrow_mut(), &mut RequestState::default());
+        let engine = &mut worker.session(*self.scopes.session).engine;
+        let finished = LuaCounts::finish(lua, engine, check, state, Instant::now())?;
+        if let Some(cause) = finished.decision.failure {
+            return Ok(Err(cause.name()));
+        }
+        let quotas = list(lua, finished.plan.items(), |item| {
+            table!(lua, {
+                zone: self.scopes.config.name_of(item.name).to_owned(),
+                limit: item.shown_rate().map(|rate| rate.limit),
+                remaining: item.remaining(),
+                window: item.shown_rate().map(|rate| rate.window_ms / 1000),
+            })
+        });
+        quotas.map(Ok)
+    }
+
+    /// Returns what rendered unusable, if anything did.
+    fn complete(
+        &mut self,
+        lua: &Lua,
+        status: u16,
+        latency: Option<(usize, f64)>,
+    ) -> Result<Option<Table>> {
+        let (mut counts, mut problems) = (LuaCounts::new(lua), Vec::new());
+        let problem = |zone, text| problems.push((zone, text));
+        let (worker, values) = (&mut *self.worker.borrow_mut(), Values(&self.values));
+        self.scopes.complete(worker, status, latency, values, &mut counts, problem);
+        counts.result?;
+        let name = |zone: usize| self.scopes.config.zones[zone].name.to_string();
+        let describe =
+            |(zone, text): (Option<_>, _)| table!(lua, { zone: zone.map(name), text: text });
+        (!problems.is_empty()).then(|| list(lua, problems, describe)).transpose()
+    }
+
+    fn with(&mut self, text: Option<BString>) -> &mut Self {
+        match text {
+            Some(text) => self.scopes.state.read(text.get(PREFIX..).unwrap_or_default()),
+            None => self.scopes.state.clear(),
+        }
+        self
+    }
+
+    /// Leaves `scopes.state` stale: call [`Self::with`] before using it again.
+    fn write_state(&mut self, lua: &Lua) -> Result<LuaString> {
+        let Scopes { state, config, .. } = &mut self.scopes;
+        if let (written, Some(text)) = &self.written
+            && written == state
+        {
+            return Ok(text.clone());
+        }
+        let mut completion = 0;
+        if let (report, zones) = (state.report(), state.zones_to_charge())
+            && (report.is_some() || zones.is_some())
+        {
+            let key = (report, zones.map(Iterator::collect));
+            let (index, is_new) = self.completion_keys.insert_full(key);
+            completion = index + 1;
+            if is_new {
+                let key = &self.completion_keys[index];
+                self.completions.raw_push(describe_completion(lua, config, key)?)?;
+            }
+        }
+        self.bytes.clear();
+        self.bytes.extend(&completion.to_le_bytes()[..PREFIX]);
+        state.write(&mut self.bytes);
+        let text = lua.create_string(&self.bytes)?;
+        std::mem::swap(&mut self.written.0, state);
+        Ok(self.written.1.insert(text).clone())
+    }
+}
+
+fn describe_completion(lua: &Lua, config: &Config, (report, zones): &Completion) -> Result<Table> {
+    table!(lua, {
+        slots: from_one(zones.iter().flatten().flat_map(|&zone| config.zones[zone].final_cost_slots())),
+        has_charges: zones.is_some(),
+        tracker: report.map(|report| report.tracker + 1),
+        upstreams_before: report.map(|report| report.upstreams_before),
+    })
+}
