@@ -1,11 +1,12 @@
 -- `make bench`: this project beside limit_req and Redis, on loopback and behind a relay.
--- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness" changes what is run. Only a
+-- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,instructions" changes what is run. Only a
 -- run with no settings draws the chart.
 
 package.path = "t/?.lua;" .. package.path
 local chart = require("bench.chart")
 local contenders = require("bench.contenders")
 local exactness = require("bench.exactness")
+local instructions = require("bench.instructions")
 local speed = require("bench.speed")
 local system = require("support.system")
 local world = require("support.world")
@@ -91,6 +92,10 @@ local function main()
     if is_chosen("exactness") then
         print()
         exactness()
+    end
+    if is_chosen("instructions") then
+        world.clean_up()
+        instructions(math.min(settings.rounds, 5))
     end
     if #arg == 0 then
         draw(runs)

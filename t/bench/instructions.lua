@@ -1,0 +1,54 @@
+-- Instructions for each request, counted by callgrind. Unlike times, they hardly depend on the machine's
+-- load. They do vary with what LuaJIT happens to compile, so each case is run several times.
+
+local system = require("support.system")
+local world = require("support.world")
+
+local WARM_UP, COUNTED, CONNECTIONS = 6400, 12800, 32
+
+local CASES = {
+    { title = "Leased", zone = "lease=10s", scope = "" },
+    { title = "Waits", zone = "", scope = "" },
+    { title = "Waits, and reports", zone = "", scope = "ratelimitly_report t;" },
+}
+
+local WRAPPER = [[
+#!/bin/sh
+[ "$1" = -V ] && exec {{nginx}} -V
+exec valgrind -q --tool=callgrind --smc-check=all-non-file --callgrind-out-file={{dir}}/counts {{nginx}} "$@"
+]]
+
+local function count(case)
+    local dir, binary = world.dir(), system.run("scripts/nginx --which"):match("%S+")
+    system.run("chmod +x " .. system.write(dir .. "/nginx", system.fill(WRAPPER, { nginx = binary, dir = dir })))
+    local nginx = world.nginx({
+        env = "TEST_NGINX_BINARY=" .. dir .. "/nginx",
+        main = "master_process off;",
+        headers = "",
+        directives = world.reach(world.server())
+            .. ("ratelimitly_zone z bucket=ip=$ratelimitly_client rate=4000000000r/s %s;"):format(case.zone)
+            .. ("ratelimitly_tracker t service=s; scope api { ratelimitly zone=z; %s }"):format(case.scope),
+        server = 'location /api { access_by_lua_block { rl.access("api") } empty_gif; }',
+    })
+    nginx:tally("/api", WARM_UP, CONNECTIONS)
+    system.run("callgrind_control --zero " .. nginx.process.pid)
+    nginx:tally("/api", COUNTED, CONNECTIONS)
+    system.run("callgrind_control --dump " .. nginx.process.pid)
+    assert(nginx:metric('ratelimitly_requests_total{scope="api",outcome="allowed"}') == WARM_UP + COUNTED)
+    local total = system.read(dir .. "/counts.1"):match("\nsummary: (%d+)")
+    world.clean_up()
+    return total / COUNTED
+end
+
+return function(rounds)
+    print("\n| A request | Instructions |\n|---|---|")
+    for _, case in ipairs(CASES) do
+        local counts = {}
+        for round = 1, rounds do
+            counts[round] = count(case)
+        end
+        table.sort(counts)
+        local median = counts[math.ceil(rounds / 2)]
+        print(("| %s | %.0f (%.0f to %.0f) |"):format(case.title, median, counts[1], counts[rounds]))
+    end
+end
