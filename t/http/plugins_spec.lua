@@ -95,13 +95,11 @@ for _, gateway in ipairs(gateways.both) do
             local dns = world.dns({ servers = { server } })
             local connection = join(reach(server), { dns_srv = dns.name, dns_resolver = { dns.address } })
             connection.server = nil
-            local routes = { a = route(connection, 1, { fail = "open" }), status = {} }
-            local node = gateway.start(routes, { snippet = true })
+            local node = gateway.start({ a = route(connection, 1, { fail = "open" }) }, { snippet = true })
             assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
             node:await_metric("ratelimitly_known_servers", 1)
             dns:stop()
             node:allow_log("ratelimitly: dns"):reload()
-            node:configure(routes)
             assert.equal(REFUSED, statuses(node, 1, "/a"))
         end)
 

@@ -205,11 +205,7 @@ function Nginx:reload(changes)
     self:get("/status")
     local old = self:workers()
     self.process:signal("HUP")
-    for _, pid in ipairs(old) do
-        system.await("old worker " .. pid .. " to exit", function()
-            return not system.alive(pid)
-        end)
-    end
+    system.await_exit(old)
 end
 
 function Nginx:log()

@@ -99,6 +99,14 @@ function _M.signal(pid, name)
     return ffi.C.kill(pid, SIGNALS[name]) == 0
 end
 
+function _M.await_exit(pids)
+    for _, pid in ipairs(pids) do
+        _M.await("process " .. pid .. " to exit", function()
+            return not _M.alive(pid)
+        end)
+    end
+end
+
 function _M.alive(pid)
     local state = (_M.read("/proc/" .. pid .. "/stat") or ""):match(".*%) (%a)")
     return state ~= nil and state ~= "Z"

@@ -83,9 +83,8 @@ function _M.decide(config, scope, enforce)
     elseif queued then
         pump.flush()
     end
-    return config.decisions[index],
-        state, --[[@as string]]
-        delay
+    ---@cast state string
+    return config.decisions[index], state, delay
 end
 
 return _M

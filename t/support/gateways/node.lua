@@ -57,6 +57,13 @@ function Node:await_routes()
     return self
 end
 
+function Node:reload()
+    local old = self:workers()
+    self:run("reload")
+    system.await_exit(old)
+    self:await_routes()
+end
+
 function Node:scrape()
     local connection = assert(http.connect(self.status_port))
     local response = connection:get(self.metrics_path)

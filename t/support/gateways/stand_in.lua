@@ -43,6 +43,12 @@ function StandIn:configure(routes)
     assert(self:get("/load").status == 200, self:log())
 end
 
+function StandIn:reload()
+    local old = self:workers()
+    self.process:signal("HUP")
+    system.await_exit(old)
+end
+
 function StandIn:problem_with(config)
     system.write(self.dir .. "/probe.lua", "return " .. pretty.write(config))
     return self:get("/problem").body:match(".+")
