@@ -48,9 +48,11 @@ pub fn translate(
         }
     }
     let config = Config::from_document(document)?;
-    let has_rules = |block: &Block| own_rules(block).next().is_some();
+    // Listed once, because each of a server's many locations asks for the server's.
+    let own: Vec<Vec<_>> = blocks.iter().map(|block| own_rules(block).collect()).collect();
+    let has_rules = |block: &Block| !own[block.index].is_empty();
     blocks.name(names::choose(document, &blocks, CALLS.phase, has_rules, |block| {
-        rules(&blocks, block)
+        rules(&blocks, &own, block)
     }));
     // It has one for each block with rules, in their order.
     let mut scopes = config.scopes.iter();
@@ -99,8 +101,12 @@ fn own_rules<'a>(block: &Block<'a>) -> impl Iterator<Item = &'a Directive> {
     directives.iter().copied().filter(|each| is_ours(each.name()))
 }
 
-/// The directives that have a say in `block`.
-fn rules<'a>(blocks: &Blocks<'a>, block: &Block<'a>) -> Vec<&'a Directive> {
+/// The directives that have a say in `block`. `own` has each block's own, by its index.
+fn rules<'a>(
+    blocks: &Blocks<'a>,
+    own: &[Vec<&'a Directive>],
+    block: &Block<'a>,
+) -> Vec<&'a Directive> {
     const REPLACED_WHOLE: [&[u8]; 3] =
         [b"ratelimitly", b"ratelimitly_label", b"ratelimitly_report"];
     let mut rules: Vec<&Directive> = Vec::new();
@@ -109,7 +115,8 @@ fn rules<'a>(blocks: &Blocks<'a>, block: &Block<'a>) -> Vec<&'a Directive> {
             REPLACED_WHOLE.contains(&rule.name())
                 && rules.iter().any(|nearer| nearer.name() == rule.name())
         };
-        let kept: Vec<_> = own_rules(level).filter(|rule| !is_replaced(rule)).collect();
+        let kept: Vec<_> =
+            own[level.index].iter().copied().filter(|rule| !is_replaced(rule)).collect();
         rules.extend(kept);
     }
     rules
