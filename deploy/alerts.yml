@@ -54,10 +54,10 @@ groups:
           summary: The server reads requests after their gateways have given up. Look at its processor time.
 
       - alert: RateLimitlyServerFull
-        expr: increase(ratelimitly_server_decisions_total{outcome="full"}[5m]) > 0
-        labels: { severity: critical }
+        expr: increase(ratelimitly_server_evictions_total[5m]) > 0
+        labels: { severity: warning }
         annotations:
-          summary: New buckets are denied, because their rate has no room left.
+          summary: The table of buckets is full, so the least used are being forgotten.
 
       - alert: RateLimitlyServerFilling
         expr: ratelimitly_server_held{kind!="replies"} / ratelimitly_server_bound > 0.8

@@ -33,7 +33,7 @@ tests:
       - { series: 'ratelimitly_server_drops_total{reason="key"}', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_drops_total{reason="clock"}', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_drops_total{reason="late"}', values: 0x10 0+5x20 100x10 }
-      - { series: 'ratelimitly_server_decisions_total{outcome="full"}', values: 0x10 0+5x20 100x10 }
+      - { series: 'ratelimitly_server_evictions_total', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_held{kind="buckets"}', values: 0x10 81x20 0x10 }
       - { series: 'ratelimitly_server_bound{kind="buckets"}', values: 100x42 }
       - { series: 'ratelimitly_server_save_failures_total', values: 0x10 0+5x20 100x10 }

@@ -150,28 +150,19 @@ describe("the local server", function()
         assert.equal(3, select(2, server.process:output():gsub("dropped", "")))
     end)
 
-    it("keeps a flood of new buckets to its own rate, and its log, its metrics and doctor say so", function()
+    it("serves newcomers when its table is full, keeps a spent bucket, and says what it forgot", function()
         local server = world.server({ key = SMALL_KEY })
         local nginx = faults.nginx(world.reach(server, "single_round unit=300ms") .. [[
-            ratelimitly_zone noisy bucket=$arg_id rate=1r/2h;
+            ratelimitly_zone noisy bucket=$arg_id rate=3r/2h;
             scope noisy { ratelimitly zone=noisy; }
         ]])
-        local doctor = "ratelimitly doctor " .. nginx.dir .. "/ratelimitly.conf"
-        local function flood()
-            return (nginx:tally(function(i)
-                return "/noisy?id=" .. i
-            end, 300))
-        end
-        assert.not_matches("full", system.run(doctor))
-        assert.same({ ["200 allowed"] = 100, ["429 limited"] = 200 }, flood())
-        assert.same({ ["200 allowed"] = 3, ["429 limited"] = 1 }, (nginx:tally("/user?user=ann&rate=3", 4)))
-        assert.same({ ["429 limited"] = 300 }, flood())
-
-        assert.equal(400, server:metric('decisions_total{outcome="full"}'))
-        server:await_log("full: new buckets were denied")
-        local output, code = system.try(doctor)
-        assert.equal(1, code)
-        assert.same({ '"noisy"' }, { output:match("FAULT [^\n]* full for the rate of zone (%S+),") })
-        assert.equal(1, select(2, output:gsub("FAULT", "")))
+        assert.same({ ["200 allowed"] = 3, ["429 limited"] = 1 }, (nginx:tally("/noisy?id=spent", 4)))
+        local flood = nginx:tally(function(i)
+            return "/noisy?id=" .. i
+        end, 300)
+        assert.same({ ["200 allowed"] = 300 }, flood)
+        assert.equal("429 limited", nginx:result("/noisy?id=spent"))
+        assert.equal(201, server:metric("evictions_total"))
+        server:await_log("full: the least used buckets were forgotten")
     end)
 end)

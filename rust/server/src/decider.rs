@@ -6,11 +6,11 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use ratelimitly_proto::{
     ApiKey, Envelope, Guard, Header, Id, Pdu, Protocol, Quotas, Request, RequestId, Response,
-    Sample, WireError,
+    Sample, Usage, WireError,
 };
+use ratelimitly_store::{self as store, Bucket};
 use strum::VariantArray;
 
-use crate::bucket::Bucket;
 use crate::buckets::Buckets;
 use crate::clock::Now;
 use crate::dedup::{Dedup, MAX_RESPONSES};
@@ -22,7 +22,6 @@ use crate::trackers::Trackers;
 /// Our own bounds, which hold where a key's quotas are larger.
 const MAX_BUCKETS: u32 = 1 << 20;
 const MAX_TRACKERS: u32 = 1 << 12;
-const MAX_SAMPLES: u32 = 1 << 10;
 const MAX_SKEW_MS: u64 = 30_000;
 
 /// How a datagram reached the server.
@@ -46,6 +45,7 @@ pub struct Decider {
     // Scratch space.
     request: Request,
     samples: Vec<Sample>,
+    charged: Vec<store::Answer>,
     answer: Response,
     response: Vec<u8>,
 }
@@ -57,7 +57,7 @@ impl Decider {
             protocol,
             server_id,
             rng: rand::make_rng(),
-            buckets: Buckets::default(),
+            buckets: Buckets::new(rand::make_rng()),
             trackers: Trackers::default(),
             dedup: Dedup::default(),
             stats: Stats {
@@ -67,6 +67,7 @@ impl Decider {
             },
             request: Request::default(),
             samples: Vec::new(),
+            charged: Vec::new(),
             answer: Response::default(),
             response: Vec::new(),
         };
@@ -80,7 +81,7 @@ impl Decider {
             |quota: fn(Quotas) -> u32| keys.iter().map(|key| quota(key.quotas)).max().unwrap_or(0);
         self.buckets.quota = largest(|quotas| quotas.buckets).min(MAX_BUCKETS) as usize;
         self.trackers.quota = largest(|quotas| quotas.services).min(MAX_TRACKERS) as usize;
-        self.trackers.buffer_size = largest(|quotas| quotas.buffer_size).min(MAX_SAMPLES);
+        self.trackers.buffer_size = largest(|quotas| quotas.buffer_size);
 
         let count = |key: &ApiKey| (key.id, self.stats.by_key.get(&key.id).copied().unwrap_or(0));
         self.stats.by_key = keys.iter().map(count).collect();
@@ -118,6 +119,7 @@ impl Decider {
 
     pub fn stats(&self) -> Stats {
         Stats {
+            evictions: self.buckets.evictions,
             buckets: Held { count: self.buckets.len(), bound: self.buckets.quota },
             trackers: Held { count: self.trackers.len(), bound: self.trackers.quota },
             replies: Held { count: self.dedup.len(), bound: MAX_RESPONSES },
@@ -202,9 +204,21 @@ impl Decider {
         // Past the TTL its sender has probably given up, and a charge would buy nothing. A crowd
         // waits longer, though. A denial is free, and shows it that this server is alive.
         let is_late = ttl_ms > 0 && now_ms - arrived_ms >= u64::from(ttl_ms);
-        let usages = &mut self.answer.usages;
-        let outcome = self.buckets.charge(&asked.resources, admissible && !is_late, now_ms, usages);
-        if is_late && admissible && usages.iter().all(|usage| usage.deficit == 0) {
+        let has_room = asked.resources.len() <= self.buckets.quota;
+        let may_grant = admissible && has_room && !is_late;
+        let fits = self.buckets.charge(&asked.resources, may_grant, now_ms, &mut self.charged);
+        let usages = self.charged.iter().map(|answer| answer.usage);
+        let least_deficit = u32::from(!has_room);
+        self.answer.usages.extend(
+            usages.map(|usage| Usage { deficit: usage.deficit.max(least_deficit), ..usage }),
+        );
+        let outcome = match (has_room, fits, admissible) {
+            (false, ..) => Answer::Full,
+            (_, false, _) => Answer::Limited,
+            (.., false) => Answer::Shed,
+            _ => Answer::Granted,
+        };
+        if is_late && outcome == Answer::Granted {
             // Its replays are dropped too. A copy that is sent after the TTL shows a sender that waits.
             self.dedup.remember(id, None, ttl_ms, arrived_ms);
             return Err(Dropped::Late);

@@ -3,7 +3,7 @@
 //! A [`Decider`] is the logic. A [`Server`] shares one between the [`Listener`]'s thread, the
 //! [`Saver`]'s, and whoever changes its keys or reads its [`Stats`].
 
-mod bucket;
+mod backlog;
 mod buckets;
 mod clock;
 mod decider;

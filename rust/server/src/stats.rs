@@ -14,6 +14,8 @@ pub struct Stats {
     pub by_key: BTreeMap<u64, u64>,
     /// Latency samples for trackers that there was no room for.
     pub samples_dropped: u64,
+    /// Buckets that were forgotten for room before they had refilled.
+    pub evictions: u64,
     pub buckets: Held,
     pub trackers: Held,
     pub replies: Held,
@@ -32,7 +34,7 @@ pub enum Answer {
     Granted,
     Limited,
     Shed,
-    /// Denied, because there is no room for a new bucket at its rate.
+    /// Denied, because it names more buckets than the keys' quota.
     Full,
     /// What it was told before.
     Replayed,

@@ -309,31 +309,31 @@ fn a_guard_reads_the_least_of_the_latest_unexpired_samples_once_there_are_enough
 }
 
 #[test]
-fn a_full_table_forgets_refilled_buckets_and_never_a_debt() {
-    let mut rig = Rig::new();
-    assert_eq!(rig.charge(&[bucket("light", 10, 1)]), [(1, 0)]);
-    for name in 1..100 {
-        assert_eq!(rig.charge(&[bucket(name, 10, 10)]), [(10, 0)]);
+fn a_full_table_serves_newcomers_and_keeps_the_spent_buckets_of_any_rate() {
+    let (mut rig, spent) = (Rig::new(), [bucket("ann", 10, 10), bucket("bob", 3, 3)]);
+    assert_eq!(rig.charge(&spent), [(10, 0), (3, 0)]);
+    for name in 0..5000 {
+        assert_eq!(rig.charge(&[bucket(name, 10, 1)]), [(1, 0)]);
     }
-    assert_eq!(rig.charge(&[bucket("new", 10, 1)]), [(10, 1)]);
-    rig.now_ms = 100;
-    assert_eq!(rig.charge(&[bucket("new", 10, 1)]), [(1, 0)]);
-    assert_eq!(rig.charge(&[bucket("newer", 10, 1)]), [(10, 1)]);
-    for name in 1..100 {
-        assert_eq!(rig.charge(&[bucket(name, 10, 2)]), [(9, 1)]);
-    }
-    assert_eq!(rig.decider.stats().decisions[&Answer::Full], 2);
+    assert_eq!(rig.charge(&spent), [(10, 10), (3, 3)]);
+    assert_eq!((rig.held()[0], rig.decider.stats().evictions), (100, 4902));
 }
 
 #[test]
-fn a_flood_at_one_rate_neither_locks_out_nor_lifts_another() {
+fn a_table_of_spent_buckets_locks_nobody_out() {
     let mut rig = Rig::new();
-    let mut flood =
-        |limit| (0..500).filter(|name| rig.charge(&[bucket(name, limit, limit)])[0].1 == 0).count();
-    assert_eq!([flood(1), flood(2), flood(3), flood(4)], [100, 100, 50, 25]);
-    assert_eq!([flood(1), flood(2), flood(3), flood(4)], [0; 4]);
+    assert!((0..500).all(|name| rig.charge(&[bucket(name, 1, 1)]) == [(1, 0)]));
     assert_eq!(rig.charge(&[bucket("user", 5, 5)]), [(5, 0)]);
     assert_eq!(rig.charge(&[bucket("user", 5, 1)]), [(5, 1)]);
+}
+
+#[test]
+fn a_key_whose_quota_is_no_buckets_is_granted_none() {
+    let (mut rig, mut key) = (Rig::new(), ApiKey::parse(KEY.as_bytes()).unwrap());
+    key.quotas.buckets = 0;
+    rig.decider.set_keys(vec![key]);
+    assert_eq!(rig.charge(&[bucket("a", 5, 1)]), [(0, 1)]);
+    assert_eq!((rig.held()[0], rig.decider.stats().decisions[&Answer::Full]), (0, 1));
 }
 
 #[test]

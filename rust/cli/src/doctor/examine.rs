@@ -1,13 +1,11 @@
 //! What the replies of one address, or their absence, mean.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use ratelimitly_common::ConnectionConfig;
-use ratelimitly_config::{Config, quoted};
-use ratelimitly_proto::{Protocol, Rate};
+use ratelimitly_proto::Protocol;
 
 use super::Finding;
 use super::probe::{Probe, Prober, Reply};
@@ -25,33 +23,12 @@ pub enum Examination {
     Silent,
 }
 
-/// What the configuration asks of a server.
-pub struct Needs {
-    trackers: bool,
-    /// The rates that are no templates, each with one zone that has it.
-    rates: BTreeMap<Rate, String>,
-}
-
-impl Needs {
-    pub fn of(config: &Config) -> Self {
-        let zones = config.scopes.iter().flat_map(|scope| scope.zones.iter());
-        let zones = zones.map(|&zone| &config.zones[zone]);
-        Self {
-            trackers: config
-                .scopes
-                .iter()
-                .any(|scope| !scope.guards.is_empty() || scope.report.is_some()),
-            rates: zones.filter_map(|zone| Some((zone.wire_rate()?, quoted(&zone.name)))).collect(),
-        }
-    }
-}
-
 /// `id` is the server ID that DNS gave for the address.
 pub fn examine(
     connection: &ConnectionConfig,
     id: Option<u64>,
     address: SocketAddr,
-    needs: &Needs,
+    uses_trackers: bool,
 ) -> Examination {
     let run = || -> io::Result<_> {
         let mut prober = Prober::new(connection, address)?;
@@ -78,9 +55,8 @@ pub fn examine(
             &mut prober,
             connection.protocol,
             reply.round_trip,
-            needs.trackers,
+            uses_trackers,
         )?);
-        findings.extend(judge_room(&mut prober, reply.round_trip, &needs.rates)?);
         Ok(Examination::Answered(findings))
     };
     run().unwrap_or_else(|error| {
@@ -156,26 +132,6 @@ fn judge_protocol(
             Finding::Warning(format!("{text} (it will matter once a guard or a report is used)"))
         }
     })
-}
-
-/// A server that is full answers with an ordinary denial, which a bucket that nobody uses gives away.
-fn judge_room(
-    prober: &mut Prober,
-    round_trip: Duration,
-    rates: &BTreeMap<Rate, String>,
-) -> io::Result<Vec<Finding>> {
-    let mut findings = Vec::new();
-    for (&rate, zone) in rates {
-        let probes = [Probe { peek: Some(rate), ..Probe::default() }; TRIES];
-        match prober.ask(&probes, patience(round_trip))? {
-            Some(reply) if reply.is_denied => findings.push(Finding::Fault(format!(
-                "its table is full for the rate of zone {zone}, so every new bucket at that rate is denied"
-            ))),
-            Some(_) => {}
-            None => break,
-        }
-    }
-    Ok(findings)
 }
 
 fn patience(round_trip: Duration) -> Duration {

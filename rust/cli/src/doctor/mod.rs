@@ -15,7 +15,7 @@ use ratelimitly_proto::ApiKey;
 
 use crate::input::{Input, NO_KEY};
 use crate::{dns, terminal};
-use examine::{Examination, Needs, examine};
+use examine::{Examination, examine};
 
 #[derive(Args)]
 pub struct Doctor {
@@ -58,7 +58,9 @@ impl Doctor {
         )?;
 
         let servers = find_servers(connection, &mut report)?;
-        let endpoints = examine_all(connection, &servers, &Needs::of(&config))?;
+        let uses_trackers =
+            config.scopes.iter().any(|scope| !scope.guards.is_empty() || scope.report.is_some());
+        let endpoints = examine_all(connection, &servers, uses_trackers)?;
         for endpoint in &endpoints {
             let id = endpoint.id.map_or_else(String::new, |id| format!("{id} at "));
             let subject = format!("server {id}{}", endpoint.address);
@@ -109,7 +111,7 @@ impl Report {
 fn examine_all(
     connection: &ConnectionConfig,
     servers: &ServerList,
-    needs: &Needs,
+    uses_trackers: bool,
 ) -> Result<Vec<Endpoint>> {
     thread::scope(|threads| {
         let mut running = Vec::new();
@@ -118,7 +120,7 @@ fn examine_all(
                 running.push(threads.spawn(move || Endpoint {
                     id,
                     address,
-                    examination: examine(connection, id, address, needs),
+                    examination: examine(connection, id, address, uses_trackers),
                 }));
             }
         }

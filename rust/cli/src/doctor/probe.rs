@@ -31,8 +31,6 @@ pub struct Prober<'a> {
 pub struct Probe {
     /// Adds a guard in this version. Without one, both versions have the same bytes.
     pub guard: Option<Protocol>,
-    /// Peeks at a bucket of this rate, and charges nothing.
-    pub peek: Option<Rate>,
     /// Seconds added to this host's clock.
     pub shift_s: i64,
 }
@@ -45,8 +43,6 @@ pub struct Reply {
     pub clock_ahead_s: i64,
     /// It had the probe's counts and IDs.
     pub matches: bool,
-    /// The probe's own bucket had no token.
-    pub is_denied: bool,
 }
 
 impl<'a> Prober<'a> {
@@ -106,7 +102,6 @@ impl<'a> Prober<'a> {
                 round_trip: now.instant - at,
                 clock_ahead_s: header.unix_ms.wrapping_sub(now.unix_ms) as i64 / 1000,
                 matches,
-                is_denied: matches && response.usages[0].deficit > 0,
             }));
         }
         Ok(None)
@@ -135,10 +130,7 @@ impl<'a> Prober<'a> {
             Guard::new(Tracker::new(NAME, settings), 1000)
         });
         let window_ms = self.connection.key.quotas.window_ms.unwrap_or(u64::MAX).min(1000) as u32;
-        let resources = match probe.peek {
-            Some(rate) => vec![Resource::new(NAME, rate, 1), Resource::never_granted()],
-            None => vec![Resource::new(NAME, Rate { limit: 1000, window_ms }, 1)],
-        };
+        let resources = vec![Resource::new(NAME, Rate { limit: 1000, window_ms }, 1)];
         Request {
             blocks: Blocks { guards: guard.into_iter().collect(), resources },
             label: Vec::new(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use ratelimitly_server::{Answer, Rewritten};
+use ratelimitly_server::Rewritten;
 
 use super::Status;
 
@@ -35,11 +35,10 @@ impl Log {
                 ));
             }
         }
-        if let Some(count) = self.news("full", stats.decisions[&Answer::Full], now) {
+        if let Some(count) = self.news("buckets", stats.evictions, now) {
             lines.push(format!(
-                "full: new buckets were denied, because their rate has no room left ({count}; {} \
-                 are held)",
-                stats.buckets.count
+                "full: the least used buckets were forgotten to make room ({count}; the bound is {})",
+                stats.buckets.bound
             ));
         }
         if let Some(count) = self.news("trackers", stats.samples_dropped, now) {

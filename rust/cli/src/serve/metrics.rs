@@ -27,13 +27,14 @@ impl Collector for Status {
         out.labelled("datagrams_total", "Authentic datagrams.", "key_id", stats.by_key.clone())?;
         let help = "Samples with no room for a tracker.";
         out.single("samples_dropped_total", help, stats.samples_dropped)?;
+        out.single("evictions_total", "Buckets forgotten for room.", stats.evictions)?;
 
         let tables =
             [("buckets", stats.buckets), ("trackers", stats.trackers), ("replies", stats.replies)];
         let counts = tables.map(|(kind, held)| (kind, held.count as u64));
         out.labelled("held", "Entries in memory.", "kind", counts)?;
         let bounds = tables.map(|(kind, held)| (kind, held.bound as u64));
-        out.labelled("bound", "With this many entries, new ones may be refused.", "kind", bounds)?;
+        out.labelled("bound", "The most entries that are kept.", "kind", bounds)?;
 
         let help = "1 if the latest SIGHUP found a bad key file.";
         out.single("keys_stale", help, u64::from(self.has_stale_keys))?;

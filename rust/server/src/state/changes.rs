@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use ratelimitly_proto::Id;
+use ratelimitly_store::Bucket;
 
-use crate::bucket::Bucket;
 use crate::expiring::{Expires, ExpiringMap};
 
 /// Keeps a lap short when few buckets change. They fit the page that a save writes anyway.

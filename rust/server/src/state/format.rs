@@ -4,6 +4,7 @@
 //! This format is released. A change needs a new [`VERSION`], and must go on reading this one.
 
 use ratelimitly_proto::{Id, Rate};
+use ratelimitly_store::Bucket;
 use redb::{
     Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, TableHandle,
 };
@@ -12,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use super::changes::Sweep;
 use super::overlay::Overlay;
 use super::{Saved, StateError};
-use crate::bucket::Bucket;
 use crate::clock::Stamp;
 use crate::expiring::Expires;
 
@@ -144,9 +144,12 @@ fn contents(database: &Database) -> Result<Saved, StateError> {
         for record in postcard::from_bytes::<Vec<Record>>(row.value()).map_err(damaged)? {
             let rate = Rate { limit: record.limit, window_ms: record.window_ms };
             let bucket = Bucket::new(rate, record.debt, record.updated_ms);
+            let bucket = bucket.filter(|bucket| bucket.used() <= rate.limit);
             let bucket = bucket.ok_or_else(|| damaged("a bucket owes more than it holds"))?;
             if bucket.expiry_ms() > head.monotonic_ms {
                 saved.buckets.insert(Id(record.id), bucket);
+            } else {
+                saved.buckets.remove(Id(record.id));
             }
         }
     }
@@ -155,7 +158,7 @@ fn contents(database: &Database) -> Result<Saved, StateError> {
 
 impl Record {
     fn of((id, bucket): (&Id, &Bucket)) -> Self {
-        let Bucket { rate: Rate { limit, window_ms }, debt, updated_ms } = *bucket;
+        let (Rate { limit, window_ms }, debt, updated_ms) = bucket.parts();
         Self { id: id.0, limit, window_ms, debt, updated_ms }
     }
 }

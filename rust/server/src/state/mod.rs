@@ -10,23 +10,21 @@ mod overlay;
 mod saver;
 mod store;
 
-use std::collections::BTreeMap;
-
-use ratelimitly_proto::Id;
+use ratelimitly_store::Bucket;
 
 pub use changes::Changes;
 pub use saver::{Rewritten, Saver, Saving};
 pub use store::Store;
 
-use crate::bucket::Bucket;
 use crate::clock::Stamp;
+use crate::expiring::ExpiringMap;
 use changes::Sweep;
 
 /// What a state file holds.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Saved {
     pub stamp: Stamp,
-    pub(crate) buckets: BTreeMap<Id, Bucket>,
+    pub(crate) buckets: ExpiringMap<Bucket>,
     pub(crate) sweep: Sweep,
 }
 

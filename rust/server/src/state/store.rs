@@ -6,12 +6,12 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use ratelimitly_proto::Id;
+use ratelimitly_store::Bucket;
 use redb::Database;
 
 use super::changes::Sweep;
 use super::guarded::GuardedFile;
 use super::{Changes, Saved, StateError, format};
-use crate::bucket::Bucket;
 use crate::clock::Stamp;
 
 pub struct Store {

@@ -1,6 +1,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use rand::SeedableRng;
+use rand::rngs::StdRng;
 use ratelimitly_proto::Resource;
 use redb::BackendError;
 
@@ -78,7 +80,7 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let (mut buckets, disk) = (Buckets::default(), Disk::default());
+        let (mut buckets, disk) = (Buckets::new(StdRng::seed_from_u64(1)), Disk::default());
         buckets.quota = 1 << 20;
         buckets.restore(Saved::default());
         let database = builder().create_with_backend(disk.clone()).unwrap();
@@ -108,7 +110,7 @@ fn read(file: Vec<u8>) -> Result<Saved, StateError> {
 }
 
 fn used(file: Vec<u8>) -> Result<BTreeMap<Id, u32>, StateError> {
-    Ok(read(file)?.buckets.iter().map(|(id, bucket)| (*id, bucket.used())).collect())
+    Ok(read(file)?.buckets.after(None).map(|(id, bucket)| (*id, bucket.used())).collect())
 }
 
 /// A real server wrote these. They must load in every later release, so never make them anew.
@@ -125,7 +127,9 @@ fn the_samples_of_version_1_load_whole() {
         assert_eq!(used(file.into()).unwrap(), expected);
         let Saved { stamp, buckets, .. } = read(file.into()).unwrap();
         assert_eq!(stamp.latest_unix_ms / 1_000_000, 1_798_319);
-        assert!(buckets.values().all(|bucket| stamp.monotonic_ms - bucket.updated_ms < 2000));
+        assert!(
+            buckets.after(None).all(|(_, bucket)| stamp.monotonic_ms - bucket.parts().2 < 2000)
+        );
     }
 }
 
@@ -183,6 +187,16 @@ fn another_programs_database_is_told_from_damage() {
     let disk = Disk::default();
     drop(builder().create_with_backend(disk.clone()).unwrap());
     assert!(matches!(read(disk.file()), Err(StateError::Foreign)));
+}
+
+#[test]
+fn a_bucket_that_was_forgotten_for_room_does_not_come_back_with_the_file() {
+    let mut rig = Rig::new();
+    rig.buckets.quota = 100;
+    (0..10).for_each(|save| rig.save(50 * save..50 * (save + 1)));
+    let held: BTreeMap<_, _> =
+        rig.buckets.iter().map(|(&id, bucket)| (id, bucket.used())).collect();
+    assert_eq!((held.len(), used(rig.disk.file()).unwrap()), (100, held));
 }
 
 #[test]

@@ -1,0 +1,62 @@
+//! Where everything lies in a region of a given size.
+
+use ratelimitly_shm::Region;
+
+/// Raise it with any change to this file, or to a record that lies in one of its areas.
+pub(crate) const VERSION: u32 = 1;
+
+/// The indexes of the atomic words. The counters take all from their first.
+pub(crate) mod word {
+    pub const SEED: usize = 0;
+    pub const HAS_FINAL_COSTS: usize = 1;
+    pub const EVICTIONS: usize = 2;
+    pub const NEWS: usize = 3;
+    pub const LAST_REPLIES: std::ops::Range<usize> = 8..520;
+    pub const COUNTERS: usize = 520;
+}
+
+/// The offset of the latest time at which the lock was taken.
+pub(crate) const CLOCK: usize = 0;
+
+/// Bytes behind the lock.
+#[derive(Clone, Copy, Debug)]
+pub struct Area {
+    pub(crate) offset: usize,
+    pub(crate) size: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    pub words: usize,
+    pub buckets: Area,
+    pub accounts: Area,
+    pub sweeps: Area,
+    pub trackers: Area,
+    pub reservations: Area,
+    pub servers: Area,
+    pub health: Area,
+}
+
+impl Layout {
+    /// A bucket takes 38 bytes, so its area has room for one in each 64 bytes of the whole.
+    pub fn of(size: usize) -> Self {
+        let buckets = size / 64 * 39;
+        let percent = (size - buckets - Region::OVERHEAD) / 100;
+        let mut end = CLOCK + 64;
+        let mut area = |size: usize| {
+            let offset = end;
+            end += size & !63;
+            Area { offset, size: size & !63 }
+        };
+        Self {
+            words: (20 * percent - 64) / 64 * 8,
+            buckets: area(buckets),
+            accounts: area(59 * percent),
+            sweeps: area(percent),
+            trackers: area(9 * percent),
+            reservations: area(7 * percent),
+            servers: area(3 * percent),
+            health: area(percent),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The region itself, before any worker has joined it.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use foldhash::quality::FixedState;
+use ratelimitly_shm::Region;
+
+use crate::layout::{Layout, VERSION, word};
+use crate::table::{Record, Table};
+
+#[derive(Clone)]
+pub struct Memory {
+    pub(crate) region: Arc<Region>,
+    pub(crate) layout: Layout,
+    pub(crate) hasher: FixedState,
+    size: usize,
+}
+
+impl Memory {
+    pub const MIN_SIZE: usize = 1 << 20;
+    pub const DEFAULT_SIZE: usize = 32 << 20;
+    pub const MAX_SIZE: usize = 16 << 30;
+
+    /// Processes that are forked later share it. A secret `seed` keeps clients from choosing buckets that collide.
+    pub fn new(size: usize, seed: u64) -> io::Result<Self> {
+        Self::of(size, seed, |words| Region::new(size, words, VERSION))
+    }
+
+    /// The memory in the unused end of a shared mapping: see [`Region::adopt`].
+    pub fn adopt(end: usize, size: usize, seed: u64) -> io::Result<Self> {
+        Self::of(size, seed, |words| Region::adopt(end, size, words, VERSION))
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The table of accounts, and one for a few records about their sweeps. The engine defines both.
+    pub fn account_tables<A: Record, S: Record>(&self) -> (Table<A>, Table<S>) {
+        (Table::new(self.layout.accounts, self), Table::new(self.layout.sweeps, self))
+    }
+
+    /// Leaves a number other than 0 for whichever worker [takes](Self::take_news) it first.
+    pub fn leave_news(&self, news: u64) {
+        self.word(word::NEWS).store(news, Ordering::Relaxed);
+    }
+
+    pub fn take_news(&self) -> Option<u64> {
+        Some(self.word(word::NEWS).swap(0, Ordering::Relaxed)).filter(|&news| news != 0)
+    }
+
+    pub(crate) fn word(&self, index: usize) -> &AtomicU64 {
+        &self.region.words()[index]
+    }
+
+    fn of(
+        size: usize,
+        seed: u64,
+        map: impl FnOnce(usize) -> io::Result<Region>,
+    ) -> io::Result<Self> {
+        if !(Self::MIN_SIZE..=Self::MAX_SIZE).contains(&size) {
+            return Err(io::Error::new(ErrorKind::InvalidInput, "it must be from 1m to 16g"));
+        }
+        let layout = Layout::of(size);
+        let region = Arc::new(map(layout.words)?);
+        // The first process to come chooses it.
+        let (word, order) = (&region.words()[word::SEED], Ordering::Relaxed);
+        let _ = word.compare_exchange(0, seed | 1, order, order);
+        Ok(Self { hasher: FixedState::with_seed(word.load(order)), region, layout, size })
+    }
+}
