@@ -1,11 +1,10 @@
--- Fleet-wide rate limits and load shedding for nginx. docs/lua-api.md describes each call.
+-- Rate limits and load shedding for nginx. docs/lua-api.md describes each call.
 
 local Config = require("resty.ratelimitly.config")
 local admission = require("resty.ratelimitly.admission")
 local completion = require("resty.ratelimitly.completion")
 local delay = require("resty.ratelimitly.delay")
 local enforcement = require("resty.ratelimitly.enforcement")
-local health = require("resty.ratelimitly.health")
 local limit_req = require("resty.ratelimitly.limit_req")
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
@@ -133,14 +132,14 @@ end
 function _M.metrics()
     configured():start()
     ngx.header["Content-Type"] = metrics.CONTENT_TYPE
-    ngx.print(metrics.text(health.gather()))
+    ngx.print(metrics.text())
 end
 
 ---A content handler: JSON health for all workers, with 503 while none knows a server.
 function _M.status()
     -- A balancer that waits for readiness sends no request that would start the worker's connection.
     configured():start()
-    local ready, json = health.json(health.gather())
+    local ready, json = metrics.status()
     ngx.status = ready and ngx.HTTP_OK or ngx.HTTP_SERVICE_UNAVAILABLE
     ngx.header["Content-Type"] = "application/json"
     ngx.say(json)

@@ -4,16 +4,13 @@
 ---@class ratelimitly.core
 ---@field version string
 ---@field causes table<string, { fault: boolean, lasting: boolean, text: string }>
----@field failures string[] the causes for which a request gets no decision
----@field deciders string[] who may make a decision
----@field duration_bounds_us integer[]
 local core = {}
 
 ---An engine and its connection.
 ---@class ratelimitly.core.Session
 ---@field index integer
----@field patience number the seconds after which the core must have answered
----@field dns_name string? absent with a fixed server
+---@field is_embedded boolean
+---@field patience number unless embedded: the seconds after which the core must have answered
 ---@field client userdata for the library: keeps the session open
 ---@field warnings string[] for the library
 ---@field started boolean? set by Lua
@@ -21,7 +18,6 @@ local core = {}
 
 ---@class ratelimitly.core.Scope
 ---@field name string
----@field utf8_name string
 ---@field asks boolean whether it has a zone or a guard
 ---@field dry_run boolean
 ---@field limits_error_pages boolean
@@ -46,7 +42,7 @@ local core = {}
 ---@field variables (string|integer)[] names and capture numbers, by slot
 ---@field trackers ratelimitly.core.Tracker[]
 ---@field scope_list ratelimitly.core.Scope[]
----@field session ratelimitly.core.Session absent, like all below, if there is no key, and so no rule or report
+---@field session ratelimitly.core.Session absent, like all below, if there is no store, and so no rule or report
 ---@field handle ratelimitly.core.ConfigHandle
 ---@field values table<integer, string> where the core reads variables, by slot
 ---@field decisions ratelimitly.core.Decision[] an index holds until the next call of the handle
@@ -61,31 +57,15 @@ local core = {}
 ---@field zone string? the zone or guard at fault, in printable ASCII
 ---@field retry_after string?
 ---@field tells_wait boolean whether the scope sends `Retry-After`
----@field counted boolean whether to count the request for its scope
----@field counter string? its key for that, which the metrics module keeps here
----@field denials { zone: string, enforced: boolean }[]
----@field failures string[]
----@field lines { cause: string, text: string }[] for the error log
+---@field lines ratelimitly.core.Line[]
+---@field reserves boolean whether the request now holds a reservation
 ---@field answered boolean whether it is a real decision
 ---@field headers_changed boolean whether there is something in `headers`
 
----Of one session, and empty until that has been used. The counters are since the previous call.
----@class ratelimitly.core.Health
----@field is_counted boolean
----@field dns_name string?
----@field ready boolean
----@field breaker_open boolean
----@field server_count integer
----@field servers string as `start` takes them
----@field decisions table<string, integer> by who made them
----@field durations integer[]
----@field [string] integer
-
----@class ratelimitly.core.LocalCharge
----@field key string
----@field tokens integer
----@field limit integer
----@field window_ms integer
+---For the error log.
+---@class ratelimitly.core.Line
+---@field cause string
+---@field text string
 
 ---@class ratelimitly.core.Notice
 ---@field kind "problem"|"recovered"|"debug"|"closed"
@@ -110,6 +90,7 @@ local ConfigHandle = {}
 ---@param usable boolean whether replies can come back
 ---@return integer? decision absent if the request must wait
 ---@return string|integer state or else the check to wait for, and to `finish`
+---@return number? delay as from `finish`
 ---@return boolean queued whether there is something to flush
 function ConfigHandle.begin(state, scope, enforce, upstreams_before, usable) end
 
@@ -125,8 +106,13 @@ function ConfigHandle.finish(state, check, waiter) end
 ---@param status integer
 ---@param tracker integer? for the report
 ---@param latency_ms number?
----@return { zone: string?, text: string }[] unusable absent if all rendered; a report has no zone
+---@return boolean queued whether there is something to flush
+---@return ratelimitly.core.Line[] unusable absent if all rendered
 function ConfigHandle.complete(state, status, tracker, latency_ms) end
+
+---@param state string of a request that has ended
+---@return boolean held whether it still had a reservation
+function ConfigHandle.abandon(state) end
 
 ---@param tracker integer
 ---@return integer? milliseconds the greatest that its guards have had
@@ -224,20 +210,45 @@ function core.headers(quotas, is_legacy) end
 ---@return integer? milliseconds absent if it is no duration
 function core.milliseconds(duration) end
 
----@param value table
----@return string
-function core.json(value) end
+---For the master.
+---@param size integer?
+---@return string? err
+function core.map_memory(size) end
 
----@param module table `resty.ratelimitly.host_counts`
-function core.set_host_counts(module) end
+---@param address integer of a shared dict's memory
+---@param size integer
+---@return string? err
+function core.adopt_memory(address, size) end
+
+---@return boolean
+function core.has_shared_memory() end
 
 ---@param session integer
----@param known_servers string
 ---@param is_counted boolean
-function core.start(session, known_servers, is_counted) end
+function core.start(session, is_counted) end
 
----@return ratelimitly.core.Health[]
-function core.health() end
+---@param scope string
+---@param outcome string
+---@param cause string?
+function core.count_request(scope, outcome, cause) end
+
+---@param zone string
+---@param enforced boolean
+function core.count_denial(zone, enforced) end
+
+---@param zone string
+function core.count_unusable_final_cost(zone) end
+
+---@param worker integer? the ID under which to publish this worker's health first
+---@param workers integer
+---@return string
+function core.metrics(worker, workers) end
+
+---@param worker integer?
+---@param workers integer
+---@return boolean ready
+---@return string json
+function core.status(worker, workers) end
 
 ---@return number seconds on a monotonic clock
 function core.clock() end
@@ -250,7 +261,8 @@ function core.is_only_vm(in_stream) end
 ---@return { port: integer, password: string }?, string?
 function core.doorbell() end
 
----Queues what the accounts can still pay, and ends their purchases and credit.
+---Ends this worker's purchases, credit and payments.
+---@return boolean done whether no payment of a debt awaits its reply
 function core.close() end
 
 ---Rings the doorbell.
@@ -262,8 +274,10 @@ function core.ring() end
 ---@return boolean due whether `maintain` is
 function core.turn(ready) end
 
+---@param worker integer? the ID under which to publish this worker's health
 ---@return ratelimitly.core.Notice[]
+---@return ratelimitly.core.Line[] problems of host memory
 ---@return boolean alive whether the thread is
-function core.maintain() end
+function core.maintain(worker) end
 
 return core

@@ -4,6 +4,7 @@ local Limiter = require("resty.ratelimitly.gateway.limiter")
 local core = require("apisix.core")
 local limits_of = require("apisix.plugins.ratelimitly.rules")
 local plugin = require("apisix.plugin")
+local fields = require("resty.ratelimitly.gateway.fields")
 local schema = require("apisix.plugins.ratelimitly.schema")
 local secret = require("apisix.secret")
 
@@ -42,7 +43,7 @@ end
 ---@param shared table the plugin's metadata
 ---@return ratelimitly.gateway.Limiter
 local function limiter_of(conf, shared)
-    local connection = schema.has_key(conf) and conf or shared
+    local connection = fields.names_a_store(conf) and conf or shared
     local key = connection.auth_key
     if schema.is_reference(key) then
         key = secret.fetch_secrets({ auth_key = key }, true).auth_key
@@ -74,7 +75,7 @@ function _M.check_schema(conf, schema_type)
     if problem then
         return false, problem
     end
-    if schema.has_key(conf) and ngx.get_phase() ~= "init" and (#unstarted > 0 or ngx.timer.at(0, start)) then
+    if fields.names_a_store(conf) and ngx.get_phase() ~= "init" and (#unstarted > 0 or ngx.timer.at(0, start)) then
         table.insert(unstarted, conf)
     end
     return true

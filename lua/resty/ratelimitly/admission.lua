@@ -3,6 +3,7 @@
 local pump = require("resty.ratelimitly.pump")
 local request_state = require("resty.ratelimitly.request_state")
 local supervisor = require("resty.ratelimitly.supervisor")
+local unlogged = require("resty.ratelimitly.unlogged")
 local upstream = require("resty.ratelimitly.upstream")
 local variables = require("resty.ratelimitly.variables")
 local waiters = require("resty.ratelimitly.waiters")
@@ -45,6 +46,9 @@ end
 local function await_answers(config, check, state)
     local waiter = waiters.enlist(check)
     if has_threads then
+        if not state then
+            ngx.var.ratelimitly_outcome = "-"
+        end
         request_state.write(config.handle.note_asked(state, check, waiter.id))
     end
     supervisor.await(waiter, config.session)
@@ -67,6 +71,7 @@ end
 ---@return ratelimitly.core.Decision
 ---@return string state
 ---@return number? delay the seconds that a zone's `delay` asks for
+---@return boolean is_first whether this is sure to be the request's first decision
 function _M.decide(config, scope, enforce)
     local before = request_state.read()
     if before and has_threads then
@@ -76,15 +81,20 @@ function _M.decide(config, scope, enforce)
     local upstreams = scope.report and config.trackers[scope.report].upstream and upstream.count() or 0
     variables.read(config, scope.slots)
 
-    local index, state, queued = config.handle.begin(before, scope.index, enforce, upstreams, usable)
-    local delay
+    unlogged.before_deciding()
+    local index, state, delay, queued = config.handle.begin(before, scope.index, enforce, upstreams, usable)
     if not index then
         index, state, delay = await_answers(config, state --[[@as integer]], before)
     elseif queued then
         pump.flush()
     end
     ---@cast state string
-    return config.decisions[index], state, delay
+    local decision = config.decisions[index]
+    if decision.reserves then
+        unlogged.watch(config.handle, state)
+        pump.flush()
+    end
+    return decision, state, delay, not before and not has_threads
 end
 
 return _M

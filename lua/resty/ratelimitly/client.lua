@@ -1,17 +1,14 @@
 -- A client for plugin authors, whose limits come from elsewhere than a configuration file.
 -- docs/library.md describes each call.
 
-local host_counts = require("resty.ratelimitly.host_counts")
 local log = require("resty.ratelimitly.log")
+local memory = require("resty.ratelimitly.memory")
 local native = require("resty.ratelimitly.native")
 local phases = require("resty.ratelimitly.phases")
 local pump = require("resty.ratelimitly.pump")
 local sessions = require("resty.ratelimitly.sessions")
 local supervisor = require("resty.ratelimitly.supervisor")
 local waiters = require("resty.ratelimitly.waiters")
-
--- Loaded for its side effect: on each heartbeat it saves the known servers in the shared dict.
-require("resty.ratelimitly.health")
 
 local ngx = ngx
 
@@ -103,9 +100,9 @@ function _M.new(settings)
     expect(settings, "table", "settings")
     settings = without_nulls(settings)
     settings.policy = without_nulls(settings.policy)
-    local lacking = settings.fail == "local" and host_counts.lacking()
-    if lacking then
-        return nil, "fail: " .. lacking
+    local sharer = settings.server == "embedded" and "server" or settings.fail == "local" and "fail"
+    if sharer and not native.has_shared_memory() then
+        return nil, ('%s: "%s" needs host memory: %s'):format(sharer, settings[sharer], memory.ADVICE)
     end
     local session, err = native.connect(settings, ngx.config.prefix())
     if not session then

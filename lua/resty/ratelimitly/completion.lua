@@ -1,7 +1,6 @@
 -- The end of a request: its final costs and its latency report.
 
 local log = require("resty.ratelimitly.log")
-local metrics = require("resty.ratelimitly.metrics")
 local pump = require("resty.ratelimitly.pump")
 local request_state = require("resty.ratelimitly.request_state")
 local upstream = require("resty.ratelimitly.upstream")
@@ -34,7 +33,7 @@ function _M.run(config)
     if not due or ngx.is_subrequest then
         return
     end
-    request_state.write(nil)
+    request_state.close()
 
     variables.read(config, due.slots)
     local seconds = due.tracker and config:start() and latency(config, due)
@@ -42,13 +41,13 @@ function _M.run(config)
         variables.read(config, config.trackers[due.tracker].slots)
     end
     local milliseconds = seconds and seconds * 1000 or nil
-    local problems = config.handle.complete(due.has_charges and state or nil, ngx.status, due.tracker, milliseconds)
-    pump.flush()
+    local charges = due.has_charges and state or nil
+    local queued, problems = config.handle.complete(charges, ngx.status, due.tracker, milliseconds)
+    if queued then
+        pump.flush()
+    end
     for i = 1, problems and #problems or 0 do
-        if problems[i].zone then
-            metrics.count_unusable_final_cost(problems[i].zone)
-        end
-        log.problem(problems[i].zone and "invalid" or "report", problems[i].text)
+        log.problem(problems[i].cause, problems[i].text)
     end
 end
 

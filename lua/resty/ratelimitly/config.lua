@@ -19,9 +19,9 @@ Config.__index = Config
 function Config.load(source)
     if ngx.config.subsystem ~= "http" then
         return nil, "scopes work only in the http block; in stream, use resty.ratelimitly.client"
-    elseif not (ngx.shared.ratelimitly and ngx.shared.ratelimitly_local) then
+    elseif not ngx.shared.ratelimitly then
         return nil, "its shared dicts are missing: add `include ratelimitly-http.conf;` to the http block"
-    elseif not ngx.shared.ratelimitly_snippet_2 then
+    elseif not ngx.shared.ratelimitly_snippet_3 then
         return nil, "ratelimitly-http.conf is of another version: replace it with the one that this version installs"
     end
     local described, err = native.configure(source, ngx.config.prefix())

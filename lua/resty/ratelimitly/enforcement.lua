@@ -1,8 +1,7 @@
--- Carries a decision out in nginx: variables, headers, counters and the error log.
+-- Carries a decision out in nginx: variables, headers and the error log.
 
 local admission = require("resty.ratelimitly.admission")
 local log = require("resty.ratelimitly.log")
-local metrics = require("resty.ratelimitly.metrics")
 local request_state = require("resty.ratelimitly.request_state")
 
 local ngx = ngx
@@ -42,13 +41,12 @@ end
 
 ---It is one function, so that LuaJIT compiles as one trace what follows the wait.
 ---@param config ratelimitly.Config
----@param scope ratelimitly.Scope
 ---@param decision ratelimitly.core.Decision
 ---@param state string
 ---@param enforce boolean
-local function carry_out(config, scope, decision, state, enforce)
+---@param is_first boolean
+local function carry_out(config, decision, state, enforce, is_first)
     request_state.write(state)
-    metrics.count(scope, decision)
     if decision.answered then
         log.decided()
     end
@@ -56,7 +54,9 @@ local function carry_out(config, scope, decision, state, enforce)
         log.problem(decision.lines[i].cause, decision.lines[i].text)
     end
 
-    var.ratelimitly_outcome = decision.shown
+    if not is_first or decision.shown ~= "allowed" then
+        var.ratelimitly_outcome = decision.shown
+    end
     if decision.zone then
         var.ratelimitly_zone = decision.zone
         var.ratelimitly_retry_after = decision.retry_after or "-"
@@ -84,8 +84,8 @@ function _M.apply(config, scope, enforce)
     then
         return "-"
     end
-    local decision, state, delay = admission.decide(config, scope, enforce)
-    carry_out(config, scope, decision, state, enforce)
+    local decision, state, delay, is_first = admission.decide(config, scope, enforce)
+    carry_out(config, decision, state, enforce, is_first)
     return decision.outcome, decision.status, not decision.status and delay or nil
 end
 

@@ -32,7 +32,6 @@ if core.version ~= VERSION then
     error(message:format(VERSION, core.version), 0)
 end
 
--- Every user of the core loads this module, and the core calls these under `fail local`.
-core.set_host_counts(require("resty.ratelimitly.host_counts"))
+require("resty.ratelimitly.memory").attach(core)
 
 return core

@@ -5,8 +5,10 @@
 -- listener waits at the doorbell, which the core's thread rings with answers and as a heartbeat.
 
 local log = require("resty.ratelimitly.log")
+local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
 local semaphore = require("ngx.semaphore")
+local unlogged = require("resty.ratelimitly.unlogged")
 local waiters = require("resty.ratelimitly.waiters")
 
 local ngx = ngx
@@ -21,8 +23,6 @@ local DEAF = 10
 ---@type ngx.semaphore?
 local flush_signal
 local flush_due = false
----@type fun()?
-local extra_maintenance
 
 local _M = {}
 
@@ -38,22 +38,17 @@ end
 
 ---@return boolean alive whether the core's thread is
 function _M.maintain()
-    local notices, alive = native.maintain()
+    local notices, problems, alive = native.maintain(metrics.worker_id())
+    for _, problem in ipairs(problems) do
+        log.problem(problem.cause, problem.text)
+    end
     for _, notice in ipairs(notices) do
         log.notice(notice)
     end
     log.review()
     -- The accounts may have found payments due.
     _M.turn()
-    if extra_maintenance then
-        extra_maintenance()
-    end
     return alive
-end
-
----@param work fun() called on every heartbeat
-function _M.on_maintenance(work)
-    extra_maintenance = work
 end
 
 ---Sees that what was just queued in the core is sent by the end of this event-loop turn.
@@ -69,7 +64,7 @@ end
 ---@param signal ngx.semaphore
 local function flush_forever(signal)
     while true do
-        signal:wait(3600)
+        signal:wait(unlogged.review() or 3600)
         flush_due = false
         _M.turn()
     end
@@ -79,12 +74,16 @@ end
 ---@param on_heartbeat fun()
 ---@return string? fault
 local function listen(doorbell, on_heartbeat)
-    while not ngx.worker.exiting() do
+    while true do
         if _M.turn() then
             if not _M.maintain() then
                 return "the core's thread has stopped"
             end
             on_heartbeat()
+        end
+        -- If the reply to a payment were left unread, another worker would make that payment again.
+        if ngx.worker.exiting() and native.close() then
+            return nil
         end
         local rung, err = doorbell:receive(1)
         if err == "timeout" then

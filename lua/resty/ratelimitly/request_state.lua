@@ -4,6 +4,8 @@
 local var = ngx.var
 
 local EMPTY = "-"
+-- Not empty, because `$ratelimitly_outcome` is derived from whether there is a state.
+local CLOSED = "\0\0\0"
 
 local _M = {}
 
@@ -13,9 +15,14 @@ function _M.read()
     return state ~= EMPTY and state or nil
 end
 
----@param state string?
+---@param state string
 function _M.write(state)
-    var.ratelimitly = state or EMPTY
+    var.ratelimitly = state
+end
+
+---Leaves nothing for a second `log()` to do.
+function _M.close()
+    var.ratelimitly = CLOSED
 end
 
 ---@param state string

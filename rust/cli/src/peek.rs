@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use ratelimitly_client::{Connection, Transport};
-use ratelimitly_common::Cause;
+use ratelimitly_common::{Cause, Store};
 use ratelimitly_config::{MAX_NAME, parse_rate};
 use ratelimitly_proto::{Rate, Resource, Usage};
 
@@ -42,10 +42,15 @@ impl Peek {
         );
         let rate = self.burst.map_or(Some(self.rate), |burst| self.rate.with_burst(burst));
         let rate = rate.ok_or(crate::Usage("--burst must refill within 1193h at this rate"))?;
-        let config = self.input.config()?.connection.context(NO_KEY)?;
+        let Store::Servers(config) = self.input.config()?.store.context(NO_KEY)? else {
+            bail!(
+                "the server is embedded, so only that nginx has the counts; call peek() from its Lua"
+            );
+        };
         let servers = dns::look_up(&config.servers)?.servers;
 
-        let (mut transport, connection) = (Transport::default(), Connection::new(config, servers));
+        let (mut transport, connection) =
+            (Transport::default(), Connection::new(config, servers, None));
         let resource = Resource::new(bucket, rate, 1);
         let mut answer = read(&mut transport, &connection, resource);
         for _ in 1..TRIES {

@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use ratelimitly_common::{Cause, ConnectionConfig, Servers};
+use ratelimitly_host::Memory;
 use ratelimitly_proto::RequestId;
 use tokio::sync::Notify;
 
 use crate::backoff::Backoff;
 use crate::exchange::{Exchange, Now, Output, Supply};
+use crate::neighbours::Neighbours;
 use crate::notice::{ConnectionName, Notice};
 use crate::ports::Port;
 use crate::servers::ServerList;
@@ -31,6 +33,7 @@ pub struct Health {
 pub(crate) struct Shared {
     pub config: Arc<ConnectionConfig>,
     pub name: ConnectionName,
+    pub neighbours: Option<Neighbours>,
     /// Wakes the connection's task.
     pub wake: Notify,
     state: Mutex<State>,
@@ -49,7 +52,7 @@ pub(crate) struct State {
 impl Connection {
     /// Starts nothing, but seeds a random generator: call it after any fork.
     /// Discovery's `known` servers, if any, are used until DNS has answered.
-    pub fn new(config: Arc<ConnectionConfig>, known: ServerList) -> Self {
+    pub fn new(config: Arc<ConnectionConfig>, known: ServerList, host: Option<&Memory>) -> Self {
         let servers = match config.servers {
             Servers::Fixed(address) => Supply::Ready(ServerList::fixed(address)),
             _ if known.is_empty() => Supply::Awaited,
@@ -63,7 +66,14 @@ impl Connection {
             restarts: Backoff::default(),
         };
         let name = ConnectionName::new(&config);
-        Self(Arc::new(Shared { config, name, wake: Notify::new(), state: Mutex::new(state) }))
+        let neighbours = host.map(|memory| Neighbours::new(memory, &config));
+        Self(Arc::new(Shared {
+            config,
+            name,
+            neighbours,
+            wake: Notify::new(),
+            state: Mutex::new(state),
+        }))
     }
 
     pub fn health(&self) -> Health {

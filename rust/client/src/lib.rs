@@ -12,6 +12,7 @@ mod connection;
 mod discovery;
 mod exchange;
 mod mailbox;
+mod neighbours;
 mod notice;
 mod ports;
 mod reactor;

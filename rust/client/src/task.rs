@@ -100,6 +100,10 @@ impl Task {
     ) -> ControlFlow<(), Option<Instant>> {
         let now = Now::read();
         let mut state = self.connection.lock();
+        self.connection
+            .neighbours
+            .as_ref()
+            .inspect(|others| others.compare_notes(&mut state.exchange));
         state.exchange.handle_timeout(Now { instant: read_until, ..now }, output);
         state.exchange.send_queued(now, output);
         if state.exchange.wants_new_port() || binding.ports.is_empty() {

@@ -56,25 +56,11 @@ impl Transport {
         self.spare.pop().unwrap_or_default()
     }
 
-    /// Takes back a call that will not be submitted.
-    pub fn recycle(&mut self, call: Box<Call>) {
-        if self.spare.len() < MAX_SPARE {
-            self.spare.push(call);
-        }
-    }
-
     /// Queues a call for the next [`Self::flush`]. Unless this fails, the call comes back exactly
     /// once from [`Self::collect`], whether or not anyone still wants it.
     pub fn submit(&mut self, connection: &Connection, mut call: Box<Call>) -> Result<(), Cause> {
-        if let Err(failure) = connection
-            .0
-            .config
-            .prepare(&mut call.request)
-            .and_then(|()| self.room(connection, &call))
-        {
-            self.recycle(call);
-            return Err(failure);
-        }
+        connection.0.config.prepare(&mut call.request)?;
+        self.room(connection, &call)?;
         if call.incidental {
             self.incidental += 1;
         } else {

@@ -22,6 +22,8 @@ pub enum Cause {
     Shed,
     Invalid,
     Report,
+    MissingLog,
+    Memory,
 
     // The failures, which must stay together.
     Timeout,
@@ -58,6 +60,13 @@ impl Cause {
             Self::Shed => "a request failed a latency guard",
             Self::Invalid => "a value rendered unusable",
             Self::Report => "a report's service rendered unusable",
+            Self::MissingLog => {
+                "a request ended and log() did not run, so its final cost was not charged; call it in \
+                 the log_by_lua of every location that such a request can end in"
+            }
+            Self::Memory => {
+                "host memory is full, so the least used counts are forgotten; raise ratelimitly_memory"
+            }
             Self::Timeout => "no server answered in time; `ratelimitly doctor` can tell why",
             Self::NoServer => "no server is known",
             Self::Send => "no server's address could be sent to",
@@ -73,7 +82,7 @@ impl Cause {
             Self::Thread => "the client's thread cannot be started",
             Self::Protocol => "the servers seem to speak another protocol",
             Self::Driver => "the worker's timer cannot run",
-            Self::Metrics => "the shared dict is full",
+            Self::Metrics => "new counters have no room in host memory; raise ratelimitly_memory",
         }
     }
 
@@ -82,9 +91,9 @@ impl Cause {
         (Self::Timeout..=Self::NotRunning).contains(&self)
     }
 
-    /// A fault begins and ends. Any other cause is about one request, and has no recovery.
+    /// A fault begins and ends. Any other cause is one event, and has no recovery.
     pub fn is_fault(self) -> bool {
-        !matches!(self, Self::Limited | Self::Shed | Self::Invalid | Self::Report)
+        self >= Self::Timeout
     }
 
     /// Requests may succeed while it lasts, so a decision is no evidence that it has ended.

@@ -1,11 +1,19 @@
-//! How to reach the servers.
+//! Where the counts are, and how to reach the servers.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use ratelimitly_proto::{ApiKey, Policy, Protocol, Request};
+use ratelimitly_proto::{ApiKey, Id, Policy, Protocol, Request};
 
 use crate::cause::Cause;
 use crate::redact::redact;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Store {
+    /// Host memory.
+    Embedded,
+    Servers(Arc<ConnectionConfig>),
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConnectionConfig {
@@ -34,6 +42,15 @@ pub enum Servers {
         name: String,
         resolvers: Vec<SocketAddr>,
     },
+}
+
+impl Store {
+    pub fn connection(&self) -> Option<&Arc<ConnectionConfig>> {
+        match self {
+            Self::Embedded => None,
+            Self::Servers(connection) => Some(connection),
+        }
+    }
 }
 
 impl Servers {
@@ -68,6 +85,16 @@ impl ConnectionConfig {
         };
         let from = self.bind.map_or_else(String::new, |ip| format!(" from {ip}"));
         redact(&format!("key {} at {servers}{from}", self.key.id))
+    }
+
+    /// The same for all connections that reach the same counts. A server of one's own has one set of
+    /// buckets for all its keys, so a debt outlasts a change of key.
+    pub fn counts_id(&self) -> Id {
+        Id::of(&match &self.servers {
+            Servers::Fixed(address) => address.to_string(),
+            Servers::Named { host, port, .. } => format!("{host}:{port}"),
+            Servers::Discovered { name, .. } => format!("key {} at {name}", self.key.id),
+        })
     }
 
     /// Makes `request` ready to be sent under this key, or says why it never can be.

@@ -5,5 +5,5 @@ mod connection_config;
 mod redact;
 
 pub use cause::Cause;
-pub use connection_config::{ConnectionConfig, Servers};
+pub use connection_config::{ConnectionConfig, Servers, Store};
 pub use redact::redact;

@@ -1,9 +1,10 @@
-//! Reads the settings that say how to reach the servers.
+//! Reads the settings that say where the counts are, and how to reach the servers.
 
 use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Arc;
 
-use ratelimitly_common::{ConnectionConfig, Servers};
+use ratelimitly_common::{ConnectionConfig, Servers, Store};
 use ratelimitly_proto::{ApiKey, Policy, Protocol};
 
 use crate::grammar::{self, Address};
@@ -12,6 +13,9 @@ use crate::problem::Problem;
 use crate::resolvers::Resolvers;
 use crate::value::Field;
 
+const NO_STORE: &str = "needs a key: set auth_key, auth_key_file or auth_key_env; or set server to \
+    embedded, to count on this host alone";
+
 #[derive(Default)]
 pub(crate) struct ConnectionDraft {
     pub key: Option<ApiKey>,
@@ -19,6 +23,7 @@ pub(crate) struct ConnectionDraft {
     pub assumed_key: Option<ApiKey>,
     pub key_place: String,
     pub protocol: Option<Protocol>,
+    pub memory: Option<usize>,
     /// nginx's own `resolver`, which counts where `dns_resolver` is absent.
     pub nginx_resolvers: Option<Resolvers>,
     dns_srv: Option<String>,
@@ -32,13 +37,14 @@ pub(crate) struct ConnectionDraft {
 }
 
 impl ConnectionDraft {
-    pub const SETTINGS: [&str; 11] = [
+    pub const SETTINGS: [&str; 12] = [
         "auth_key",
         "auth_key_file",
         "auth_key_env",
         "dns_srv",
         "dns_resolver",
         "server",
+        "memory",
         "protocol",
         "policy",
         "bind",
@@ -65,6 +71,7 @@ impl ConnectionDraft {
             "dns_srv" => self.dns_srv = Some(String::from_utf8_lossy(field.text()?).into_owned()),
             "dns_resolver" => self.resolvers = Some(Resolvers::read_strictly(field)?),
             "server" => self.server = Some(field.parse(grammar::server)?),
+            "memory" => self.memory = Some(field.parse(grammar::memory)?),
             "protocol" => {
                 self.protocol = Some([Protocol::V1, Protocol::V2][field.number(1..=2)? - 1])
             }
@@ -82,11 +89,10 @@ impl ConnectionDraft {
 
     /// Checks what only matters once something uses the connection; `user` is the place of one such.
     pub fn check_usable(&self, user: &str) -> Result<(), Problem> {
-        let Some(key) = &self.key else {
-            return Err(Problem::new(
-                user,
-                "needs a key: set auth_key, auth_key_file or auth_key_env",
-            ));
+        let key = match &self.key {
+            _ if self.is_embedded() => return Ok(()),
+            Some(key) => key,
+            None => return Err(Problem::new(user, NO_STORE)),
         };
         let (policy, place) = match &self.policy {
             Some((policy, place)) => (*policy, &place[..]),
@@ -103,34 +109,44 @@ impl ConnectionDraft {
         }
     }
 
-    /// `None` without a key.
-    pub fn finish(self, warnings: &mut Vec<Problem>) -> Option<ConnectionConfig> {
-        let key = self.key?;
+    pub fn is_embedded(&self) -> bool {
+        matches!(self.server, Some(Address::Embedded))
+    }
+
+    /// The key whose quotas hold. `embedded` may be given one, for the day that it is left out.
+    pub fn key_in_use(&self) -> Option<&ApiKey> {
+        self.key.as_ref().filter(|_| !self.is_embedded())
+    }
+
+    /// `None` if it has neither a key nor `embedded`.
+    pub fn finish(self, warnings: &mut Vec<Problem>) -> Option<Store> {
         let resolvers = || {
             let chosen = self.resolvers.or(self.nginx_resolvers).unwrap_or_default().or_system();
             warnings.extend(chosen.skipped.iter().map(|entry| Problem::new(entry, "skipped")));
             chosen
         };
         let servers = match self.server {
+            Some(Address::Embedded) => return Some(Store::Embedded),
+            _ if self.key.is_none() => return None,
             Some(Address::Ip(address)) => Servers::Fixed(address),
             Some(Address::Host(host, port)) => {
                 let Resolvers { addresses, search, .. } = resolvers();
                 Servers::Named { names: search.names_of(&host), host, port, resolvers: addresses }
             }
             None => {
-                let name = self.dns_srv.unwrap_or_else(|| key.default_dns_name());
+                let name = self.dns_srv.or(self.key.as_ref().map(ApiKey::default_dns_name))?;
                 Servers::Discovered { name, resolvers: resolvers().addresses }
             }
         };
-        Some(ConnectionConfig {
-            key,
+        Some(Store::Servers(Arc::new(ConnectionConfig {
+            key: self.key?,
             servers,
             protocol: self.protocol,
             policy: self.policy.map(|(policy, _)| policy).unwrap_or_default(),
             bind: self.bind,
             breaker: self.breaker,
             debug: self.debug,
-        })
+        })))
     }
 }
 

@@ -85,7 +85,7 @@ impl Draft {
             zone.mode = mode.finish(self.cache_ms);
         }
 
-        let (protocol, key) = (self.connection.protocol, self.connection.key.as_ref());
+        let (protocol, key) = (self.connection.protocol, self.connection.key_in_use());
         for (tracker, place) in self.defined.trackers.0.values_mut() {
             settle_buffer(&mut tracker.settings, protocol, key)
                 .map_err(|why| Problem::new(place, why))?;
@@ -99,7 +99,8 @@ impl Draft {
             notes(&self.connection, &self.defined, &self.scopes, &scopes, self.fail, &self.assumed);
         let mut warnings = warnings(&self.connection, &self.defined, &self.scopes, &scopes);
         Ok(Config {
-            connection: self.connection.finish(&mut warnings).map(Into::into),
+            memory: self.connection.memory,
+            store: self.connection.finish(&mut warnings),
             fail: self.fail,
             zones: self.defined.zones.into_vec(),
             trackers: self.defined.trackers.into_vec(),

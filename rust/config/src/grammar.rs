@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use bstr::ByteSlice;
+use ratelimitly_host::Memory;
 use ratelimitly_proto::{Rate, Schedule};
 
 /// Parses bytes, or says what they should have been.
@@ -11,6 +12,7 @@ pub(crate) type Grammar<T> = fn(&[u8]) -> Result<T, &'static str>;
 
 #[derive(Clone, Debug)]
 pub enum Address {
+    Embedded,
     Ip(SocketAddr),
     Host(String, u16),
 }
@@ -54,6 +56,20 @@ pub fn duration(text: &[u8]) -> Result<u32, &'static str> {
         .ok_or("a duration such as 250ms, 30s or 1m30s (from 1ms to 4294967295ms)")
 }
 
+/// The size of host memory in bytes, as nginx reads a size.
+pub(crate) fn memory(text: &[u8]) -> Result<usize, &'static str> {
+    let (digits, shift) = match text.split_last() {
+        Some((b'k' | b'K', digits)) => (digits, 10),
+        Some((b'm' | b'M', digits)) => (digits, 20),
+        Some((b'g' | b'G', digits)) => (digits, 30),
+        _ => (text, 0),
+    };
+    let bytes = decimal::<usize>(digits).and_then(|number| number.checked_mul(1 << shift));
+    bytes
+        .filter(|bytes| (Memory::MIN_SIZE..=Memory::MAX_SIZE).contains(bytes))
+        .ok_or("a size such as 32m (from 1m to 16g)")
+}
+
 /// A number too large for any bucket is the largest cost, so that it is refused like one.
 pub(crate) fn tokens(text: &[u8]) -> Result<u32, &'static str> {
     let is_number = !text.is_empty() && text.iter().all(u8::is_ascii_digit);
@@ -92,13 +108,16 @@ pub(crate) fn ip(text: &[u8]) -> Result<IpAddr, &'static str> {
 }
 
 pub fn server(text: &[u8]) -> Result<Address, &'static str> {
+    if text == b"embedded" {
+        return Ok(Address::Embedded);
+    }
     let host_and_port = || {
         let (host, port) = text.rsplit_once_str(":")?;
         let port = decimal(port).filter(|&port| port != 0)?;
         Some(Address::Host(host_name(host)?, port))
     };
     ip_and_port(text).map(Address::Ip).or_else(host_and_port).ok_or(
-        "an IP address and a port, or a host name and a port, such as [::1]:7080 or limits:7080",
+        "an IP address and a port, or a host name and a port, such as [::1]:7080 or limits:7080, or embedded",
     )
 }
 

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use ratelimitly_common::{Cause, ConnectionConfig};
+use ratelimitly_common::{Cause, Store};
 use ratelimitly_engine::{Ask, Fail, Mode, Name, Rule};
 use ratelimitly_proto::{ApiKey, Guard, Protocol, Resource, Tracker};
 
@@ -21,7 +21,8 @@ const RESOURCE_SETTINGS: [&str; 9] =
 
 /// What `new` is given.
 pub struct Settings {
-    pub connection: ConnectionConfig,
+    pub store: Store,
+    pub memory: Option<usize>,
     pub fail: Option<Fail>,
     pub warnings: Vec<Problem>,
 }
@@ -41,16 +42,17 @@ pub fn read_settings(table: &Value, folder: &Path) -> Result<Settings, Problem> 
     let (draft, fail) = read_draft(&table, folder)?;
     draft.check_usable("the client")?;
     let mut warnings = Vec::new();
-    let connection = draft.finish(&mut warnings).ok_or_else(|| table.problem("needs a key"))?;
-    Ok(Settings { connection, fail, warnings })
+    let memory = draft.memory;
+    let store = draft.finish(&mut warnings).ok_or_else(|| table.problem("needs a key"))?;
+    Ok(Settings { store, memory, fail, warnings })
 }
 
 /// Finds what is wrong with settings and a request, as far as that can be told where the key may
 /// not be at hand.
 pub fn validate(settings: &Value, request: &Value) -> Result<(), Problem> {
     let (draft, _) = read_draft(&Field::table(settings), Path::new(""))?;
-    let request = read_request(draft.protocol, draft.key.as_ref(), &Field::table(request))?;
-    let Some(key) = &draft.key else { return Ok(()) };
+    let request = read_request(draft.protocol, draft.key_in_use(), &Field::table(request))?;
+    let Some(key) = draft.key_in_use() else { return Ok(()) };
     draft.check_usable("the client")?;
     let windows = request.rules.iter().filter_map(Rule::resource).map(|asked| asked.rate.window_ms);
     match (windows.enumerate().find(|&(_, ms)| !key.quotas.allows_window(ms)), key.quotas.window_ms)
@@ -64,8 +66,9 @@ pub fn validate(settings: &Value, request: &Value) -> Result<(), Problem> {
 }
 
 /// Reads `{ resources, guards, label }`.
-pub fn read_check(connection: &ConnectionConfig, table: &Value) -> Result<Prepared, Problem> {
-    read_request(connection.protocol, Some(&connection.key), &Field::table(table))
+pub fn read_check(store: &Store, table: &Value) -> Result<Prepared, Problem> {
+    let (protocol, key) = terms(store);
+    read_request(protocol, key, &Field::table(table))
 }
 
 /// Reads `{ resources }`, whose tokens may be 0.
@@ -77,11 +80,13 @@ fn read_resources(table: &Value) -> Result<Vec<Rule>, Problem> {
 }
 
 /// Reads `{ resources }`, each of which the key must be able to pay for.
-pub fn read_charges(key: &ApiKey, table: &Value) -> Result<Vec<(Resource, Mode)>, Problem> {
+pub fn read_charges(store: &Store, table: &Value) -> Result<Vec<(Resource, Mode)>, Problem> {
     let rules = read_resources(table)?.into_iter();
     let charges: Vec<_> = rules.filter_map(|rule| Some((rule.resource()?, rule.mode))).collect();
-    let is_allowed =
-        charges.iter().all(|(asked, _)| key.quotas.allows_window(asked.rate.window_ms));
+    let allows = |key: &ApiKey| {
+        charges.iter().all(|(asked, _)| key.quotas.allows_window(asked.rate.window_ms))
+    };
+    let is_allowed = terms(store).1.is_none_or(allows);
     if is_allowed { Ok(charges) } else { Err(Cause::OverQuota.into()) }
 }
 
@@ -94,10 +99,17 @@ pub fn read_peeks(table: &Value) -> Result<Prepared, Problem> {
 }
 
 /// Reads `{ service }`, with any tracker settings.
-pub fn read_tracker(connection: &ConnectionConfig, table: &Value) -> Result<Tracker, Problem> {
+pub fn read_tracker(store: &Store, table: &Value) -> Result<Tracker, Problem> {
     let table = Field::table(table);
     table.only(&TRACKER_SETTINGS)?;
-    tracker(connection.protocol, Some(&connection.key), &table)
+    let (protocol, key) = terms(store);
+    tracker(protocol, key, &table)
+}
+
+fn terms(store: &Store) -> (Option<Protocol>, Option<&ApiKey>) {
+    store
+        .connection()
+        .map_or((None, None), |connection| (connection.protocol, Some(&connection.key)))
 }
 
 fn read_draft(table: &Field, folder: &Path) -> Result<(ConnectionDraft, Option<Fail>), Problem> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bstr::{BStr, BString};
 use indexmap::IndexSet;
-use ratelimitly_common::ConnectionConfig;
+use ratelimitly_common::{ConnectionConfig, Store};
 use ratelimitly_engine::{Fail, Headers, Mode, Name, Refusal, RetryAfter};
 use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
 
@@ -18,8 +18,10 @@ pub(crate) const MAX_LABEL: usize = 256;
 
 #[derive(Debug)]
 pub struct Config {
-    /// Absent only when there is no key, and so no scope has a rule or a report.
-    pub connection: Option<Arc<ConnectionConfig>>,
+    /// Absent only when there is neither a key nor `embedded`, and so no scope has a rule or a report.
+    pub store: Option<Store>,
+    /// The size of host memory, if it is set.
+    pub memory: Option<usize>,
     pub fail: Fail,
     pub zones: Vec<Zone>,
     pub trackers: Vec<TrackerDef>,
@@ -121,6 +123,10 @@ pub struct Scope {
 }
 
 impl Config {
+    pub fn connection(&self) -> Option<&Arc<ConnectionConfig>> {
+        self.store.as_ref()?.connection()
+    }
+
     /// Of a zone or a guard. A label has none.
     pub fn name_of(&self, name: Name) -> &BStr {
         match name {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use ratelimitly_engine::Fail;
 use ratelimitly_proto::ApiKey;
+use ratelimitly_store::tracker;
 
 use crate::assumptions::Assumptions;
 use crate::connection::ConnectionDraft;
@@ -17,9 +18,6 @@ use crate::template::{Template, Variable};
 pub const NEWER_KEY: &str = "the key is of format 2, whose servers may expect a newer protocol \
     than the 1 and 2 that this client speaks";
 
-/// The local server keeps no more samples than this for a tracker.
-const LOCAL_SAMPLES: u32 = 1024;
-
 /// `scopes` are those of `written`, with what they inherit.
 pub(crate) fn notes(
     connection: &ConnectionDraft,
@@ -29,7 +27,7 @@ pub(crate) fn notes(
     fail: Fail,
     assumed: &Assumptions,
 ) -> Vec<Problem> {
-    let key = connection.key.as_ref();
+    let key = connection.key_in_use();
     let mut notes = Vec::new();
     let mut note = |place: &str, message: Option<String>| {
         notes.extend(message.map(|message| Problem::new(place, message)));
@@ -50,7 +48,7 @@ pub(crate) fn notes(
         note(place, is_rounded(zone));
     }
     for (tracker, place) in defined.trackers.0.values() {
-        note(place, key.and_then(|key| never_trips(tracker, key)));
+        note(place, never_trips(tracker, key));
     }
     let escape = |index: usize| escape_variable(&scopes[index], defined, assumed);
     for (index, (written, place)) in written.0.values().enumerate() {
@@ -88,10 +86,10 @@ fn is_rounded(zone: &Zone) -> Option<String> {
     })
 }
 
-fn never_trips(tracker: &TrackerDef, key: &ApiKey) -> Option<String> {
+fn never_trips(tracker: &TrackerDef, key: Option<&ApiKey>) -> Option<String> {
     let settings = tracker.settings;
-    let kept = settings.buffer_size.unwrap_or(u32::MAX).min(key.quotas.buffer_size);
-    let (kept, needed) = (kept.min(LOCAL_SAMPLES), settings.min_samples);
+    let quota = key.map_or(u32::MAX, |key| key.quotas.buffer_size);
+    let (kept, needed) = (tracker::room(settings).min(quota), settings.min_samples);
     (kept < needed).then(|| {
         format!(
             "a guard needs {needed} samples and only {kept} are kept, so on the local server none \

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ratelimitly_engine::{Ask, Fail, Name, Plan, Rule};
+use ratelimitly_engine::{Ask, Fail, LocalRate, Name, Plan, Rule};
 use ratelimitly_proto::{Guard, Rate, Resource, Tracker};
 
 use crate::burst::{self, TOO_SLOW};
@@ -118,7 +118,7 @@ impl<'a, V: Variables> Renderer<'a, V> {
         }
         self.name(&tracker.service, false)
             .map_err(|fault| fault.of("the service of tracker", &tracker.name))?;
-        let protocol = self.config.connection.as_ref().and_then(|connection| connection.protocol);
+        let protocol = self.config.connection().and_then(|connection| connection.protocol);
         Ok(new_tracker(&self.scratch.text, tracker.settings, protocol))
     }
 
@@ -145,7 +145,7 @@ impl<'a, V: Variables> Renderer<'a, V> {
         }
         // A local rate that does not render gives way to the rate.
         let local_rate = zone.local_rate.as_ref().and_then(|rate| self.rate(rate, zone).ok());
-        let local_rate = local_rate.map_or(resource.rate, |(_, scaled)| scaled);
+        let local_rate = local_rate.map(|(written, bucket)| LocalRate { written, bucket });
         let rule = Rule::new(name, Ask::Tokens { resource, local_rate });
         add(Rule { written_rate, delay: zone.delay, ..rule })
     }
@@ -181,7 +181,7 @@ impl<'a, V: Variables> Renderer<'a, V> {
     /// Like [`Self::rate`], for the servers. A fixed rate over the key's quota has had a warning at load.
     fn wire_rate(&mut self, zone: &Zone) -> Result<(Rate, Rate), Fault> {
         let (written, Rate { limit, window_ms }) = self.rate(&zone.rate, zone)?;
-        let quotas = self.config.connection.as_ref().map(|connection| &connection.key.quotas);
+        let quotas = self.config.connection().map(|connection| &connection.key.quotas);
         let is_allowed = quotas.is_none_or(|quotas| quotas.allows_window(window_ms));
         if is_allowed || limit == 0 || zone.rate.fixed().is_some() {
             Ok((written, Rate { limit, window_ms }))

@@ -19,19 +19,18 @@ pub(crate) fn warnings(
     written: &Registry<ScopeDraft>,
     scopes: &[Scope],
 ) -> Vec<Problem> {
-    let Some(key) = &connection.key else { return Vec::new() };
+    let key = connection.key_in_use();
     let mut warnings = Vec::new();
     let mut warn = |place: &str, messages: &[Option<String>]| {
         warnings.extend(messages.iter().flatten().map(|message| Problem::new(place, message)));
     };
 
     for (zone, place) in defined.zones.0.values() {
-        let window =
-            zone.wire_rate().map(|rate| rate.window_ms).filter(|&ms| !key.quotas.allows_window(ms));
-        let over_quota = window.zip(key.quotas.window_ms).map(|(window, quota)| {
-            format!("the window of {window}ms exceeds the key's quota of {quota}ms; its requests will fail")
+        let over_quota = key.zip(zone.wire_rate()).and_then(|(key, Rate { window_ms: window, .. })| {
+            let quota = key.quotas.window_ms.filter(|_| !key.quotas.allows_window(window))?;
+            Some(format!("the window of {window}ms exceeds the key's quota of {quota}ms; its requests will fail"))
         });
-        let credit = u32::from(zone.mode.credit);
+        let credit = key.map_or(0, |_| u32::from(zone.mode.credit));
         let unused_credit = zone.cost.fixed().filter(|&cost| credit > 0 && credit < cost).map(|cost| {
             format!("credit counts tokens, and {credit} is less than the cost of {cost}; every request will wait")
         });
@@ -39,7 +38,7 @@ pub(crate) fn warnings(
     }
 
     for (tracker, place) in defined.trackers.0.values() {
-        let over_quota = (!key.quotas.allows_buffer(tracker.settings.buffer_size)).then(|| {
+        let over_quota = key.filter(|key| !key.quotas.allows_buffer(tracker.settings.buffer_size)).map(|key| {
             let quota = key.quotas.buffer_size;
             format!("buffer_size exceeds the key's quota of {quota}; its guards will fail and its reports be dropped")
         });
@@ -50,7 +49,10 @@ pub(crate) fn warnings(
         if written.rules.is_some() || written.label.is_some() {
             warn(
                 place,
-                &[too_large(defined, scope, key), never_fits("label", &scope.label, MAX_LABEL)],
+                &[
+                    key.and_then(|key| too_large(defined, scope, key)),
+                    never_fits("label", &scope.label, MAX_LABEL),
+                ],
             );
         }
     }

@@ -3,8 +3,9 @@
 use ratelimitly_proto::{Id, Rate, Resource};
 use serde::{Deserialize, Serialize};
 
-use crate::item::{By, Item, Reservation, State};
-use crate::rule::{Ask, Mode, Name};
+use crate::item::{By, Item, State};
+use crate::reservations::Reservation;
+use crate::rule::{Mode, Name};
 
 /// It names the bucket as that was rendered at access time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,18 +31,15 @@ pub enum Creditor {
 
 impl PendingCharge {
     pub fn of(item: &Item) -> Option<Self> {
-        let (Name::Zone(zone), &Ask::Tokens { resource, local_rate }) = (item.name, &item.ask)
-        else {
-            return None;
-        };
-        let (creditor, rate) = match item.state() {
+        let (Name::Zone(zone), resource) = (item.name, item.resource()?) else { return None };
+        let creditor = match item.state() {
             State::Granted(By::Local(_)) if item.was_charged_locally() => return None,
-            State::Granted(By::Local(_)) => (Creditor::Host, local_rate),
-            State::Granted(_) | State::Unanswered(_) => (Creditor::Servers, resource.rate),
+            State::Granted(By::Local(_)) => Creditor::Host,
+            State::Granted(_) | State::Unanswered(_) => Creditor::Servers,
             _ => return None,
         };
-        let (mode, reservation, rate) =
-            (item.mode, item.reservation(), (rate.limit, rate.window_ms));
+        let (mode, reservation) = (item.mode, item.reservation());
+        let rate = (resource.rate.limit, resource.rate.window_ms);
         Some(Self {
             zone,
             creditor,

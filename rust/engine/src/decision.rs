@@ -34,6 +34,8 @@ pub struct Decision {
     pub unusable: Option<String>,
     /// It is a real decision, which shows that earlier failures have passed.
     pub answered: bool,
+    /// The request now holds a reservation: see [`crate::Engine::abandon`].
+    pub reserves: bool,
     /// [`crate::RequestState::headers`] now gives something else.
     pub headers_changed: bool,
 }

@@ -1,23 +1,26 @@
-//! Joins the steps from a plan to a decision, for all of one worker's requests to one set of servers.
+//! Joins the steps from a plan to a decision, for all of one worker's requests to one store.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use ratelimitly_common::Cause;
-use ratelimitly_proto::{ApiKey, Quotas, Request, Resource, Response};
-use slab::Slab;
+use ratelimitly_host::{Host, Moment};
+use ratelimitly_proto::{ApiKey, Id, Request, Resource, Response, Sample};
 
-use crate::accounts::{Accounts, Claims, Payment};
+use crate::accounts::{Accounts, Claims, Ledger};
+use crate::calls::{Calls, Outgoing, Purpose};
 use crate::charge::Creditor;
 use crate::decision::Decision;
 use crate::delay::Delays;
-use crate::host_counts::{HostCounts, fall_back};
+use crate::host_counts::HostCounts;
 use crate::item::{By, State};
 use crate::options::{Fail, ScopeOptions};
 use crate::plan::{Part, Plan};
 use crate::request::{RequestState, Waiter};
+use crate::reservations::Reservations;
 use crate::rule::Mode;
 
 /// Names a plan while it is being decided. It is unique in the process.
@@ -30,28 +33,25 @@ const MAX_SPARE: usize = 1024;
 const TICKS_TO_FINISH: u8 = 8;
 const TICK: Duration = Duration::from_millis(200);
 
-/// Decides plans. The caller brings the clock, the network and the host's counts.
+/// Decides plans. The caller brings the clock, the network and the host's memory.
 ///
-/// 1. [`Self::begin`] takes a plan. The request's earlier scopes and the worker's accounts answer
-///    what they can.
+/// 1. [`Self::begin`] takes a plan. The request's earlier scopes and the host answer what they can,
+///    which for [`Self::embedded`] is everything.
 /// 2. After any method, send each call that [`Self::poll_call`] gives, and bring its reply or its
 ///    failure to [`Self::handle_reply`] exactly once.
 /// 3. When the check [`Self::is_ready`], at once or after [`Self::poll_ready`] has named it,
 ///    [`Self::finish`] applies the fail policy and gives the decision.
 /// 4. When the request has ended, [`Self::complete`] charges its final costs.
-/// 5. Call [`Self::maintain`] a few times a second, and [`Self::close`] before the end.
+/// 5. Call [`Self::maintain`] a few times a second. When the worker is told to leave, call
+///    [`Self::close`], and at the very end [`Self::pay_debts`].
 ///
 /// ```
 /// use ratelimitly_engine::*;
-/// use ratelimitly_proto::{ApiKey, Auth, Rate, Request, Resource, Response};
-/// # struct NoCounts;
-/// # impl HostCounts for NoCounts {
-/// #     fn take(&mut self, _: &mut [LocalCharge]) {}
-/// #     fn owe(&mut self, _: Resource, _: bool) {}
-/// #     fn has(&mut self, _: Resource) -> bool { false }
-/// # }
+/// use ratelimitly_host::{Host, Memory, Moment};
+/// use ratelimitly_proto::{ApiKey, Auth, Id, Rate, Request, Resource, Response};
 /// # let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
-/// let (mut engine, now) = (Engine::new(&key), std::time::Instant::now());
+/// let host = Host::join(&Memory::new(Memory::MIN_SIZE, 1).unwrap());
+/// let (mut engine, now) = (Engine::new(host.into(), Id([1; 16]), &key), Moment::now());
 /// let (mut plan, mut state) = (Plan::default(), RequestState::default());
 /// let resource = Resource::new(b"ip=192.0.2.1", Rate { limit: 5, window_ms: 60_000 }, 1);
 /// plan.push(Rule::zone(0, resource));
@@ -63,32 +63,23 @@ const TICK: Duration = Duration::from_millis(200);
 /// engine.handle_reply(call.tag, Ok(&response), now);
 /// assert_eq!(engine.poll_ready(), Some(check));
 ///
-/// let decision = engine.finish(check, &mut state, &mut NoCounts, now).unwrap().decision;
+/// let decision = engine.finish(check, &mut state, now).unwrap().decision;
 /// assert_eq!((decision.outcome, decision.retry_after_s), (Outcome::Limited, Some(12)));
 /// ```
 pub struct Engine {
-    quotas: Quotas,
+    keeper: Keeper,
     max_pdu: usize,
-    accounts: Accounts,
     delays: Delays,
     checks: HashMap<CheckId, Box<PendingCheck>>,
     #[allow(clippy::vec_box, reason = "a check moves in and out of the map")]
     spare: Vec<Box<PendingCheck>>,
     calls: Calls,
     ready: VecDeque<CheckId>,
-    next_tick: Option<Instant>,
+    next_tick: Moment,
     /// The latest check under `fail local` was decided by the host's counts.
     has_fallen_back: bool,
     decided: [u64; By::ALL.len()],
     decision: Decision,
-}
-
-/// One request to the servers.
-#[derive(Clone, Copy, Debug)]
-pub struct Outgoing {
-    pub tag: usize,
-    /// No request's outcome depends on it.
-    pub incidental: bool,
 }
 
 pub struct Finished<'a> {
@@ -99,45 +90,37 @@ pub struct Finished<'a> {
     pub delay: Option<Duration>,
 }
 
+/// What the engine has in host memory.
+struct Keeper {
+    host: Rc<Host>,
+    /// `None` for `embedded`, which owes no server anything.
+    accounts: Option<Accounts>,
+    counts: HostCounts,
+    reservations: Reservations,
+}
+
 #[derive(Default)]
 struct PendingCheck {
     plan: Plan,
     options: ScopeOptions,
     claims: Claims,
+    /// What the host's counts have asked for.
+    delay: Option<Duration>,
     /// Its calls that have not come back.
     outstanding: usize,
     ticks_ready: u8,
 }
 
-#[derive(Default)]
-struct Calls {
-    /// What each call is for, by its tag.
-    purposes: Slab<Purpose>,
-    unsent: VecDeque<usize>,
-}
-
-enum Purpose {
-    Part(CheckId, Part),
-    /// With the check that caused it, whose label it carries.
-    Payment(Payment, Option<CheckId>),
-}
-
 impl Engine {
-    pub fn new(key: &ApiKey) -> Self {
-        Self {
-            quotas: key.quotas,
-            max_pdu: key.auth.max_pdu(),
-            accounts: Accounts::new(key.quotas),
-            delays: Delays::default(),
-            checks: HashMap::default(),
-            spare: Vec::new(),
-            calls: Calls::default(),
-            ready: VecDeque::new(),
-            next_tick: None,
-            has_fallen_back: false,
-            decided: Default::default(),
-            decision: Decision::default(),
-        }
+    /// The engines of a host that have the same name for their `servers` share their accounts.
+    pub fn new(host: Rc<Host>, Id([a, b, c, d, ..]): Id, key: &ApiKey) -> Self {
+        let accounts = Accounts::new(&host, u32::from_le_bytes([a, b, c, d]), key.quotas);
+        Self::of(host, Some(accounts), key.auth.max_pdu())
+    }
+
+    /// It decides everything in host memory, and makes no calls.
+    pub fn embedded(host: Rc<Host>) -> Self {
+        Self::of(host, None, 0)
     }
 
     /// Takes the contents of `plan`, and leaves it to be filled again.
@@ -146,30 +129,38 @@ impl Engine {
         plan: &mut Plan,
         options: ScopeOptions,
         state: &RequestState,
-        now: Instant,
+        now: Moment,
     ) -> CheckId {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
         let mut check = self.spare.pop().unwrap_or_default();
         std::mem::swap(&mut check.plan, plan);
         plan.clear();
-        (check.options, check.outstanding, check.ticks_ready) = (options, 0, 0);
+        (check.options, check.delay, check.outstanding, check.ticks_ready) = (options, None, 0, 0);
 
+        let (Keeper { host, accounts, counts, reservations }, plan) =
+            (&mut self.keeper, &mut check.plan);
         if !options.peek {
-            state.recall(&mut check.plan, &options);
+            state.recall(plan, &options);
         }
-        if options.offline {
-            check.plan.close(State::Unanswered(Cause::NotRunning));
-        } else if !options.peek {
-            if options.fail == Fail::Open {
-                check.plan.leave_out_unsendable(&self.quotas, self.max_pdu);
+        match accounts {
+            None if options.peek => counts.peek(&host.lock(now), plan),
+            None => {
+                check.delay = counts.decide(&mut host.lock(now), reservations, plan, By::Server)
             }
-            self.accounts.review(&mut check.plan, &mut check.claims, now);
-            self.queue_payments(Some(id));
+            Some(_) if options.offline => plan.close(State::Unanswered(Cause::NotRunning)),
+            Some(_) if options.peek => {}
+            Some(accounts) => {
+                if options.fail == Fail::Open {
+                    plan.leave_out_unsendable(accounts.quotas(), self.max_pdu);
+                }
+                if Accounts::concern(plan, host) {
+                    accounts.open(host, reservations, now).review(plan, &mut check.claims);
+                    self.calls.queue_payments(accounts, Some(id));
+                }
+            }
         }
-        if !check.ask(id, &mut self.calls) {
-            check.settle(&mut self.accounts, now);
-        }
+        check.outstanding = self.calls.queue_parts(id, &check.plan);
         self.checks.insert(id, check);
         id
     }
@@ -181,52 +172,25 @@ impl Engine {
     }
 
     pub fn has_calls(&self) -> bool {
-        !self.calls.unsent.is_empty()
+        self.calls.has_unsent()
     }
 
     /// Replaces the contents of `request` with the next thing to ask the servers.
     pub fn poll_call(&mut self, request: &mut Request) -> Option<Outgoing> {
-        loop {
-            let tag = self.calls.unsent.pop_front()?;
-            match &self.calls.purposes[tag] {
-                Purpose::Payment(payment, cause) => {
-                    payment.fill(request);
-                    let check = cause.and_then(|id| self.checks.get(&id));
-                    request.label.extend(check.iter().flat_map(|check| &check.plan.label));
-                    return Some(Outgoing { tag, incidental: true });
-                }
-                &Purpose::Part(id, part) => match self.checks.get(&id) {
-                    Some(check) => {
-                        check.plan.fill(part, request);
-                        return Some(Outgoing { tag, incidental: matches!(part, Part::DryRun(_)) });
-                    }
-                    None => drop(self.calls.purposes.remove(tag)),
-                },
-            }
-        }
+        self.calls.poll(request, |id| self.checks.get(&id).map(|check| &check.plan))
     }
 
     /// A response has its blocks in the order of the request.
-    pub fn handle_reply(&mut self, tag: usize, reply: Result<&Response, Cause>, now: Instant) {
-        match self.calls.purposes.remove(tag) {
-            Purpose::Payment(payment, _) => self.accounts.handle_payment(payment, reply.ok(), now),
-            Purpose::Part(id, part) => {
-                let Some(check) = self.checks.get_mut(&id) else { return };
-                match reply {
-                    Ok(response) => check.plan.answer(part, response),
-                    Err(cause) => check.plan.fail(part, cause),
-                }
-                check.outstanding -= 1;
-                if check.outstanding == 0 {
-                    check.settle(&mut self.accounts, now);
-                    // What waited for its zones with `cost=0` is asked for now.
-                    if !check.ask(id, &mut self.calls) {
-                        self.ready.push_back(id);
-                    }
+    pub fn handle_reply(&mut self, tag: usize, reply: Result<&Response, Cause>, now: Moment) {
+        match self.calls.end(tag) {
+            Purpose::Payment(payment, _) => {
+                if let Some(mut ledger) = self.keeper.ledger(now) {
+                    ledger.handle_payment(payment, reply.ok());
                 }
             }
+            Purpose::Part(id, part) => self.handle_part(id, part, reply, now),
         }
-        self.queue_payments(None);
+        self.queue_payments();
     }
 
     /// Whether the check waits for no reply.
@@ -245,18 +209,21 @@ impl Engine {
         &mut self,
         id: CheckId,
         state: &mut RequestState,
-        counts: &mut impl HostCounts,
-        now: Instant,
+        now: Moment,
     ) -> Option<Finished<'_>> {
         let mut check = self.checks.remove(&id)?;
         if check.outstanding > 0 {
             check.plan.close(State::Unanswered(Cause::Timeout));
-            check.settle(&mut self.accounts, now);
+            self.keeper.settle(&mut check, now);
         }
-        let PendingCheck { plan, options, .. } = &mut *check;
+        let PendingCheck { plan, options, delay, .. } = &mut *check;
+        let Keeper { host, accounts, counts, reservations } = &mut self.keeper;
         let decided_by = plan.decided_by().filter(|_| !options.peek);
-        self.accounts.keep_reservations(plan, now);
-        fall_back(plan, options.fail, counts);
+        if let Some(cause) = plan.reopen_locally(options.fail) {
+            *delay = counts.decide(&mut host.lock(now), reservations, plan, By::Local(cause));
+        } else if decided_by.is_some() && accounts.is_some() {
+            *delay = self.delays.of(plan, now);
+        }
         state.conclude(plan, options, &mut self.decision);
 
         self.decision.answered = decided_by.is_some();
@@ -267,10 +234,10 @@ impl Engine {
             self.has_fallen_back =
                 self.decision.failure.is_some_and(|cause| !cause.blames_the_request());
         }
-        let delay = decided_by.and_then(|_| self.delays.of(plan, now));
         self.spare.truncate(MAX_SPARE);
         self.spare.push(check);
-        Some(Finished { decision: &self.decision, plan: &self.spare.last()?.plan, delay })
+        let check = self.spare.last()?;
+        Some(Finished { decision: &self.decision, plan: &check.plan, delay: check.delay })
     }
 
     /// Charges the final costs of a request that has ended with this HTTP status. `final_cost` gives
@@ -280,20 +247,28 @@ impl Engine {
         state: &mut RequestState,
         status: u16,
         mut final_cost: impl FnMut(usize) -> u32,
-        counts: &mut impl HostCounts,
-        now: Instant,
+        now: Moment,
     ) {
         let (charges, is_refused) = state.take_charges(status);
         for charge in charges {
             let excess = charge.excess(if is_refused { 0 } else { final_cost(charge.zone) });
-            match charge.creditor {
-                Creditor::Host => counts.owe(excess, charge.cost == 0),
-                Creditor::Servers => {
-                    self.charge(excess, charge.mode, Some(charge.creditor), counts, now)
-                }
-            }
-            charge.reservation.inspect(|&reservation| self.accounts.release(reservation));
+            self.charge(excess, charge.mode, Some(charge.creditor), now);
+            // Only now, or another worker could take the same token.
+            let Keeper { host, reservations, .. } = &mut self.keeper;
+            charge
+                .reservation
+                .map(|reservation| reservations.release(&mut host.lock(now), reservation));
         }
+    }
+
+    /// For a request that has ended: releases what it still has reserved, and returns whether it had
+    /// anything, which means that [`Self::complete`] was never called.
+    pub fn abandon(&mut self, state: &RequestState, now: Moment) -> bool {
+        let Keeper { host, reservations, .. } = &mut self.keeper;
+        let held: Vec<_> =
+            state.reservations().filter(|&each| reservations.is_running(each)).collect();
+        held.iter().for_each(|&each| _ = reservations.release(&mut host.lock(now), each));
+        !held.is_empty()
     }
 
     /// Owes the resource's tokens, whether or not its bucket has them. With no `creditor`, they go to
@@ -303,44 +278,73 @@ impl Engine {
         resource: Resource,
         mode: Mode,
         creditor: Option<Creditor>,
-        counts: &mut impl HostCounts,
-        now: Instant,
+        now: Moment,
     ) {
-        let mut guess = || self.has_fallen_back && counts.has(resource);
-        if creditor.map_or_else(&mut guess, |creditor| creditor == Creditor::Host) {
-            return counts.owe(resource, false);
+        if resource.tokens == 0 {
+            return;
         }
-        self.accounts.owe(resource, mode, now);
-        self.queue_payments(None);
+        let Keeper { host, accounts, counts, reservations } = &mut self.keeper;
+        let guess = || self.has_fallen_back && counts.has(&host.lock(now), resource);
+        let is_local = creditor.map_or_else(guess, |creditor| creditor == Creditor::Host);
+        match accounts {
+            Some(accounts) if !is_local => {
+                accounts.open(host, reservations, now).owe(resource, mode)
+            }
+            _ => counts.owe(&mut host.lock(now), resource),
+        }
+        self.queue_payments();
+    }
+
+    /// Gives a sample to a tracker of `embedded`.
+    pub fn record(&self, sample: &Sample, now: Moment) {
+        self.keeper.host.lock(now).record(sample);
     }
 
     /// Pays the debts that have come due, and forgets what need not be remembered.
-    pub fn maintain(&mut self, now: Instant) {
-        self.accounts.sweep(now);
-        self.queue_payments(None);
-        if self.next_tick.is_none_or(|tick| tick <= now) {
-            self.next_tick = Some(now + TICK);
-            self.checks.retain(|_, check| {
-                check.ticks_ready += u8::from(check.outstanding == 0);
-                check.ticks_ready < TICKS_TO_FINISH
-            });
+    pub fn maintain(&mut self, now: Moment) {
+        let Keeper { host, accounts, reservations, .. } = &mut self.keeper;
+        if let Some(accounts) = accounts {
+            accounts.maintain(host, reservations, now);
         }
+        if self.next_tick <= now {
+            self.next_tick = now + TICK;
+            let unclaimed = self.checks.extract_if(|_, check| {
+                check.ticks_ready += u8::from(check.outstanding == 0);
+                check.ticks_ready >= TICKS_TO_FINISH
+            });
+            for mut item in unclaimed.flat_map(|(_, check)| check.plan.items) {
+                reservations.take_back(&mut host.lock(now), &mut item);
+            }
+        }
+        self.queue_payments();
     }
 
-    /// Pays what can be paid, and from now on buys no lease and gives no credit.
-    pub fn close(&mut self, now: Instant) {
-        self.accounts.close(now);
-        self.queue_payments(None);
+    /// From now on it buys no lease, gives no credit, and leaves the host's debts to other workers.
+    pub fn close(&mut self) {
+        self.keeper.accounts.as_mut().map(Accounts::close);
     }
 
-    /// Whether it has no check and no call.
+    /// Offers what the buckets can pay of the host's debts, in case no other worker is left to.
+    pub fn pay_debts(&mut self, now: Moment) {
+        if let Keeper { host, accounts: Some(accounts), reservations, .. } = &mut self.keeper {
+            accounts.pay_at_exit(host, reservations, now);
+        }
+        self.queue_payments();
+    }
+
+    /// Whether a payment of a debt awaits its reply. If the worker ended now, another would pay it again.
+    pub fn is_repaying(&self) -> bool {
+        self.keeper.accounts.as_ref().is_some_and(Accounts::is_repaying)
+    }
+
+    /// Whether the host may owe its servers anything.
+    pub fn has_debts(&mut self, now: Moment) -> bool {
+        self.keeper.ledger(now).is_some_and(|ledger| ledger.has_debts())
+    }
+
+    /// Whether it has no check, no call and no reservation.
     pub fn is_idle(&self) -> bool {
-        self.checks.is_empty() && self.calls.purposes.is_empty()
-    }
-
-    /// How many buckets it remembers something about.
-    pub fn account_count(&self) -> usize {
-        self.accounts.count()
+        self.checks.is_empty() && self.calls.is_empty() && self.keeper.reservations.is_empty()
     }
 
     /// How many decisions each of [`By::ALL`] has made since the previous call.
@@ -348,34 +352,71 @@ impl Engine {
         std::mem::take(&mut self.decided)
     }
 
-    fn queue_payments(&mut self, cause: Option<CheckId>) {
-        while let Some(payment) = self.accounts.poll_payment() {
-            self.calls.queue(Purpose::Payment(payment, cause));
+    fn of(host: Rc<Host>, accounts: Option<Accounts>, max_pdu: usize) -> Self {
+        let counts = HostCounts::new(accounts.is_none());
+        let keeper = Keeper { host, accounts, counts, reservations: Reservations::default() };
+        let (delays, checks, spare, calls, ready, next_tick, decided, decision) =
+            Default::default();
+        Self {
+            keeper,
+            max_pdu,
+            delays,
+            checks,
+            spare,
+            calls,
+            ready,
+            next_tick,
+            has_fallen_back: false,
+            decided,
+            decision,
+        }
+    }
+
+    fn handle_part(
+        &mut self,
+        id: CheckId,
+        part: Part,
+        reply: Result<&Response, Cause>,
+        now: Moment,
+    ) {
+        let Some(check) = self.checks.get_mut(&id) else { return };
+        match reply {
+            Ok(response) => check.plan.answer(part, response),
+            Err(cause) => check.plan.fail(part, cause),
+        }
+        check.outstanding -= 1;
+        if check.outstanding == 0 {
+            self.keeper.settle(check, now);
+            // What waited for its zones with `cost=0` is asked for now.
+            check.outstanding = self.calls.queue_parts(id, &check.plan);
+            if check.outstanding == 0 {
+                self.ready.push_back(id);
+            }
+        }
+    }
+
+    fn queue_payments(&mut self) {
+        if let Some(accounts) = &mut self.keeper.accounts {
+            self.calls.queue_payments(accounts, None);
         }
     }
 }
 
-impl PendingCheck {
-    /// Queues a call for each part that can be asked for now. Returns whether there is any.
-    fn ask(&mut self, id: CheckId, calls: &mut Calls) -> bool {
-        for part in self.plan.parts() {
-            calls.queue(Purpose::Part(id, part));
-            self.outstanding += 1;
-        }
-        self.outstanding > 0
+impl Keeper {
+    fn ledger(&mut self, now: Moment) -> Option<Ledger<'_>> {
+        Some(self.accounts.as_mut()?.open(&self.host, &mut self.reservations, now))
     }
 
-    /// Lets the accounts learn from it, once it has nothing on the wire.
-    fn settle(&mut self, accounts: &mut Accounts, now: Instant) {
-        match self.options.peek {
-            true => accounts.show_debts(&mut self.plan),
-            false => accounts.settle(&mut self.plan, &mut self.claims, self.options.fail, now),
+    /// Lets the accounts learn from a check that has nothing on the wire.
+    fn settle(
+        &mut self,
+        PendingCheck { plan, options, claims, .. }: &mut PendingCheck,
+        now: Moment,
+    ) {
+        match (options.peek || claims.are_open()).then(|| self.ledger(now)).flatten() {
+            Some(mut ledger) if options.peek => ledger.show_debts(plan),
+            Some(mut ledger) => ledger.settle(plan, claims, options.fail),
+            None => {}
         }
-    }
-}
-
-impl Calls {
-    fn queue(&mut self, purpose: Purpose) {
-        self.unsent.push_back(self.purposes.insert(purpose));
     }
 }

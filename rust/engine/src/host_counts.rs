@@ -1,62 +1,125 @@
-//! `fail local`: deciding from the host's own counts when the servers do not answer.
+//! Deciding from the buckets in host memory: always for `embedded`, and in an outage for `fail local`.
 
-use ratelimitly_proto::Resource;
+use std::time::Duration;
 
-use crate::item::{By, Item, State};
-use crate::options::Fail;
-use crate::plan::Plan;
-use crate::rule::{Ask, RetryAfter};
+use ratelimitly_common::Cause;
+use ratelimitly_host::Locked;
+use ratelimitly_proto::{Guard, Id, Resource};
+use ratelimitly_store::{Answer, Buckets, charge};
 
-/// The counts that a host's workers keep together. A resource has the bucket's local rate.
-pub trait HostCounts {
-    /// Makes every charge, or else none, and then marks those whose counts have too few tokens.
-    /// A charge of 0 tokens reserves one.
-    fn take(&mut self, charges: &mut [LocalCharge]);
+use crate::delay::delay_of;
+use crate::item::{By, Item, Latency, State};
+use crate::plan::{Part, Plan};
+use crate::reservations::Reservations;
+use crate::rule::Ask;
 
-    /// Charges a final cost, whether or not it fits, and perhaps `releases` a reserved token.
-    fn owe(&mut self, resource: Resource, releases: bool);
-
-    /// Whether it has a count for this bucket.
-    fn has(&mut self, resource: Resource) -> bool;
+pub(crate) struct HostCounts {
+    is_embedded: bool,
+    /// Scratch space.
+    asked: Vec<Resource>,
+    answers: Vec<Answer>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LocalCharge {
-    pub resource: Resource,
-    /// If the count has too few tokens: the seconds until it ends.
-    pub exhausted_s: Option<u32>,
-}
+impl HostCounts {
+    pub fn new(is_embedded: bool) -> Self {
+        Self { is_embedded, asked: Vec::new(), answers: Vec::new() }
+    }
 
-/// Under `fail local`, decides the unanswered zones. Guards pass, and dry runs stay unanswered.
-pub(crate) fn fall_back(plan: &mut Plan, fail: Fail, counts: &mut impl HostCounts) {
-    let cause = if fail == Fail::Local { plan.failure() } else { None };
-    let Some(cause) = cause.filter(|&cause| fail.after(cause) == Fail::Local) else { return };
-    let mut items: Vec<_> = plan.items.iter_mut().collect();
-    items.retain(|item| {
-        !item.dry_run && item.is_fresh() && item.state() == State::Unanswered(cause)
-    });
-    let mut charges: Vec<_> = items.iter().filter_map(|item| charge_for(item)).collect();
-    counts.take(&mut charges);
-
-    let (by, fits) = (By::Local(cause), charges.iter().all(|charge| charge.exhausted_s.is_none()));
-    let mut charges = charges.into_iter();
-    for item in items {
-        item.set_state(match charge_for(item).and_then(|_| charges.next()) {
-            _ if fits => State::Granted(by),
-            Some(LocalCharge { resource, exhausted_s: Some(seconds) }) => {
-                let least = match item.retry_after {
-                    RetryAfter::Window => resource.rate.window_ms.div_ceil(1000),
-                    RetryAfter::Refill => 1,
-                };
-                State::Denied { by, wait_s: seconds.max(least) }
+    /// Decides all that is open, and returns the delay that the enforced zones ask for.
+    pub fn decide(
+        &mut self,
+        memory: &mut Locked,
+        reservations: &mut Reservations,
+        plan: &mut Plan,
+        by: By,
+    ) -> Option<Duration> {
+        for index in 0..plan.items.len() {
+            if plan.items[index].dry_run {
+                self.decide_part(memory, reservations, plan, Part::DryRun(index), by);
             }
-            _ => State::Skipped,
-        });
+        }
+        self.decide_part(memory, reservations, plan, Part::Enforced, by)
+    }
+
+    /// Gives each zone its usage, and charges nothing.
+    pub fn peek(&self, memory: &Locked, plan: &mut Plan) {
+        for (_, item) in plan.open_mut(Part::Enforced) {
+            if let Some(resource) = item.resource() {
+                let used = memory.get(&self.stored(resource)).map_or(0, |bucket| bucket.used());
+                item.set_usage(resource.answer(used, 0));
+            }
+            item.set_state(State::Skipped);
+        }
+    }
+
+    /// Charges a final cost, whether or not it fits.
+    pub fn owe(&self, memory: &mut Locked, resource: Resource) {
+        memory.spend(self.stored(resource));
+    }
+
+    /// Whether the bucket has lately been charged here.
+    pub fn has(&self, memory: &Locked, resource: Resource) -> bool {
+        memory.get(&self.stored(resource)).is_some_and(|bucket| bucket.used() > 0)
+    }
+
+    fn decide_part(
+        &mut self,
+        memory: &mut Locked,
+        reservations: &mut Reservations,
+        plan: &mut Plan,
+        part: Part,
+        by: By,
+    ) -> Option<Duration> {
+        let mut guards_pass = true;
+        self.asked.clear();
+        for (_, item) in plan.open_mut(part) {
+            self.asked.extend(to_charge(item).map(|resource| self.stored(resource)));
+            // In an outage no tracker is at hand, so guards pass.
+            if let (Ask::Latency(guard), true) = (&item.ask, self.is_embedded) {
+                let answer = Guard { latency_ms: memory.latency_ms(&guard.tracker), ..*guard };
+                guards_pass &= answer.passes();
+                item.set_latency(Latency::from(&answer), by);
+            }
+        }
+        let has_room =
+            memory.can_reserve(self.asked.iter().filter(|asked| asked.tokens == 0).count());
+        let fits = charge(memory, &self.asked, guards_pass && has_room, &mut self.answers);
+        let state = match (fits && guards_pass, has_room) {
+            (true, true) => State::Granted(by),
+            (true, false) => State::Unanswered(Cause::Overload),
+            (false, _) => State::Skipped,
+        };
+
+        let (mut answers, mut delay) = (self.answers.iter(), None);
+        for (_, item) in plan.open_mut(part) {
+            item.set_state(state);
+            let Some(resource) = to_charge(item) else { continue };
+            let Some(&Answer { usage, bucket, .. }) = answers.next() else { continue };
+            let used = bucket.map_or(0.0, |bucket| bucket.used_exactly());
+            item.set_usage(resource.answer(usage.used, usage.deficit));
+            if usage.deficit > 0 {
+                // A bucket that is named twice must hold both costs. Reservations may yet take nothing.
+                let same = self.asked.iter().filter(|other| other.id == usage.id);
+                let wanted: f64 = same.map(|other| f64::from(other.tokens)).sum();
+                item.deny(by, used + wanted.max(1.0) - f64::from(resource.rate.limit));
+            } else if state == State::Granted(by) {
+                delay = delay.max(delay_of(item, used));
+                if item.is_free() {
+                    reservations.reserve(memory, item, usage.id);
+                }
+            }
+        }
+        delay
+    }
+
+    /// The counts of `fail local` are apart from those of `embedded`, and each local rate has its own.
+    fn stored(&self, resource: Resource) -> Resource {
+        let rate = u128::from(resource.rate.limit) << 32 | u128::from(resource.rate.window_ms);
+        let salt = if self.is_embedded { 0 } else { rate << 64 };
+        Resource { id: Id((u128::from_le_bytes(resource.id.0) ^ salt).to_le_bytes()), ..resource }
     }
 }
 
-fn charge_for(item: &Item) -> Option<LocalCharge> {
-    let Ask::Tokens { resource, local_rate: rate } = item.ask else { return None };
-    let resource = Resource { rate, ..resource };
-    (!item.was_charged_locally()).then_some(LocalCharge { resource, exhausted_s: None })
+fn to_charge(item: &Item) -> Option<Resource> {
+    item.resource().filter(|_| !item.was_charged_locally())
 }

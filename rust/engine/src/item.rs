@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::options::Fail;
 use crate::outcome::Outcome;
-use crate::rule::{Ask, Name, RetryAfter, Rule};
+use crate::reservations::Reservation;
+use crate::rule::{Ask, LocalRate, Name, RetryAfter, Rule};
 
-/// It dereferences to its rule, which never changes.
+/// It dereferences to its rule, which changes only to take its local rate.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Item {
     rule: Rule,
@@ -21,9 +22,6 @@ pub struct Item {
     charged_locally: bool,
     reservation: Option<Reservation>,
 }
-
-/// A request in progress under `cost=0` counts as one token. This is its number in the accounts.
-pub(crate) type Reservation = u64;
 
 /// The answer to a guard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +53,7 @@ pub enum State {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum By {
+    /// The embedded one too.
     Server,
     /// A remembered denial, or a guard's remembered answer.
     Cache,
@@ -94,7 +93,7 @@ impl Item {
         self.state
     }
 
-    /// Of a zone's bucket, if a server or an account has spoken of it.
+    /// Of a zone's bucket, if a server, an account or the host's count has spoken of it.
     pub fn usage(&self) -> Option<Usage> {
         self.usage
     }
@@ -167,6 +166,17 @@ impl Item {
         }
     }
 
+    /// Opens it again, at the rate that holds under `fail local`.
+    pub(crate) fn reopen_locally(&mut self) {
+        (self.state, self.usage) = (State::Open, None);
+        if let Ask::Tokens { resource, local_rate } = &mut self.rule.ask
+            && let Some(LocalRate { written, bucket }) = *local_rate
+        {
+            resource.rate = bucket;
+            self.rule.written_rate = self.rule.written_rate.and(Some(written));
+        }
+    }
+
     pub(crate) fn set_state(&mut self, state: State) {
         self.state = state;
     }
@@ -195,7 +205,7 @@ impl Item {
         let missing = missing - f64::from(tokens.saturating_sub(rate.limit));
         let seconds = match self.retry_after {
             RetryAfter::Window => {
-                (missing / f64::from(rate.limit)).ceil().max(1.0)
+                (missing / f64::from(rate.limit.max(1))).ceil().max(1.0)
                     * refill_s(rate, rate.limit.into())
             }
             RetryAfter::Refill => refill_s(rate, missing),

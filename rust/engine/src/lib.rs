@@ -3,6 +3,7 @@
 //! Start at [`Engine`].
 
 mod accounts;
+mod calls;
 mod charge;
 mod decision;
 mod delay;
@@ -14,18 +15,18 @@ mod options;
 mod outcome;
 mod plan;
 mod request;
+mod reservations;
 mod rule;
 mod shown;
 
-pub use accounts::{MAX_ACCOUNTS, RESERVED_ACCOUNTS};
+pub use calls::Outgoing;
 pub use charge::Creditor;
 pub use decision::{Decision, Denial};
-pub use engine::{CheckId, Engine, Finished, Outgoing};
+pub use engine::{CheckId, Engine, Finished};
 pub use headers::{Headers, Quota};
-pub use host_counts::{HostCounts, LocalCharge};
 pub use item::{By, Item, Latency, State};
 pub use options::{Fail, Report, ScopeOptions};
 pub use outcome::{Outcome, Refusal};
 pub use plan::Plan;
 pub use request::{RequestState, Waiter};
-pub use rule::{Ask, Mode, Name, RetryAfter, Rule};
+pub use rule::{Ask, LocalRate, Mode, Name, RetryAfter, Rule};

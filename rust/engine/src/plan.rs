@@ -199,6 +199,17 @@ impl Plan {
         }
     }
 
+    /// Under `fail local`, opens the unanswered items again for the host to decide, and says why.
+    /// Dry runs stay unanswered.
+    pub(crate) fn reopen_locally(&mut self, fail: Fail) -> Option<Cause> {
+        let cause = (fail == Fail::Local).then(|| self.failure())?;
+        let cause = cause.filter(|&cause| fail.after(cause) == Fail::Local)?;
+        let unanswered =
+            self.items.iter_mut().filter(|item| item.state() == State::Unanswered(cause));
+        unanswered.filter(|item| !item.dry_run && item.is_fresh()).for_each(Item::reopen_locally);
+        Some(cause)
+    }
+
     /// Gives every open item this state.
     pub(crate) fn close(&mut self, state: State) {
         for item in self.items.iter_mut().filter(|item| item.state() == State::Open) {

@@ -9,6 +9,7 @@ use crate::item::{Item, State};
 use crate::options::{Fail, Report, ScopeOptions};
 use crate::outcome::Outcome;
 use crate::plan::{Plan, worst};
+use crate::reservations::Reservation;
 use crate::rule::Name;
 use crate::shown::ShownQuotas;
 
@@ -143,6 +144,7 @@ impl RequestState {
             decision.headers_changed = self.quotas.record(plan, options);
             self.report = self.report.or(options.report);
             self.add_charges(plan, options.fail);
+            decision.reserves = plan.items.iter().any(|item| item.reservation().is_some());
             plan.items.iter().for_each(|item| self.record(item, options));
         }
         self.standing.show(decision);
@@ -154,6 +156,10 @@ impl RequestState {
     pub(crate) fn take_charges(&mut self, status: u16) -> (Vec<PendingCharge>, bool) {
         let is_refused = self.standing.sent || (self.standing.refused.is_some() && status == 429);
         (std::mem::take(&mut self.charges), is_refused)
+    }
+
+    pub(crate) fn reservations(&self) -> impl Iterator<Item = Reservation> {
+        self.charges.iter().filter_map(|charge| charge.reservation)
     }
 
     /// A dry run charges only what would have gone on.

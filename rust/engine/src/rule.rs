@@ -32,7 +32,7 @@ pub enum Name {
 pub enum Ask {
     Tokens {
         resource: Resource,
-        local_rate: Rate,
+        local_rate: Option<LocalRate>,
     },
     Latency(Guard),
     /// The rule does not apply to this request.
@@ -42,6 +42,14 @@ pub enum Ask {
         deny: bool,
         why: String,
     },
+}
+
+/// A zone's `local_rate`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LocalRate {
+    pub written: Rate,
+    /// As the zone's `burst` scales it.
+    pub bucket: Rate,
 }
 
 /// What a worker may decide about a rule by itself. Zero turns a setting off.
@@ -71,7 +79,7 @@ impl Rule {
 
     /// A zone with no local rate of its own.
     pub fn zone(index: usize, resource: Resource) -> Self {
-        Self::new(Name::Zone(index), Ask::Tokens { resource, local_rate: resource.rate })
+        Self::new(Name::Zone(index), Ask::Tokens { resource, local_rate: None })
     }
 
     /// What a zone asks for.

@@ -56,9 +56,11 @@ impl Host {
     pub fn counts(&self) -> Vec<(Box<[u8]>, u64)> {
         let (mut known, (length, list)) = (self.counters.borrow_mut(), self.list());
         known.catch_up(length, list);
-        let count =
-            |(name, counter): (&Box<[u8]>, &Counter)| (name.clone(), list[counter.0].load(Relaxed));
-        let mut counts: Vec<_> = known.by_name.iter().map(count).collect();
+        let mut counts: Vec<_> = known
+            .by_name
+            .iter()
+            .map(|(name, counter)| (name.clone(), list[counter.0].load(Relaxed)))
+            .collect();
         counts.sort_unstable();
         counts
     }

@@ -10,7 +10,7 @@ pub(crate) mod word {
     pub const SEED: usize = 0;
     pub const HAS_FINAL_COSTS: usize = 1;
     pub const EVICTIONS: usize = 2;
-    pub const NEWS: usize = 3;
+    pub const OLD_SIZE: usize = 3;
     pub const LAST_REPLIES: std::ops::Range<usize> = 8..520;
     pub const COUNTERS: usize = 520;
 }
@@ -49,11 +49,11 @@ impl Layout {
             Area { offset, size: size & !63 }
         };
         Self {
-            words: (20 * percent - 64) / 64 * 8,
+            words: (24 * percent - 64) / 64 * 8,
             buckets: area(buckets),
-            accounts: area(59 * percent),
+            accounts: area(56 * percent),
             sweeps: area(percent),
-            trackers: area(9 * percent),
+            trackers: area(8 * percent),
             reservations: area(7 * percent),
             servers: area(3 * percent),
             health: area(percent),

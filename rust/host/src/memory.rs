@@ -42,13 +42,17 @@ impl Memory {
         (Table::new(self.layout.accounts, self), Table::new(self.layout.sweeps, self))
     }
 
-    /// Leaves a number other than 0 for whichever worker [takes](Self::take_news) it first.
-    pub fn leave_news(&self, news: u64) {
-        self.word(word::NEWS).store(news, Ordering::Relaxed);
+    pub fn was_joined(&self) -> bool {
+        self.region.has_had_seats()
     }
 
-    pub fn take_news(&self) -> Option<u64> {
-        Some(self.word(word::NEWS).swap(0, Ordering::Relaxed)).filter(|&news| news != 0)
+    /// Notes that it takes the place of a memory of another size, for one worker to tell.
+    pub fn note_resize(&self, old_size: usize) {
+        self.word(word::OLD_SIZE).store(old_size as u64, Ordering::Relaxed);
+    }
+
+    pub fn take_resize(&self) -> Option<usize> {
+        Some(self.word(word::OLD_SIZE).swap(0, Ordering::Relaxed) as usize).filter(|&size| size > 0)
     }
 
     pub(crate) fn word(&self, index: usize) -> &AtomicU64 {

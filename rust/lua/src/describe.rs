@@ -1,11 +1,11 @@
 //! What the Lua layer needs to know, as plain tables. Indexes count from 1.
 
 use mlua::{IntoLua, Lua, Result, Table};
-use ratelimitly_client::{ConnectionNotice, DURATION_BOUNDS_US, Notice, longest_wait};
-use ratelimitly_common::{Cause, ConnectionConfig};
+use ratelimitly_client::{ConnectionNotice, Notice, longest_wait};
+use ratelimitly_common::{Cause, Store};
 use ratelimitly_config::{Config, ErrorPages, Problem, Scope, Source, Variable};
-use ratelimitly_engine::By;
-use ratelimitly_worker::Session;
+use ratelimitly_host::Health;
+use serde_json::json;
 
 pub fn list<T, V: IntoLua>(
     lua: &Lua,
@@ -38,14 +38,12 @@ pub fn constants(lua: &Lua) -> Result<Table> {
             table!(lua, { fault: cause.is_fault(), lasting: cause.is_lasting(), text: cause.text() })?,
         )?;
     }
-    let failures = Cause::ALL.iter().filter(|cause| cause.is_failure());
-    table!(lua, {
-        version: env!("CARGO_PKG_VERSION"),
-        causes: causes,
-        failures: failures.map(|cause| cause.name()).collect::<Vec<_>>(),
-        deciders: By::ALL.map(<&str>::from),
-        duration_bounds_us: DURATION_BOUNDS_US,
-    })
+    table!(lua, { version: env!("CARGO_PKG_VERSION"), causes: causes })
+}
+
+/// For the error log.
+pub fn lines(lua: &Lua, lines: Vec<(Cause, String)>) -> Result<Table> {
+    list(lua, lines, |(cause, text)| table!(lua, { cause: cause.name(), text: text }))
 }
 
 pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
@@ -68,36 +66,29 @@ pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
     })
 }
 
-pub fn session(lua: &Lua, index: usize, config: &ConnectionConfig) -> Result<Table> {
+pub fn session(lua: &Lua, index: usize, store: &Store) -> Result<Table> {
     // A trip has one horizon more for a request that was sent at the last moment, and one for a
     // thread that is late. A zone with `cost=0` takes a trip of its own.
-    let patience = 2 * (longest_wait(&config.policy) + 2 * config.policy.horizon());
-    table!(lua, { index: index, patience: patience.as_secs_f64(), dns_name: config.servers.dns_name() })
+    let patience = store.connection().map(|config| {
+        2.0 * (longest_wait(&config.policy) + 2 * config.policy.horizon()).as_secs_f64()
+    });
+    table!(lua, { index: index, patience: patience, is_embedded: *store == Store::Embedded })
 }
 
-/// It is empty until the session has been used.
-pub fn health(lua: &Lua, session: &mut Session) -> Result<Table> {
-    let Some(health) = session.connection.as_ref().map(|connection| connection.health()) else {
-        return lua.create_table();
+/// Whether any worker is ready, and the JSON of `status()`.
+pub fn status(workers: &[Option<Health>]) -> (bool, String) {
+    let describe = |(id, health): (usize, &Option<Health>)| {
+        let Health { servers, ready, breaker_open, .. } = health.unwrap_or_default();
+        let pid = health.map(|health| health.pid);
+        json!({ "breaker_open": breaker_open, "id": id, "pid": pid, "ready": ready, "servers": servers })
     };
-    let decisions = By::ALL.map(<&str>::from).into_iter().zip(session.engine.take_decided());
-    let stats = &health.stats;
-    table!(lua, {
-        is_counted: session.is_counted,
-        dns_name: session.config.servers.dns_name(),
-        ready: health.ready,
-        breaker_open: health.breaker_open,
-        server_count: health.servers.len(),
-        servers: health.servers.to_string(),
-        decisions: lua.create_table_from(decisions)?,
-        replays: stats.replays,
-        dropped_invalid: stats.dropped_invalid,
-        dropped_unexpected: stats.dropped_unexpected,
-        reports_sent: stats.reports_sent,
-        reports_dropped: stats.reports_dropped,
-        durations: stats.durations,
-        duration_sum_us: stats.duration_sum_us,
-    })
+    let ready = workers.iter().flatten().any(|worker| worker.ready);
+    let workers: Vec<_> = workers.iter().enumerate().map(describe).collect();
+    (
+        ready,
+        json!({ "ready": ready, "version": env!("CARGO_PKG_VERSION"), "workers": workers })
+            .to_string(),
+    )
 }
 
 pub fn notice(
@@ -116,7 +107,6 @@ pub fn notice(
 fn scope(lua: &Lua, config: &Config, scope: &Scope) -> Result<Table> {
     table!(lua, {
         name: scope.name.clone(),
-        utf8_name: scope.name.to_string(),
         asks: scope.items() > 0,
         dry_run: scope.dry_run,
         limits_error_pages: scope.error_pages == ErrorPages::Limit,

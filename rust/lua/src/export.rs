@@ -26,3 +26,7 @@ impl<T: 'static> Exporter<'_, T> {
         self.table.set(name, self.lua.create_function(function)?)
     }
 }
+
+pub fn no_such_check() -> mlua::Error {
+    mlua::Error::runtime("no such check")
+}

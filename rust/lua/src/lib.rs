@@ -18,7 +18,6 @@ mod convert;
 mod decisions;
 mod describe;
 mod export;
-mod host_counts;
 mod library;
 mod scopes;
 mod worker;

@@ -1,7 +1,6 @@
 //! The client library's calls, which the gateway plugins use too.
 
 use std::cell::RefCell;
-use std::time::Instant;
 
 use mlua::{AnyUserData, BString, Lua, LuaString, Result, Table, UserDataRef, Value};
 use ratelimitly_common::Cause;
@@ -9,13 +8,13 @@ use ratelimitly_config::library;
 use ratelimitly_engine::{
     Ask, Creditor, Fail, Finished, Headers, Item, Name, Plan, Quota, RequestState, ScopeOptions,
 };
+use ratelimitly_host::Moment;
 use ratelimitly_proto::{Rate, Resource};
 use ratelimitly_worker::{Next, SessionHandle, Worker};
 
 use crate::convert::{self, value};
 use crate::describe::{self, list};
-use crate::export::Exporter;
-use crate::host_counts::LuaCounts;
+use crate::export::{Exporter, no_such_check};
 
 /// What a Lua client holds. Destroying it lets go of the session at once.
 struct Client {
@@ -40,8 +39,11 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
             Ok(settings) => settings,
             Err(problem) => return Ok(Err(problem.to_string())),
         };
-        let (session, is_new) = worker.join(settings.connection.into());
-        let table = describe::session(lua, *session, &worker.session(*session).config)?;
+        if let Some(Err(why)) = settings.memory.map(|size| worker.memory.choose(size)) {
+            return Ok(Err(format!("memory: {why}")));
+        }
+        let (session, is_new) = worker.join(settings.store);
+        let table = describe::session(lua, *session, worker.store(*session))?;
         table.set("warnings", describe::texts(if is_new { &settings.warnings } else { &[] }))?;
         // With no policy, nothing is granted without a decision, so leased tokens go back.
         let fail = settings.fail.unwrap_or(Fail::Close);
@@ -62,35 +64,34 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
         let (plan, state) = (&mut *plan.borrow_mut(), RequestState::default());
         fill(plan, &prepared.request, buckets)?;
         let options = ScopeOptions { offline: !usable, ..prepared.options };
-        let (check, next) = worker.begin(prepared.session, plan, options, &state, Instant::now());
+        let (check, next) = worker.begin(prepared.session, plan, options, &state, Moment::now());
         Ok((check, next == Next::Wait, next == Next::FinishAndSend))
     })?;
     core.define("finish", |worker, lua, (prepared, check, table): (CheckRef, _, Table)| {
         let engine = &mut worker.session(prepared.session).engine;
         let state = &mut RequestState::default();
-        let finished = LuaCounts::finish(lua, engine, check, state, Instant::now())?;
+        let finished = engine.finish(check, state, Moment::now()).ok_or_else(no_such_check)?;
         write_decision(lua, finished, &prepared.request.names, &table)
     })?;
 
     core.define("charge", |worker, lua, (client, request, is_local): (ClientRef, _, Table)| {
-        let (session, now) = (worker.session(*client.session), Instant::now());
-        let charges =
-            value(request).and_then(|table| library::read_charges(&session.config.key, &table));
-        let mut counts = LuaCounts::new(lua);
+        let charges = value(request)
+            .and_then(|table| library::read_charges(worker.store(*client.session), &table));
+        let (session, now) = (worker.session(*client.session), Moment::now());
         for (index, &(resource, mode)) in charges.iter().flatten().enumerate() {
             let creditor = is_local.raw_get::<Option<bool>>(index + 1)?;
             let creditor =
                 creditor.map(|is_local| if is_local { Creditor::Host } else { Creditor::Servers });
-            session.engine.charge(resource, mode, creditor, &mut counts, now);
+            session.engine.charge(resource, mode, creditor, now);
         }
         worker.send_calls(*client.session, now);
-        counts.result.and(describe::result(lua, charges.map(|_| true)))
+        describe::result(lua, charges.map(|_| true))
     })?;
     core.define("report", |worker, lua, (client, tracker, ms): (ClientRef, _, _)| {
-        let config = &worker.session(*client.session).config;
-        let tracker = value(tracker).and_then(|table| library::read_tracker(config, &table));
+        let store = worker.store(*client.session);
+        let tracker = value(tracker).and_then(|table| library::read_tracker(store, &table));
         let reported = tracker.map(|tracker| worker.report(*client.session, tracker, ms));
-        describe::result(lua, reported.map(|()| true))
+        describe::result(lua, reported.map(|_| true))
     })?;
     core.define("headers", |_, lua, (quotas, is_legacy)| headers(lua, &quotas, is_legacy))
 }
@@ -104,7 +105,7 @@ fn prepare(
     let (session, fail) = (*client.session, if peek { Fail::Close } else { client.fail });
     let request = value(request).and_then(|table| match peek {
         true => library::read_peeks(&table),
-        false => library::read_check(&worker.session(session).config, &table),
+        false => library::read_check(worker.store(session), &table),
     });
     let request = match describe::result(lua, request)? {
         Ok(request) => request,

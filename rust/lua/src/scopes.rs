@@ -2,19 +2,18 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::Instant;
 
 use indexmap::IndexSet;
 use mlua::{BString, Lua, LuaString, Result, Table, Value};
 use ratelimitly_config::{Config, printable};
-use ratelimitly_engine::{CheckId, Report, RequestState, ScopeOptions};
+use ratelimitly_engine::{CheckId, Decision, Report, RequestState, ScopeOptions};
+use ratelimitly_host::Moment;
 use ratelimitly_worker::{Next, Scopes, Worker};
 
 use crate::convert::{self, Values};
 use crate::decisions::Decisions;
 use crate::describe::{self, from_one, list};
-use crate::export::Exporter;
-use crate::host_counts::LuaCounts;
+use crate::export::{Exporter, no_such_check};
 
 /// A request's state is kept in a variable. It starts with so many bytes that Lua reads too: the
 /// index in `completions` of what `log` must gather, or 0 if `log` has nothing to do.
@@ -36,7 +35,8 @@ struct Handle {
     zone_names: Vec<String>,
     /// The state that was written last, with its string. Most requests leave the same one.
     written: (RequestState, Option<LuaString>),
-    /// These two are kept for their memory.
+    /// These three are kept for their memory.
+    decision: Decision,
     bytes: Vec<u8>,
     text: String,
 }
@@ -48,10 +48,13 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
             Ok(config) => config,
             Err(problem) => return Ok(Err(problem.to_string())),
         };
+        if let Some(Err(why)) = config.memory.map(|size| worker.memory.choose(size)) {
+            return Ok(Err(format!("memory: {why}")));
+        }
         let described = describe::config(lua, &config)?;
-        if let Some(connection) = config.connection.clone() {
-            let (session, _) = worker.join(connection.clone());
-            described.set("session", describe::session(lua, *session, &connection)?)?;
+        if let Some(store) = &config.store {
+            let (session, _) = worker.join(store.clone());
+            described.set("session", describe::session(lua, *session, store)?)?;
             Handle::export(lua, Scopes::new(config, session), shared.clone(), &described)?;
         }
         Ok(Ok(described))
@@ -78,6 +81,7 @@ impl Handle {
             completions: table("completions")?,
             completion_keys: IndexSet::default(),
             written: Default::default(),
+            decision: Decision::default(),
             bytes: Vec::new(),
             text: String::new(),
         };
@@ -93,7 +97,7 @@ impl Handle {
         handle.define("finish", |this, lua, (state, check, waiter): (_, _, Option<_>)| {
             this.with(state);
             waiter.inspect(|&waiter| this.scopes.state.forget(waiter));
-            this.finish(lua, check, Instant::now())
+            this.finish(lua, check, Moment::now())
         })?;
         handle.define(
             "complete",
@@ -101,6 +105,10 @@ impl Handle {
                 this.with(state).complete(lua, status, tracker.map(|slot| slot - 1).zip(latency_ms))
             },
         )?;
+        handle.define("abandon", |this, _, state| {
+            let Self { worker, scopes: Scopes { session, state, .. }, .. } = this.with(state);
+            Ok(worker.borrow_mut().session(**session).engine.abandon(state, Moment::now()))
+        })?;
         handle.define("threshold_ms", |this, _, slot: usize| {
             Ok(this.scopes.thresholds.0[slot - 1])
         })?;
@@ -129,16 +137,20 @@ impl Handle {
         handle.define("finish_peek", |this, lua, check| this.finish_peek(lua, check))
     }
 
-    /// Returns the decision's index, the state and whether to flush; or `nil` and the check to wait for.
-    fn begin(&mut self, lua: &Lua, options: ScopeOptions) -> Result<(Option<usize>, Value, bool)> {
-        let now = Instant::now();
+    /// Returns what [`Self::finish`] does and whether to flush; or `nil` and the check to wait for.
+    fn begin(
+        &mut self,
+        lua: &Lua,
+        options: ScopeOptions,
+    ) -> Result<(Option<usize>, Value, Option<f64>, bool)> {
+        let now = Moment::now();
         let (check, next) =
             self.scopes.begin(&mut self.worker.borrow_mut(), options, Values(&self.values), now);
         if next == Next::Wait {
-            return Ok((None, lua.pack(check)?, true));
+            return Ok((None, lua.pack(check)?, None, true));
         }
-        let (decision, state, _) = self.finish(lua, check, now)?;
-        Ok((Some(decision), Value::String(state), next == Next::FinishAndSend))
+        let (decision, state, delay) = self.finish(lua, check, now)?;
+        Ok((Some(decision), Value::String(state), delay, next == Next::FinishAndSend))
     }
 
     /// Returns the decision's index, the request's state, and any delay in seconds.
@@ -146,19 +158,21 @@ impl Handle {
         &mut self,
         lua: &Lua,
         check: CheckId,
-        now: Instant,
+        now: Moment,
     ) -> Result<(usize, LuaString, Option<f64>)> {
         let Scopes { config, session, state, .. } = &mut self.scopes;
         let mut worker = self.worker.borrow_mut();
         let finished =
-            LuaCounts::finish(lua, &mut worker.session(**session).engine, check, state, now)?;
-        if finished.decision.headers_changed {
+            worker.session(**session).engine.finish(check, state, now).ok_or_else(no_such_check)?;
+        let delay = finished.delay;
+        self.decision.clone_from(finished.decision);
+        if self.decision.headers_changed {
             state.headers(&self.zone_names, &mut self.text, |name, value| match value {
                 Some(value) => self.headers.raw_set(name, value),
                 None => self.headers.raw_set(name, false),
             })?;
         }
-        let (index, delay) = (self.decisions.keep(lua, config, finished.decision)?, finished.delay);
+        let index = self.decisions.keep(lua, &mut worker, config, &self.decision)?;
         drop(worker);
         Ok((index, self.write_state(lua)?, delay.map(|delay| delay.as_secs_f64())))
     }
@@ -170,7 +184,7 @@ impl Handle {
     ) -> Result<std::result::Result<Table, &'static str>> {
         let (mut worker, state) = (self.worker.borrow_mut(), &mut RequestState::default());
         let engine = &mut worker.session(*self.scopes.session).engine;
-        let finished = LuaCounts::finish(lua, engine, check, state, Instant::now())?;
+        let finished = engine.finish(check, state, Moment::now()).ok_or_else(no_such_check)?;
         if let Some(cause) = finished.decision.failure {
             return Ok(Err(cause.name()));
         }
@@ -185,22 +199,20 @@ impl Handle {
         quotas.map(Ok)
     }
 
-    /// Returns what rendered unusable, if anything did.
+    /// Returns whether to flush, and what rendered unusable if anything did.
     fn complete(
         &mut self,
         lua: &Lua,
         status: u16,
         latency: Option<(usize, f64)>,
-    ) -> Result<Option<Table>> {
-        let (mut counts, mut problems) = (LuaCounts::new(lua), Vec::new());
-        let problem = |zone, text| problems.push((zone, text));
-        let (worker, values) = (&mut *self.worker.borrow_mut(), Values(&self.values));
-        self.scopes.complete(worker, status, latency, values, &mut counts, problem);
-        counts.result?;
-        let name = |zone: usize| self.scopes.config.zones[zone].name.to_string();
-        let describe =
-            |(zone, text): (Option<_>, _)| table!(lua, { zone: zone.map(name), text: text });
-        (!problems.is_empty()).then(|| list(lua, problems, describe)).transpose()
+    ) -> Result<(bool, Option<Table>)> {
+        let (worker, mut problems) = (&mut *self.worker.borrow_mut(), Vec::new());
+        let has_queued =
+            self.scopes.complete(worker, status, latency, Values(&self.values), &mut problems);
+        Ok((
+            has_queued,
+            (!problems.is_empty()).then(|| describe::lines(lua, problems)).transpose()?,
+        ))
     }
 
     fn with(&mut self, text: Option<BString>) -> &mut Self {

@@ -1,42 +1,39 @@
-//! The functions with which Lua works the worker's sessions.
+//! The functions with which Lua works the worker's sessions and its host memory.
 
 use std::cell::RefCell;
 use std::time::Instant;
 
-use mlua::{Result, Table, Value};
+use mlua::{BString, Result, Table};
 use ratelimitly_config::parse_duration;
-use ratelimitly_worker::{OneVm, Worker};
+use ratelimitly_host::Memory;
+use ratelimitly_worker::{OneVm, Series, Worker};
 
+use crate::describe;
 use crate::export::Exporter;
-use crate::{describe, host_counts};
 
 pub fn export(core: &Exporter<Worker>) -> Result<()> {
     let (born, vm) = (Instant::now(), RefCell::new(OneVm::default()));
     core.define("is_only_vm", move |_, _, in_stream| Ok(vm.borrow_mut().take(in_stream)))?;
     core.define("clock", move |_, _, ()| Ok(born.elapsed().as_secs_f64()))?;
-    core.define(
-        "milliseconds",
-        |_, _, duration: mlua::BString| Ok(parse_duration(&duration).ok()),
-    )?;
-    core.define("json", |_, _, value: Value| {
-        serde_json::to_string(&value.to_serializable().sort_keys(true))
-            .map_err(mlua::Error::external)
-    })?;
-    core.define("set_host_counts", |_, lua, module: Table| {
-        lua.set_named_registry_value(host_counts::MODULE, module)
-    })?;
+    core.define("milliseconds", |_, _, duration: BString| Ok(parse_duration(&duration).ok()))?;
 
-    core.define("start", |worker, _, (session, known, is_counted): (_, String, _)| {
-        worker.start(session, &known, is_counted);
+    core.define("map_memory", |worker, _, size: Option<usize>| {
+        Ok(worker
+            .memory
+            .map(size.unwrap_or(Memory::DEFAULT_SIZE))
+            .err()
+            .map(|error| error.to_string()))
+    })?;
+    core.define("adopt_memory", |worker, _, (address, size)| {
+        Ok(worker.memory.adopt(address, size).err().map(|error| error.to_string()))
+    })?;
+    core.define("has_shared_memory", |worker, _, ()| Ok(worker.memory.is_shared()))?;
+
+    core.define("start", |worker, _, (session, is_counted)| {
+        worker.start(session, is_counted);
         Ok(())
     })?;
-    core.define("close", |worker, _, ()| {
-        worker.close();
-        Ok(())
-    })?;
-    core.define("health", |worker, lua, ()| {
-        describe::list(lua, worker.sessions(), |session| describe::health(lua, session))
-    })?;
+    core.define("close", |worker, _, ()| Ok(worker.close()))?;
 
     core.define("doorbell", |worker, lua, ()| match worker.transport.install_doorbell() {
         Ok((port, password)) => table!(lua, { port: port, password: password }).map(Ok),
@@ -54,9 +51,39 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
         });
         listed.map(|()| (count, is_due))
     })?;
-    core.define("maintain", |worker, lua, ()| {
+    core.define("maintain", |worker, lua, number| {
         let is_alive = worker.maintain();
+        worker.publish(number);
         let notices = worker.transport.take_notices();
-        Ok((describe::list(lua, notices, |notice| describe::notice(lua, notice))?, is_alive))
+        let notices = describe::list(lua, notices, |notice| describe::notice(lua, notice))?;
+        Ok((notices, describe::lines(lua, worker.memory_problems())?, is_alive))
+    })?;
+    export_metrics(core)
+}
+
+fn export_metrics(core: &Exporter<Worker>) -> Result<()> {
+    core.define(
+        "count_request",
+        |worker, _, (scope, outcome, cause): (BString, String, Option<String>)| {
+            worker.count(Series::Requests { scope: &scope.to_string(), outcome: &outcome }, 1);
+            cause.inspect(|cause| worker.count(Series::Failures { cause }, 1));
+            Ok(())
+        },
+    )?;
+    core.define("count_denial", |worker, _, (zone, enforced): (String, bool)| {
+        worker.count(Series::Denials { zone: &zone, enforced }, 1);
+        Ok(())
+    })?;
+    core.define("count_unusable_final_cost", |worker, _, zone: String| {
+        worker.count(Series::UnusableFinalCosts { zone: &zone }, 1);
+        Ok(())
+    })?;
+    core.define("metrics", |worker, _, (number, workers)| {
+        worker.publish(number);
+        Ok(worker.metrics(workers))
+    })?;
+    core.define("status", |worker, _, (number, workers)| {
+        worker.publish(number);
+        Ok(describe::status(&worker.health(workers)))
     })
 }

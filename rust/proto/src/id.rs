@@ -9,6 +9,11 @@ use blake2::{Blake2s256, Digest};
 pub struct Id(pub [u8; 16]);
 
 impl Id {
+    /// For a name that never goes on the wire.
+    pub fn of(name: &str) -> Self {
+        Self::derive("", name.as_bytes(), [])
+    }
+
     pub(crate) fn derive(
         domain: &str,
         name: &[u8],

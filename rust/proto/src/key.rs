@@ -1,6 +1,7 @@
 //! API keys: a Bech32 string that holds an ID, a secret and quotas.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use bech32::primitives::decode::UncheckedHrpstring;
 use bech32::{Bech32, Hrp};
@@ -54,6 +55,12 @@ pub enum KeyError {
     Format,
     #[error("the key's quotas are out of range")]
     Quotas,
+}
+
+impl Hash for ApiKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.auth as u8, self.id, &self.secret[..]).hash(state);
+    }
 }
 
 impl ApiKey {

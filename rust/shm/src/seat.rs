@@ -48,7 +48,10 @@ impl Region {
 
     /// Clears the seat of each holder that has gone, once `release` has undone what that one held.
     pub fn clear_seats(self: &Arc<Self>, mut release: impl FnMut(SeatId)) {
-        for (index, seat) in self.header().seats.iter().enumerate() {
+        // Seats are taken in order, so those that have ever been used come first.
+        let used =
+            self.header().seats.iter().take_while(|seat| seat.turns.load(Ordering::Relaxed) > 0);
+        for (index, seat) in used.enumerate() {
             if seat.turns.load(Ordering::Relaxed) % 2 == 1 && seat.held.try_lock() {
                 let (_held, turns) = (self.seat_at(index), seat.turns.load(Ordering::Relaxed));
                 if turns % 2 == 1 {
@@ -57,6 +60,11 @@ impl Region {
                 }
             }
         }
+    }
+
+    /// Whether any seat has ever been taken.
+    pub fn has_had_seats(&self) -> bool {
+        self.header().seats[0].turns.load(Ordering::Relaxed) > 0
     }
 
     /// Whether the holder is alive, or has gone since the seats were last cleared.

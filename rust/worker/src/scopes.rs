@@ -1,13 +1,11 @@
 //! The front end for a configuration: it renders a scope's plan, and a request's final costs.
 
-use std::time::Instant;
-
 use ratelimitly_common::Cause;
 use ratelimitly_config::{Config, Renderer, Scratch, Thresholds, Variables, quoted};
-use ratelimitly_engine::{
-    CheckId, Decision, Fail, HostCounts, Name, Plan, Report, RequestState, ScopeOptions,
-};
+use ratelimitly_engine::{CheckId, Decision, Fail, Name, Plan, Report, RequestState, ScopeOptions};
+use ratelimitly_host::{Counter, Moment};
 
+use crate::metrics::Series;
 use crate::worker::{Next, SessionHandle, Worker};
 
 pub struct Scopes {
@@ -45,7 +43,7 @@ impl Scopes {
         worker: &mut Worker,
         options: ScopeOptions,
         variables: impl Variables,
-        now: Instant,
+        now: Moment,
     ) -> (CheckId, Next) {
         let (config, scratch) = (&self.config, &mut self.scratch);
         Renderer { config, variables, scratch }.plan(&config.scopes[options.scope], &mut self.plan);
@@ -66,36 +64,64 @@ impl Scopes {
         rendered.map_err(|unusable| unusable.to_string())?;
         let options = ScopeOptions { peek: true, fail: Fail::Close, ..ScopeOptions::default() };
         let state = RequestState::default();
-        Ok(worker.begin(*self.session, &mut self.plan, options, &state, Instant::now()))
+        Ok(worker.begin(*self.session, &mut self.plan, options, &state, Moment::now()))
     }
 
     /// Charges the final costs of a request that has ended, and reports its latency to a tracker.
-    /// Gives `problem` each value that rendered unusable, with its zone if it is a final cost.
+    /// Adds to `problems` each value that rendered unusable. Returns whether anything was queued.
     pub fn complete(
         &mut self,
         worker: &mut Worker,
         status: u16,
         latency: Option<(usize, f64)>,
         variables: impl Variables,
-        counts: &mut impl HostCounts,
-        mut problem: impl FnMut(Option<usize>, String),
-    ) {
-        let (config, session, now) = (&self.config, *self.session, Instant::now());
+        problems: &mut Vec<(Cause, String)>,
+    ) -> bool {
+        let (config, session) = (&self.config, *self.session);
         let mut renderer = Renderer { config, variables, scratch: &mut self.scratch };
-        let final_cost = |zone: usize| {
-            let rendered = renderer.final_cost(&config.zones[zone]);
-            rendered.inspect_err(|why| problem(Some(zone), why.to_string())).unwrap_or(0)
-        };
-        worker.session(session).engine.complete(&mut self.state, status, final_cost, counts, now);
-        worker.send_calls(session, now);
-
+        let (mut has_queued, mut unusable) = (false, Vec::new());
+        if self.state.zones_to_charge().is_some() {
+            let final_cost = |zone: usize| {
+                let rendered = renderer.final_cost(&config.zones[zone]);
+                rendered.inspect_err(|why| unusable.push((zone, why.to_string()))).unwrap_or(0)
+            };
+            let now = Moment::now();
+            worker.session(session).engine.complete(&mut self.state, status, final_cost, now);
+            has_queued = worker.send_calls(session, now);
+        }
+        for (zone, why) in unusable {
+            worker.count(
+                Series::UnusableFinalCosts { zone: &config.zones[zone].name.to_string() },
+                1,
+            );
+            problems.push((Cause::Invalid, why));
+        }
         if let Some((tracker, latency_ms)) = latency {
             match renderer.tracker(&config.trackers[tracker]) {
-                Ok(tracker) => worker.report(session, tracker, latency_ms),
-                Err(why) => problem(None, why.to_string()),
+                Ok(tracker) => has_queued |= worker.report(session, tracker, latency_ms),
+                Err(why) => problems.push((Cause::Report, why.to_string())),
             }
         }
+        has_queued
     }
+}
+
+/// The counters to which a scope's decision adds one.
+pub fn counters(worker: &mut Worker, config: &Config, decision: &Decision) -> Vec<Counter> {
+    let (scope, outcome) =
+        (&config.scopes[decision.scope].name.to_string(), decision.outcome.name());
+    let mut counters = Vec::new();
+    if decision.counted {
+        counters.extend(worker.counter(Series::Requests { scope, outcome }));
+    }
+    for denial in &decision.denials {
+        let zone = &config.name_of(denial.name).to_string();
+        counters.extend(worker.counter(Series::Denials { zone, enforced: denial.enforced }));
+    }
+    for cause in decision.failure.into_iter().chain(decision.dry_run_failure) {
+        counters.extend(worker.counter(Series::Failures { cause: cause.name() }));
+    }
+    counters
 }
 
 /// What the error log is to say of a scope's decision.

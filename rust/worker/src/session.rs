@@ -1,41 +1,45 @@
 //! An engine and its connection. Scopes and library clients with equal settings share one.
 
+use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use ratelimitly_client::{Connection, ServerList, Transport};
-use ratelimitly_common::ConnectionConfig;
+use ratelimitly_client::{Connection, ServerList, Stats, Transport};
+use ratelimitly_common::{ConnectionConfig, Store};
 use ratelimitly_engine::Engine;
+use ratelimitly_host::{Health, Host, Moment};
+use ratelimitly_proto::{Id, Sample};
 
-/// How long a session outlives its last user, for a caller that makes a client for each request.
-const LINGER: Duration = Duration::from_secs(5);
-
+/// It is made on first use, which is after the fork.
 pub struct Session {
-    pub config: Arc<ConnectionConfig>,
     pub engine: Engine,
     /// It serves scopes or a plugin, and so counts in the metrics and the health.
-    pub is_counted: bool,
-    /// Made on first use, which is after the fork.
-    pub connection: Option<Connection>,
-    /// When it was last known to have a user. `None` once it is closed.
-    pub(crate) used_at: Option<Instant>,
+    pub(crate) is_counted: bool,
+    pub(crate) is_started: bool,
+    /// `None` for `embedded`.
+    servers: Option<(Arc<ConnectionConfig>, Connection)>,
+    /// Those that `embedded` has taken since the latest report.
+    samples: u64,
 }
 
 impl Session {
-    pub(crate) fn new(config: Arc<ConnectionConfig>, now: Instant) -> Self {
-        Self {
-            engine: Engine::new(&config.key),
-            config,
-            is_counted: false,
-            connection: None,
-            used_at: Some(now),
-        }
+    /// Until DNS has answered, it uses the servers that other workers know.
+    pub(crate) fn new(store: &Store, host: &Rc<Host>) -> Self {
+        let servers = store.connection().map(|config| {
+            let known = dns_id(config).map(|name| host.servers(name, Moment::now()));
+            let known = ServerList::parse(&known.unwrap_or_default());
+            (config.clone(), Connection::new(config.clone(), known, Some(host.memory())))
+        });
+        let engine = match store.connection() {
+            Some(config) => Engine::new(host.clone(), config.counts_id(), &config.key),
+            None => Engine::embedded(host.clone()),
+        };
+        Self { engine, is_counted: false, is_started: false, servers, samples: 0 }
     }
 
-    /// `known` servers are used until DNS has answered, unless there is a connection already.
-    pub(crate) fn connect(&mut self, known: &str) -> &Connection {
-        self.connection
-            .get_or_insert_with(|| Connection::new(self.config.clone(), ServerList::parse(known)))
+    /// Starts its socket and discovery.
+    pub(crate) fn start(&mut self, transport: &mut Transport, is_counted: bool) {
+        (self.is_started, self.is_counted) = (true, self.is_counted || is_counted);
+        self.servers.as_ref().inspect(|(_, connection)| transport.start(connection));
     }
 
     /// Queues the engine's calls in the transport, tagged with the session's `index`. Returns whether
@@ -44,23 +48,53 @@ impl Session {
         &mut self,
         index: usize,
         transport: &mut Transport,
-        now: Instant,
+        now: Moment,
     ) -> bool {
-        let had_calls = self.engine.has_calls();
+        let Some((_, connection)) = self.servers.as_ref().filter(|_| self.engine.has_calls())
+        else {
+            return false;
+        };
         while self.engine.has_calls() {
             let mut call = transport.new_call();
             let Some(outgoing) = self.engine.poll_call(&mut call.request) else { break };
             (call.tag, call.incidental) = ((index, outgoing.tag), outgoing.incidental);
-            if let Err(cause) = transport.submit(self.connect(""), call) {
+            if let Err(cause) = transport.submit(connection, call) {
                 self.engine.handle_reply(outgoing.tag, Err(cause), now);
             }
         }
-        had_calls
+        true
     }
 
-    /// Without its accounts, the next user would have fresh credit and no debts.
-    pub(crate) fn is_worth_keeping(&self, now: Instant) -> bool {
-        let is_recent = self.used_at.is_some_and(|at| now - at < LINGER);
-        self.connection.is_some() && (is_recent || self.engine.account_count() > 0)
+    /// Returns whether it waits in the transport.
+    pub(crate) fn send_sample(&mut self, transport: &mut Transport, sample: Sample) -> bool {
+        match &self.servers {
+            Some((_, connection)) => transport.report(connection, sample),
+            None => {
+                self.engine.record(&sample, Moment::now());
+                self.samples += 1;
+            }
+        }
+        self.servers.is_some()
     }
+
+    /// How it is, and what it has counted since the previous call. It may also `share` its servers.
+    pub(crate) fn report(&mut self, host: &Host, share: bool, now: Moment) -> (Health, Stats) {
+        let embedded = Health { pid: std::process::id(), ready: true, ..Health::default() };
+        let Some((config, connection)) = &self.servers else {
+            return (
+                embedded,
+                Stats { reports_sent: std::mem::take(&mut self.samples), ..Stats::default() },
+            );
+        };
+        let ratelimitly_client::Health { servers, ready, breaker_open, stats } =
+            connection.health();
+        if let Some(name) = dns_id(config).filter(|_| share && !servers.is_empty()) {
+            host.publish_servers(name, &servers.to_string(), now);
+        }
+        (Health { servers: servers.len() as u16, ready, breaker_open, ..embedded }, stats)
+    }
+}
+
+fn dns_id(config: &ConnectionConfig) -> Option<Id> {
+    config.servers.dns_name().map(|name| Id::of(&name))
 }

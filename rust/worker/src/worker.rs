@@ -2,19 +2,25 @@
 
 use std::cmp::Reverse;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use ratelimitly_client::Transport;
-use ratelimitly_common::ConnectionConfig;
+use ratelimitly_common::Store;
 use ratelimitly_engine::{CheckId, Plan, RequestState, ScopeOptions};
+use ratelimitly_host::Moment;
 use ratelimitly_proto::{Sample, Tracker};
 use slab::Slab;
 
+use crate::memory::MemorySource;
+use crate::monitor::Monitor;
 use crate::session::Session;
 
+/// How long a session outlives its last user, for a caller that makes a client for each request.
+const LINGER: Duration = Duration::from_secs(5);
 /// The most sessions that are kept without a user.
 const MAX_UNUSED: usize = 16;
+/// How long a process that is ending waits for the replies to its last payments.
+const LAST_PAYMENTS: Duration = Duration::from_secs(1);
 
 /// The index of a session, which stays open for as long as anyone holds this. After that the index
 /// is still good for finishing the checks that have begun.
@@ -23,11 +29,21 @@ pub type SessionHandle = Rc<usize>;
 #[derive(Default)]
 pub struct Worker {
     pub transport: Transport,
-    sessions: Slab<(SessionHandle, Session)>,
-    /// The process is exiting.
+    pub memory: MemorySource,
+    pub(crate) monitor: Monitor,
+    entries: Slab<Entry>,
+    /// The process has been told to exit.
     is_closing: bool,
     /// The sessions that have had replies or failures since the last turn.
     answered: Vec<usize>,
+}
+
+struct Entry {
+    handle: SessionHandle,
+    store: Store,
+    /// When it was last known to have a user. `None` once it is closed.
+    used_at: Option<Moment>,
+    session: Option<Session>,
 }
 
 /// What the caller is to do about a check that it has begun.
@@ -41,38 +57,40 @@ pub enum Next {
 }
 
 impl Worker {
-    /// Finds or makes the session with these settings, and returns whether it is new. It opens nothing.
-    pub fn join(&mut self, config: Arc<ConnectionConfig>) -> (SessionHandle, bool) {
-        let now = Instant::now();
-        for (_, (handle, session)) in &mut self.sessions {
-            if session.used_at.is_some() && session.config == config {
-                session.used_at = Some(now);
-                return (handle.clone(), false);
+    /// Finds or makes the session with these settings, and returns whether it is new. It opens
+    /// nothing, so the master may call it.
+    pub fn join(&mut self, store: Store) -> (SessionHandle, bool) {
+        let now = Moment::now();
+        for (_, entry) in &mut self.entries {
+            if entry.used_at.is_some() && entry.store == store {
+                entry.used_at = Some(now);
+                return (entry.handle.clone(), false);
             }
         }
-        let (handle, mut session) =
-            (Rc::new(self.sessions.vacant_key()), Session::new(config, now));
-        if self.is_closing {
-            session.engine.close(now);
-        }
-        self.sessions.insert((handle.clone(), session));
+        let handle = Rc::new(self.entries.vacant_key());
+        self.entries.insert(Entry {
+            handle: handle.clone(),
+            store,
+            used_at: Some(now),
+            session: None,
+        });
         self.close_unused(now);
         (handle, true)
     }
 
+    pub fn store(&self, index: usize) -> &Store {
+        &self.entries[index].store
+    }
+
+    /// Only for a worker.
     pub fn session(&mut self, index: usize) -> &mut Session {
-        &mut self.sessions[index].1
+        self.open(index).0
     }
 
-    pub fn sessions(&mut self) -> impl Iterator<Item = &mut Session> {
-        self.sessions.iter_mut().map(|(_, (_, session))| session)
-    }
-
-    /// Starts a session's socket and discovery, with the servers that other workers know.
-    pub fn start(&mut self, index: usize, known: &str, is_counted: bool) {
-        let (_, session) = &mut self.sessions[index];
-        session.is_counted |= is_counted;
-        self.transport.start(session.connect(known));
+    /// Starts a session's socket and discovery.
+    pub fn start(&mut self, index: usize, is_counted: bool) {
+        let (session, transport) = self.open(index);
+        session.start(transport, is_counted);
     }
 
     /// Begins a check in a session's engine, and queues its calls.
@@ -82,11 +100,11 @@ impl Worker {
         plan: &mut Plan,
         options: ScopeOptions,
         state: &RequestState,
-        now: Instant,
+        now: Moment,
     ) -> (CheckId, Next) {
-        let (_, session) = &mut self.sessions[index];
+        let (session, transport) = self.open(index);
         let check = session.engine.begin(plan, options, state, now);
-        let next = match session.send_calls(index, &mut self.transport, now) {
+        let next = match session.send_calls(index, transport, now) {
             false => Next::Finish,
             true if session.engine.is_ready(check) => {
                 self.answered.push(index);
@@ -97,15 +115,20 @@ impl Worker {
         (check, next)
     }
 
-    /// Queues what a session's engine has to send, such as the payments for a final cost.
-    pub fn send_calls(&mut self, index: usize, now: Instant) -> bool {
-        self.sessions[index].1.send_calls(index, &mut self.transport, now)
+    /// Queues what a session's engine has to send, such as the payments for a final cost. Returns
+    /// whether there was anything.
+    pub fn send_calls(&mut self, index: usize, now: Moment) -> bool {
+        let (session, transport) = self.open(index);
+        session.send_calls(index, transport, now)
     }
 
-    /// Queues a latency sample. The wire holds whole milliseconds, from 1.
-    pub fn report(&mut self, index: usize, tracker: Tracker, milliseconds: f64) {
-        let sample = Sample { tracker, observed_ms: (milliseconds.round() as u32).max(1) };
-        self.transport.report(self.sessions[index].1.connect(""), sample);
+    /// Takes a latency sample, and returns whether it was queued. The wire holds whole milliseconds, from 1.
+    pub fn report(&mut self, index: usize, tracker: Tracker, milliseconds: f64) -> bool {
+        let (session, transport) = self.open(index);
+        session.send_sample(
+            transport,
+            Sample { tracker, observed_ms: (milliseconds.round() as u32).max(1) },
+        )
     }
 
     /// Sends what is queued, hands the replies to the engines, and gives `wake` each check that has
@@ -113,10 +136,12 @@ impl Worker {
     pub fn turn(&mut self, mut wake: impl FnMut(CheckId)) -> bool {
         loop {
             self.transport.flush();
-            let now = Instant::now();
+            let now = Moment::now();
             let is_due = self.transport.collect(|call| {
                 let ((index, tag), reply) = (call.tag, call.outcome.map(|_| &call.response));
-                self.sessions[index].1.engine.handle_reply(tag, reply, now);
+                if let Some(session) = &mut self.entries[index].session {
+                    session.engine.handle_reply(tag, reply, now);
+                }
                 self.answered.push(index);
             });
             let mut has_queued = false;
@@ -134,12 +159,10 @@ impl Worker {
     /// Queues the payments that have come due, and ends the sessions that nobody needs. Returns
     /// whether the transport's thread is alive.
     pub fn maintain(&mut self) -> bool {
-        let now = Instant::now();
+        let now = Moment::now();
+        self.memory.host().maintain();
         self.close_unused(now);
-        for (index, (_, session)) in &mut self.sessions {
-            session.engine.maintain(now);
-            session.send_calls(index, &mut self.transport, now);
-        }
+        self.each_engine(|session| session.engine.maintain(now), now);
         let is_alive = self.transport.is_running();
         if is_alive {
             self.transport.revive();
@@ -147,35 +170,86 @@ impl Worker {
         is_alive
     }
 
-    /// Queues what every session can still pay, and ends their leases and credit.
-    pub fn close(&mut self) {
-        let now = Instant::now();
+    /// Ends every session's leases and credit, and leaves the debts to the other workers. Returns
+    /// whether no payment of a debt awaits its reply.
+    pub fn close(&mut self) -> bool {
         self.is_closing = true;
-        for (index, (_, session)) in &mut self.sessions {
-            session.engine.close(now);
-            session.send_calls(index, &mut self.transport, now);
+        self.running().for_each(|session| session.engine.close());
+        !self.is_repaying()
+    }
+
+    pub(crate) fn running(&mut self) -> impl Iterator<Item = &mut Session> {
+        self.entries.iter_mut().filter_map(|(_, entry)| entry.session.as_mut())
+    }
+
+    fn open(&mut self, index: usize) -> (&mut Session, &mut Transport) {
+        let Entry { session, store, .. } = &mut self.entries[index];
+        let session = session.get_or_insert_with(|| {
+            let mut session = Session::new(store, self.memory.host());
+            if self.is_closing {
+                session.engine.close();
+            }
+            session
+        });
+        (session, &mut self.transport)
+    }
+
+    fn is_repaying(&mut self) -> bool {
+        self.running().any(|session| session.engine.is_repaying())
+    }
+
+    fn each_engine(&mut self, work: impl Fn(&mut Session), now: Moment) {
+        for (index, entry) in &mut self.entries {
+            if let Some(session) = &mut entry.session {
+                work(session);
+                session.send_calls(index, &mut self.transport, now);
+            }
         }
     }
 
-    fn close_unused(&mut self, now: Instant) {
+    /// A session with no user stays for as long as there are debts to pay.
+    fn close_unused(&mut self, now: Moment) {
         let mut unused = Vec::new();
-        for (index, (handle, session)) in &mut self.sessions {
-            match session.used_at {
-                Some(_) if Rc::strong_count(handle) > 1 => session.used_at = Some(now),
+        for (index, Entry { handle, used_at, .. }) in &mut self.entries {
+            match *used_at {
+                Some(_) if Rc::strong_count(handle) > 1 => *used_at = Some(now),
                 Some(at) => unused.push((Reverse(at), index)),
                 None => {}
             }
         }
         unused.sort_unstable();
-        for (rank, (_, index)) in unused.into_iter().enumerate() {
-            let session = self.session(index);
-            if rank >= MAX_UNUSED || !session.is_worth_keeping(now) {
-                session.used_at = None;
-                session.engine.close(now);
-                self.send_calls(index, now);
+        for (rank, (Reverse(at), index)) in unused.into_iter().enumerate() {
+            let Entry { session, used_at, .. } = &mut self.entries[index];
+            let is_needed =
+                |session: &mut Session| now - at < LINGER || session.engine.has_debts(now);
+            if rank >= MAX_UNUSED || !session.as_mut().is_some_and(is_needed) {
+                *used_at = None;
+                if let Some(session) = session {
+                    session.engine.pay_debts(now);
+                    session.send_calls(index, &mut self.transport, now);
+                }
             }
         }
-        self.sessions
-            .retain(|_, (_, session)| session.used_at.is_some() || !session.engine.is_idle());
+        self.entries.retain(|_, Entry { used_at, session, .. }| {
+            used_at.is_some() || session.as_ref().is_some_and(|session| !session.engine.is_idle())
+        });
+    }
+}
+
+/// nginx may be stopping, and then the host's debts end with it. The event loop is over, so waiting
+/// here holds up no request.
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if self.running().next().is_none() {
+            return;
+        }
+        let now = Moment::now();
+        self.each_engine(|session| session.engine.pay_debts(now), now);
+        self.turn(drop);
+        while self.is_repaying() && Moment::now() - now < LAST_PAYMENTS {
+            std::thread::sleep(Duration::from_millis(1));
+            self.turn(drop);
+        }
+        self.publish(None);
     }
 }

@@ -90,12 +90,6 @@ function _M.is_reference(key)
     return key ~= nil and key:sub(1, 1) == "$"
 end
 
----@param conf table
----@return boolean
-function _M.has_key(conf)
-    return (conf.auth_key or conf.auth_key_file or conf.auth_key_env) ~= nil
-end
-
 ---A misspelt field would otherwise be ignored. APISIX's own additions begin with an underscore.
 ---@param schema table
 ---@param conf table
@@ -107,7 +101,7 @@ local function find_stranger(schema, conf)
             return name .. " cannot be honoured: " .. advice
         elseif not schema.properties[name] and not tostring(name):find("^_") then
             return "unknown field " .. name
-        elseif fields.CONNECTION[name] and not _M.has_key(conf) then
+        elseif fields.CONNECTION[name] and not fields.names_a_store(conf) then
             return name .. " needs a key beside it: a connection is given whole, in one place"
         end
     end

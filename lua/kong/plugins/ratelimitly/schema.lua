@@ -33,6 +33,9 @@ end
 ---@param config table
 ---@return true?, string?
 local function validate(config)
+    if not fields.names_a_store(config) then
+        return nil, 'needs auth_key, auth_key_file or auth_key_env; or server = "embedded", to count on this node alone'
+    end
     local limits = {}
     for _, period in ipairs(PERIODS) do
         local count, shorter = fields.given(config[period.field]), limits[#limits]
@@ -117,7 +120,6 @@ return {
     },
     entity_checks = {
         { at_least_one_of = { "config.second", "config.minute", "config.hour", "config.day", "config.month" } },
-        { at_least_one_of = { "config.auth_key", "config.auth_key_file", "config.auth_key_env" } },
         {
             conditional = {
                 if_field = "config.limit_by",

@@ -32,6 +32,13 @@ function _M.given(value)
 end
 
 ---@param conf table
+---@return boolean whether it says where the counts are
+function _M.names_a_store(conf)
+    local key = _M.given(conf.auth_key) or _M.given(conf.auth_key_file) or _M.given(conf.auth_key_env)
+    return key ~= nil or conf.server == "embedded"
+end
+
+---@param conf table
 ---@return table settings for the client library
 function _M.connection(conf)
     local settings = {}

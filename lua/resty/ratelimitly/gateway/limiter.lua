@@ -2,13 +2,11 @@
 -- gateway's own: whose request it is, the headers, and the refusal.
 
 local clients = require("resty.ratelimitly.gateway.clients")
-local host_counts = require("resty.ratelimitly.host_counts")
 local fields = require("resty.ratelimitly.gateway.fields")
-local health = require("resty.ratelimitly.health")
 local log = require("resty.ratelimitly.log")
+local memory = require("resty.ratelimitly.memory")
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
-local store = require("resty.ratelimitly.store")
 local upstream = require("resty.ratelimitly.upstream")
 
 local ngx = ngx
@@ -70,10 +68,9 @@ function Limiter.new(conf, connection, tolerant)
     local fail = given(conf.fail)
     if fail == "open" or fail == "close" then
         tolerant = fail == "open"
-    elseif fail == "local" and host_counts.lacking() then
-        complain_once(
-            "fail: " .. host_counts.lacking() .. "; until then, an outage is handled as if `fail` were not set"
-        )
+    elseif fail == "local" and not native.has_shared_memory() then
+        local text = 'fail: "local" needs host memory: %s; until then, an outage is handled as if `fail` were not set'
+        complain_once(text:format(memory.ADVICE))
         fail = nil
     end
     local settings = fields.connection(connection)
@@ -146,8 +143,9 @@ end
 ---@param scope string
 ---@param decision ratelimitly.Decision
 function Limiter:record(scope, decision)
-    if store.exists then
-        metrics.count_check(scope, decision, not self.dry_run)
+    native.count_request(scope, decision.outcome, decision.cause)
+    for i = 1, decision.denials and #decision.denials or 0 do
+        native.count_denial(decision.denials[i], not self.dry_run)
     end
     if decision.outcome == "limited" or decision.outcome == "shed" then
         local text, dry_run = native.causes[decision.outcome].text, self.dry_run and ", dry run" or ""
@@ -223,9 +221,7 @@ function Limiter:charge(completion)
         return
     elseif not text:find("^%d+$") then
         log.problem("invalid", ('the cost_header is "%s", not a whole number'):format(ngx.escape_uri(text:sub(1, 80))))
-        if store.exists then
-            metrics.count_unusable_final_cost(completion.limits[1].name)
-        end
+        native.count_unusable_final_cost(completion.limits[1].name)
         return
     end
     local excess = math.min(tonumber(text) - 1, MOST_TOKENS)
@@ -255,11 +251,10 @@ end
 ---@return string body
 ---@return string content_type
 function Limiter.metrics()
-    if not store.exists then
-        local advice = "the counters need the shared dict ratelimitly: add `include ratelimitly-http.conf;` "
-        return ngx.HTTP_SERVICE_UNAVAILABLE, advice .. "to the http block\n", "text/plain"
+    if not native.has_shared_memory() then
+        return ngx.HTTP_SERVICE_UNAVAILABLE, "the counters need host memory: " .. memory.ADVICE .. "\n", "text/plain"
     end
-    return ngx.HTTP_OK, metrics.text(health.gather()), metrics.CONTENT_TYPE
+    return ngx.HTTP_OK, metrics.text(), metrics.CONTENT_TYPE
 end
 
 return Limiter

@@ -46,11 +46,15 @@ struct Report {
 impl Doctor {
     pub fn run(&self) -> Result<()> {
         let config = self.input.config()?;
-        let connection = config.connection.as_deref().context(NO_KEY)?;
+        let store = config.store.as_ref().context(NO_KEY)?;
         let mut report = Report::default();
         for warning in &config.warnings {
             report.add("config", Finding::Warning(warning.to_string()))?;
         }
+        let Some(connection) = store.connection() else {
+            return report
+                .add("server", Finding::Fine("embedded, so there is nothing to reach".into()));
+        };
         let key = &connection.key;
         report.add(
             "key",

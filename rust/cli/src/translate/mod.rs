@@ -58,13 +58,13 @@ pub struct Translate {
     #[arg(long, value_name = "N", value_parser = crate::protocol)]
     protocol: Option<Protocol>,
     /// Move the limits of nginx's own limit_req, rather than those of rl-nginx
-    #[arg(long, requires = "key_file")]
+    #[arg(long)]
     limit_req: bool,
-    /// With --limit-req: the key, which is copied into DIR
+    /// With --limit-req: the key, which is copied into DIR [default: none, and the server is embedded]
     #[arg(long, value_name = "FILE", requires = "limit_req")]
     key_file: Option<PathBuf>,
-    /// With --limit-req: the local server [default: the key's own servers]
-    #[arg(long, value_name = "HOST:PORT", requires = "limit_req", value_parser = server)]
+    /// With --key-file: the local server [default: the key's own servers]
+    #[arg(long, value_name = "HOST:PORT", requires = "key_file", value_parser = server)]
     server: Option<String>,
 }
 
@@ -93,14 +93,15 @@ impl Translate {
 
         let (mut sources, mut findings) = (Sources::read(&document)?, Findings::new(&document));
         let settings = out.join(SETTINGS);
-        let mut moved = match &self.key_file {
-            Some(key_file) => {
-                let protocol = self.protocol.unwrap_or(Protocol::V2);
-                let server = self.server.as_deref();
-                let connection = limit_req::Connection { key_file, server, protocol };
-                limit_req::translate(&connection, &settings, &mut sources, &mut findings)?
-            }
-            None => native::translate(self.protocol, &settings, &mut sources, &mut findings)?,
+        let mut moved = if self.limit_req {
+            let (server, protocol) =
+                (self.server.as_deref(), self.protocol.unwrap_or(Protocol::V2));
+            let key_file = self.key_file.as_deref();
+            let connection =
+                key_file.map(|key_file| limit_req::Connection { key_file, server, protocol });
+            limit_req::translate(connection.as_ref(), &settings, &mut sources, &mut findings)?
+        } else {
+            native::translate(self.protocol, &settings, &mut sources, &mut findings)?
         };
         paths::find_relative(&mut findings);
         secrets::find_strays(&sources, &mut findings);

@@ -210,10 +210,10 @@ impl<P: Clone> Exchange<P> {
     }
 
     /// Whether a flight may wait past its horizon: it is in a crowd, the servers are working
-    /// through what was sent before it, or it is about to be sent in the other protocol.
+    /// through what the host sent before it, or it is about to be sent in the other protocol.
     fn is_patient(&self, id: RequestId, at: Instant) -> bool {
         let is_behind = |flight: &Flight<P>| {
-            self.answered.is_some_and(|answered| answered > flight.sent)
+            self.answered.max(self.silence.heard_on_host()) > Some(flight.sent)
                 && !self.replays.is_overtaken(flight.number + 1)
         };
         let will_move = |flight: &Flight<P>| self.version.is_moving() && flight.call.is_guarded();
@@ -270,6 +270,9 @@ impl<P: Clone> Exchange<P> {
     fn send_again(&mut self, Replay { id, servers, .. }: Replay, now: Now, out: &mut Output<P>) {
         let Some(flight) = self.flights.get_mut(&id) else { return };
         if flight.lost {
+            // The port may have been left since, for being the one that gets no replies.
+            let route = self.route.as_ref().filter(|route| route.servers == flight.route.servers);
+            flight.route = route.unwrap_or(&flight.route).clone();
             flight.lost = false;
             flight.sent = now.instant;
             flight.number = self.window.handle_send(now.instant);

@@ -112,6 +112,7 @@ impl<P: Clone> Exchange<P> {
             silence: Silence::new(config.policy.horizon()),
             guarded_silence: Silence::new(config.policy.horizon()),
             version: Version::new(&config),
+            window: SendWindow::new(config.policy.horizon()),
             config,
             servers,
             port: Supply::Awaited,
@@ -122,7 +123,6 @@ impl<P: Clone> Exchange<P> {
             deadlines: BinaryHeap::new(),
             queue: VecDeque::new(),
             parked_reports: Vec::new(),
-            window: SendWindow::default(),
             replays: Replays::default(),
             probes: Probes::default(),
             crowded_until: None,
@@ -182,6 +182,18 @@ impl<P: Clone> Exchange<P> {
         {
             self.handle_reply(&header, arrived, now, out);
         }
+    }
+
+    /// When it last had any reply, and one with guards.
+    pub fn last_replies(&self) -> [Option<Instant>; 2] {
+        [self.silence.heard(), self.guarded_silence.heard()]
+    }
+
+    /// Takes the latest of [`Self::last_replies`] among the host's workers, so that servers which
+    /// others keep busy are not taken for silent ones.
+    pub fn handle_replies_on_host(&mut self, [any, guarded]: [Option<Instant>; 2]) {
+        self.silence.handle_reply_on_host(any);
+        self.guarded_silence.handle_reply_on_host(guarded);
     }
 
     /// Ends a request whose first transmission reached no address.

@@ -17,7 +17,7 @@ use crate::call::Call;
 const CROWD: usize = 32;
 const CROWD_LINGERS: Duration = Duration::from_secs(1);
 /// What a crowd allows past the horizon, because a flood can keep a server from the processor.
-const GRACE: Duration = Duration::from_millis(250);
+pub(super) const GRACE: Duration = Duration::from_millis(250);
 
 /// How long a crowd's request may wait while servers answer. One that is sent at the last moment
 /// still has its horizon.

@@ -58,7 +58,7 @@ fn a_long_round_trip_does_not_cap_the_rate() {
         network.flood(50).run_until(ms);
     }
     network.run_until(10_000);
-    assert_eq!((network.ended(None), last_ending(&network)), (35_000, 749));
+    assert_eq!((network.ended(None), last_ending(&network)), (35_000, 910));
 }
 
 #[test]
@@ -145,6 +145,36 @@ fn a_few_requests_wait_for_a_server_that_is_working_through_them() {
     let mut network = Network::timed(Policy::default(), server(5000, 1000, 0));
     network.flood(31).run_until(10_000);
     assert_eq!(network.ended(None), 31);
+}
+
+#[test]
+fn a_flood_starts_with_few_on_the_wire_and_keeps_a_slow_servers_queue_short() {
+    let mut network = Network::timed(Policy::default(), server(1000, u64::MAX, 0));
+    for start_ms in [0, 5000] {
+        let before = network.sent.len();
+        assert_eq!(network.run_until(start_ms).flood(3000).sent.len() - before, 31);
+        network.run_until(start_ms + 2000);
+        let on_wire =
+            network.sent.iter().filter(|sent| !sent.is_probe).count() - network.endings.len();
+        assert!((8..60).contains(&on_wire), "{on_wire}");
+    }
+}
+
+#[test]
+fn requests_wait_for_a_server_that_is_answering_the_hosts_other_workers() {
+    for (requests, others_hear, decided) in
+        [(1, true, 1), (100, true, 100), (1, false, 0), (100, false, 0)]
+    {
+        let mut network =
+            Network::timed(Policy::default(), |now| vec![after(900u64.saturating_sub(now))]);
+        (0..requests).for_each(|_| _ = network.submit_guarded());
+        for ms in (10..1000).step_by(10) {
+            network.run_until(ms).with(|exchange, now, _| {
+                exchange.handle_replies_on_host([others_hear.then_some(now.instant); 2])
+            });
+        }
+        assert_eq!(network.run_until(10_000).ended(None), decided);
+    }
 }
 
 #[test]

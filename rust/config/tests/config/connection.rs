@@ -13,7 +13,7 @@ const KEYED: Both = ("ratelimitly_auth_key KEY;", r#""auth_key": "KEY","#);
 
 fn keyed(directives: &str, members: &str) -> ConnectionConfig {
     let config = both((&format!("{}{directives}", KEYED.0), &format!("{}{members}", KEYED.1)));
-    ConnectionConfig::clone(&config.connection.unwrap())
+    ConnectionConfig::clone(config.connection().unwrap())
 }
 
 fn discovered(name: &str, resolvers: &[&str]) -> Servers {
@@ -208,7 +208,7 @@ fn only_a_rule_or_a_report_needs_a_key() {
         &format!("{} scope s {{ ratelimitly_label x; ratelimitly_report off; }}", defined.0),
         &format!(r#"{} "scopes": {{"s": {{"label": "x", "report": false}}}}"#, defined.1),
     ));
-    assert!(idle.connection.is_none());
+    assert!(idle.connection().is_none());
     #[rustfmt::skip]
     both_refused(defined, &[
         ("scope s { ratelimitly zone=a; }", r#""scopes": {"s": {"rules": [{"zone": "a"}]}}"#, "scopes.s", "needs a key"),
@@ -308,7 +308,8 @@ fn a_table_of_the_wrong_shape_is_misuse() {
 #[test]
 fn the_library_takes_connection_settings_alone() {
     let read = |members| {
-        library::read_settings(&value(members), Path::new("")).map(|read| read.connection)
+        library::read_settings(&value(members), Path::new(""))
+            .map(|read| read.store.connection().unwrap().clone())
     };
     let connection = read(r#""auth_key": "KEY", "dns_srv": "a.test", "dns_resolver": ["::1"]"#);
     assert_eq!(connection.unwrap().servers, discovered("a.test", &["[::1]:53"]));

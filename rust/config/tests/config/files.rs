@@ -54,11 +54,11 @@ fn a_path_starts_at_its_own_file_but_in_nginx_conf_at_the_main_one() {
         ("http { include d/inner.conf; }", ["last.conf", "api.key"]),
     ] {
         let config = load(&[("main.conf", main), inner, (files[0], ""), (files[1], KEY)]);
-        assert_eq!(config.unwrap().connection.unwrap().key.id, 4242);
+        assert_eq!(config.unwrap().connection().unwrap().key.id, 4242);
     }
     let folder = folder(&[("api.key", KEY)]);
     let config = Config::from_table(&value(r#""auth_key_file": "api.key""#), folder.path());
-    assert_eq!(config.unwrap().connection.unwrap().key.id, 4242);
+    assert_eq!(config.unwrap().connection().unwrap().key.id, 4242);
 }
 
 #[test]

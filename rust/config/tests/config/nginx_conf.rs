@@ -99,7 +99,7 @@ fn only_the_resolver_of_http_counts() {
                 resolver 127.0.0.3; server { resolver 127.0.0.4; } }";
     let resolvers = vec!["127.0.0.3:53".parse().unwrap()];
     assert_eq!(
-        file(text).unwrap().connection.unwrap().servers,
+        file(text).unwrap().connection().unwrap().servers.clone(),
         Servers::Discovered { name: "a.test".into(), resolvers }
     );
 }

@@ -208,7 +208,9 @@ fn a_local_rate_that_is_absent_or_unusable_gives_way_to_the_rate() {
     let local_limits = |local| {
         let plan = plan(&dynamic("", ""), &values(&[("local", local)]));
         let limits = plan.items().iter().filter_map(|item| match item.ask {
-            Ask::Tokens { local_rate, .. } => Some(local_rate.limit),
+            Ask::Tokens { local_rate, resource } => {
+                Some(local_rate.map_or(resource.rate, |rate| rate.bucket).limit)
+            }
             _ => None,
         });
         limits.collect::<Vec<_>>()

@@ -63,8 +63,8 @@ pub fn on_base((directives, members): Both) -> Config {
 
 /// Everything but the warnings, which name places.
 pub fn meaning(config: &Config) -> String {
-    let Config { connection, fail, zones, trackers, guards, scopes, variables, .. } = config;
-    format!("{:#?}", (connection, fail, zones, trackers, guards, scopes, variables))
+    let Config { store, memory, fail, zones, trackers, guards, scopes, variables, .. } = config;
+    format!("{:#?}", (store, memory, fail, zones, trackers, guards, scopes, variables))
 }
 
 #[track_caller]

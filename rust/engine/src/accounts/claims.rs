@@ -1,10 +1,7 @@
 //! What a plan has taken from the accounts, and must confirm or give back after the wire.
 
-use std::time::Instant;
+use ratelimitly_host::Moment;
 
-use ratelimitly_proto::Resource;
-
-use super::Accounts;
 use super::account::{Account, need};
 use super::lease::Lot;
 use crate::item::{By, Item};
@@ -15,8 +12,8 @@ use crate::rule::RetryAfter;
 pub(crate) struct Claims {
     /// Each with the index of its item.
     pub(super) list: Vec<(usize, Claim)>,
-    /// `None` if the accounts had no part in the request.
-    pub(super) reviewed: Option<Instant>,
+    /// `None` unless the accounts wait to learn from the request.
+    pub(super) reviewed: Option<Moment>,
 }
 
 #[derive(Clone, Copy)]
@@ -29,35 +26,29 @@ pub(super) enum Claim {
     Asked { expected: Option<u32> },
 }
 
-impl Accounts {
-    /// Notes that an item which an account has granted goes on.
-    pub(super) fn spend(&mut self, item: &Item, claim: Claim, now: Instant) {
-        let conditions = self.conditions;
-        if let Some((resource, account)) = self.account_of(item) {
-            if let Claim::Leased(lot) = claim {
-                account.spend_leased(lot, now);
-            }
-            account.note_demand(resource.tokens, true, conditions, now);
-        }
+impl Claims {
+    pub fn are_open(&self) -> bool {
+        self.reviewed.is_some()
     }
+}
 
-    /// Gives a zone the usage that its account expects.
-    pub(super) fn show(&mut self, item: &mut Item, now: Instant) {
-        if let Some((resource, account)) = self.account_of(item) {
-            // A request's own reservation takes nothing from what its client has left.
-            let balance = account.balance(now) + f64::from(item.reservation().is_some());
-            let used = (f64::from(resource.rate.limit) - balance.floor()) as u32;
-            item.set_usage(resource.answer(used, 0));
+impl Claim {
+    /// Notes that a request which the account has granted goes on.
+    pub(super) fn spend(self, cost: u32, account: &mut Account) {
+        if let Self::Leased(lot) = self {
+            account.spend_leased(lot);
         }
+        account.note_demand(cost, true);
     }
+}
 
-    /// A zone's account, set to the zone's mode.
-    pub(super) fn account_of(&mut self, item: &Item) -> Option<(Resource, &mut Account)> {
-        let resource = item.resource().filter(|_| !item.mode.is_off())?;
-        let account = self.buckets.get_mut(&resource.id)?;
-        account.set_mode(item.mode);
-        Some((resource, account))
-    }
+/// Gives a zone the usage that its account expects.
+pub(super) fn show(item: &mut Item, account: &Account) {
+    let Some(resource) = item.resource() else { return };
+    // A request's own reservation takes nothing from what its client has left.
+    let balance = account.balance() + f64::from(item.reservation().is_some());
+    let used = (f64::from(resource.rate.limit) - balance.floor()) as u32;
+    item.set_usage(resource.answer(used, 0));
 }
 
 /// Denies a zone, with the usage of an account that has this balance.

@@ -1,6 +1,8 @@
-//! What all of a worker's accounts know about the servers.
+//! What a worker knows about the servers.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use ratelimitly_host::Moment;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Conditions {
@@ -8,12 +10,22 @@ pub(super) struct Conditions {
     pub round_trip: Duration,
     /// The latest request or payment to end got no decision.
     pub silent: bool,
-    /// The worker is leaving, so it buys nothing and gives no credit.
-    pub closing: bool,
+    pub stage: Stage,
+}
+
+/// Of the worker's life.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Stage {
+    #[default]
+    Serving,
+    /// It has been told to leave, and may not collect a reply for a long time. So it makes no payment.
+    Draining,
+    /// It pays debts once more, and waits for the replies.
+    Exiting,
 }
 
 impl Conditions {
-    pub fn handle_reply(&mut self, asked: Instant, now: Instant) {
+    pub fn handle_reply(&mut self, asked: Moment, now: Moment) {
         let sample = now - asked;
         self.round_trip =
             if self.round_trip.is_zero() { sample } else { (7 * self.round_trip + sample) / 8 };
@@ -22,7 +34,7 @@ impl Conditions {
 
     /// Whether to buy ahead, refresh ahead or give credit.
     pub fn may_lease_or_lend(self) -> bool {
-        !self.silent && !self.closing
+        !self.silent && self.stage == Stage::Serving
     }
 
     /// Whether an answer that is good for `lifetime` must be asked for again by now, for the next

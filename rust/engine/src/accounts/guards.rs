@@ -1,6 +1,8 @@
 //! The latest answers to guards.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use ratelimitly_host::Moment;
 
 use foldhash::HashMap;
 use ratelimitly_proto::{Guard, Id};
@@ -17,7 +19,7 @@ pub(super) struct Guards(HashMap<(Id, u32), Answer>);
 
 struct Answer {
     latency: Latency,
-    asked: Instant,
+    asked: Moment,
     /// The longest `cache` of the guards that share it.
     lifetime: Duration,
     refreshing: bool,
@@ -25,7 +27,7 @@ struct Answer {
 
 impl Guards {
     /// The answer, if it is younger than `cache`.
-    pub fn recall(&self, guard: Guard, cache: Duration, now: Instant) -> Option<Latency> {
+    pub fn recall(&self, guard: Guard, cache: Duration, now: Moment) -> Option<Latency> {
         self.0
             .get(&key(guard))
             .filter(|answer| now < answer.asked + cache)
@@ -38,7 +40,7 @@ impl Guards {
         guard: Guard,
         cache: Duration,
         conditions: Conditions,
-        now: Instant,
+        now: Moment,
     ) -> bool {
         let Some(answer) = self.0.get_mut(&key(guard)) else { return false };
         let due = !answer.refreshing && conditions.is_due(now - answer.asked, cache);
@@ -51,7 +53,7 @@ impl Guards {
     }
 
     /// Takes the `answer` to `guard`, which was sent at `asked`.
-    pub fn learn(&mut self, guard: Guard, answer: Latency, cache: Duration, asked: Instant) {
+    pub fn learn(&mut self, guard: Guard, answer: Latency, cache: Duration, asked: Moment) {
         if let Some(known) = self.0.get_mut(&key(guard)) {
             known.lifetime = known.lifetime.max(cache);
             if known.asked <= asked {
@@ -64,7 +66,7 @@ impl Guards {
         }
     }
 
-    pub fn sweep(&mut self, now: Instant) {
+    pub fn sweep(&mut self, now: Moment) {
         self.0.retain(|_, answer| answer.refreshing || now < answer.asked + answer.lifetime);
     }
 }

@@ -1,6 +1,8 @@
 //! Tokens that a server has granted ahead of demand.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use ratelimitly_host::Moment;
 
 /// The tokens that may lapse for each one that is spent.
 const STAKE: f64 = 0.1;
@@ -12,7 +14,7 @@ pub(super) struct Lease {
     /// The older one is first, and is spent first.
     lots: [Option<Lot>; 2],
     /// What was wanted lately, each part fading with its age, and when the last of it was.
-    demand: Option<(Demand, Instant)>,
+    demand: Option<(Demand, Moment)>,
     /// The cost of the latest request, if it has come since a payment was last considered.
     pub wanted_for: Option<u32>,
     /// Requests have taken all that it held, since the latest purchase was started.
@@ -34,7 +36,7 @@ pub(super) struct Demand {
 pub(super) struct Lot {
     pub tokens: u32,
     /// When they were asked for, which is no later than when they were granted.
-    pub bought: Instant,
+    pub bought: Moment,
 }
 
 /// What a bucket has to sell, in tokens.
@@ -55,7 +57,7 @@ impl Lease {
         bucket: Availability,
         term: Duration,
         cover: Duration,
-        now: Instant,
+        now: Moment,
     ) -> u32 {
         let Availability { available, limit, in_a_term, is_exhausted } = bucket;
         // A lease that ran dry underestimates demand, because requests that wait arrive more slowly.
@@ -78,17 +80,17 @@ impl Lease {
     }
 
     /// The tokens that are held, with those that are set aside and may come back.
-    pub fn stock(&self, term: Duration, now: Instant) -> f64 {
+    pub fn stock(&self, term: Duration, now: Moment) -> f64 {
         f64::from(self.held(term, now)) + self.set_aside as f64
     }
 
     /// The tokens that are younger than `term`.
-    pub fn held(&self, term: Duration, now: Instant) -> u32 {
+    pub fn held(&self, term: Duration, now: Moment) -> u32 {
         self.lots.iter().flatten().filter(|lot| now < lot.bought + term).map(|lot| lot.tokens).sum()
     }
 
     /// Takes all the tokens or none.
-    pub fn take(&mut self, tokens: u32, term: Duration, now: Instant) -> Option<Lot> {
+    pub fn take(&mut self, tokens: u32, term: Duration, now: Moment) -> Option<Lot> {
         if self.held(term, now) < tokens {
             return None;
         }
@@ -104,7 +106,7 @@ impl Lease {
     }
 
     /// Adds as much of `lot` as keeps the lease within `most`.
-    pub fn add(&mut self, mut lot: Lot, most: u32, term: Duration, now: Instant) {
+    pub fn add(&mut self, mut lot: Lot, most: u32, term: Duration, now: Moment) {
         self.tidy(term, now);
         lot.tokens = lot.tokens.min(most.saturating_sub(self.held(term, now)));
         if lot.tokens == 0 || now >= lot.bought + term {
@@ -120,32 +122,32 @@ impl Lease {
     }
 
     /// About as much as was wanted in the last `span`.
-    fn demand(&self, span: Duration, now: Instant) -> Demand {
+    fn demand(&self, span: Duration, now: Moment) -> Demand {
         self.demand.map_or_else(Demand::default, |(demand, at)| {
             let weight = (-(now - at).div_duration_f64(span)).exp();
             Demand { requests: weight * demand.requests, tokens: weight * demand.tokens }
         })
     }
 
-    pub fn note_demand(&mut self, more: Demand, span: Duration, now: Instant) {
+    pub fn note_demand(&mut self, more: Demand, span: Duration, now: Moment) {
         let Demand { requests, tokens } = self.demand(span, now);
         let sum = Demand { requests: requests + more.requests, tokens: tokens + more.tokens };
         self.demand = Some((sum, now));
     }
 
-    pub fn note_spent(&mut self, tokens: f64, term: Duration, now: Instant) {
+    pub fn note_spent(&mut self, tokens: f64, term: Duration, now: Moment) {
         self.tidy(term, now);
         self.stake += STAKE * tokens;
     }
 
-    pub fn is_in_use(&self, term: Duration, now: Instant) -> bool {
+    pub fn is_in_use(&self, term: Duration, now: Moment) -> bool {
         self.set_aside > 0
             || self.held(term, now) > 0
             || self.demand.is_some_and(|(_, at)| now < at + term)
     }
 
     /// Drops the lots that are spent or have lapsed.
-    fn tidy(&mut self, term: Duration, now: Instant) {
+    fn tidy(&mut self, term: Duration, now: Moment) {
         let lapsed = self.lots.iter().flatten().filter(|lot| now >= lot.bought + term);
         self.stake = lapsed.fold(self.stake, |stake, lot| stake - f64::from(lot.tokens)).max(0.0);
         let mut live =

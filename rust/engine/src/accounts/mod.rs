@@ -1,7 +1,8 @@
-//! What a worker can decide without waiting.
+//! What a host can decide without waiting.
 //!
-//! A worker keeps an account for a bucket while it has something to remember: a recent denial,
-//! tokens bought ahead, or tokens owed. Two things hold whatever the servers and the network do:
+//! The host keeps an account for a bucket while it has something to remember: a recent denial, or
+//! tokens owed. A worker adds the tokens that it has bought ahead. Two things hold whatever the
+//! servers, the network and the other workers do:
 //!
 //! - A token is added to a lease only by a reply that grants it.
 //! - Credit never takes a debt past the zone's `credit`, and only a grant reduces that much of it.
@@ -9,80 +10,109 @@
 //! Everything else, such as how much to buy, rests on estimates and decides only how often a
 //! request waits or is refused.
 //!
-//! A plan goes through [`Accounts::review`] before the wire, and [`Accounts::settle`] after it.
+//! A plan goes through [`Ledger::review`] before the wire, and [`Ledger::settle`] after it.
 
 mod account;
 mod claims;
 mod conditions;
 mod debt;
 mod estimate;
-mod final_costs;
 mod guards;
 mod lease;
+mod ledger;
 mod payments;
 mod review;
 mod settle;
+mod shared;
+mod sweep;
 
 use std::collections::VecDeque;
 
-use foldhash::fast::RandomState;
-use indexmap::IndexMap;
-use ratelimitly_proto::{Id, Quotas, Rate, Resource};
+use foldhash::HashMap;
+use ratelimitly_host::{Host, Moment, Table};
+use ratelimitly_proto::{Id, Quotas, Resource};
 
-use self::account::Account;
+use self::account::Own;
 pub(crate) use self::claims::Claims;
-use self::conditions::Conditions;
-use self::final_costs::Reservations;
+use self::conditions::{Conditions, Stage};
 use self::guards::Guards;
+pub(crate) use self::ledger::Ledger;
 pub(crate) use self::payments::Payment;
+use self::shared::Shared;
+use self::sweep::{Pass, Sweeps};
+use crate::plan::Plan;
+use crate::reservations::Reservations;
 
-/// With this many accounts, further buckets ask and wait.
-pub const MAX_ACCOUNTS: usize = 65_536;
-/// There is room for this many more, for debts and reservations alone.
-pub const RESERVED_ACCOUNTS: usize = 16_384;
-
-/// The accounts of one worker under one key.
-#[derive(Default)]
+/// One worker's side of the host's accounts with one set of servers.
 pub(crate) struct Accounts {
-    buckets: IndexMap<Id, Account, RandomState>,
-    guards: Guards,
-    reservations: Reservations,
-    /// There has been a final cost, so any bucket may be in debt, whatever its zone's mode.
-    has_final_costs: bool,
-    conditions: Conditions,
+    /// Tells these servers' accounts from others in the same table.
+    servers: u32,
     /// The key's. A bucket with a longer window than they allow could never be paid for.
-    quotas: Option<Quotas>,
+    quotas: Quotas,
+    shared: Table<Shared>,
+    sweeps: Table<Sweeps>,
+    own: HashMap<Id, Own>,
+    guards: Guards,
+    conditions: Conditions,
     /// Payments that the caller has not taken yet.
     due: VecDeque<Payment>,
-    /// Payments that have been made and have not come back.
+    /// Payments that have been made and have not come back, and how many of them repay a debt.
     paying: usize,
-    /// Where the next sweep starts.
-    cursor: usize,
+    repaying: usize,
+    /// Debts that a sweep has found worth paying.
+    found: Vec<Resource>,
+    pass: Option<Pass>,
 }
 
 impl Accounts {
-    pub fn new(quotas: Quotas) -> Self {
-        Self { quotas: Some(quotas), ..Self::default() }
+    pub fn new(host: &Host, servers: u32, quotas: Quotas) -> Self {
+        let (shared, sweeps) = host.memory().account_tables();
+        let (own, guards, conditions, due, paying, repaying, found, pass) = Default::default();
+        Self {
+            servers,
+            quotas,
+            shared,
+            sweeps,
+            own,
+            guards,
+            conditions,
+            due,
+            paying,
+            repaying,
+            found,
+            pass,
+        }
     }
 
-    /// How many buckets have an account.
-    pub fn count(&self) -> usize {
-        self.buckets.len()
+    pub fn quotas(&self) -> &Quotas {
+        &self.quotas
     }
 
-    /// Finds or opens an account, and returns its index. `None` if the table is full.
-    fn open(&mut self, resource: Resource) -> Option<usize> {
-        self.open_within(resource, MAX_ACCOUNTS)
+    /// Whether they may have a say in the plan. Any bucket may be in debt, whatever its zone's mode.
+    pub fn concern(plan: &Plan, host: &Host) -> bool {
+        plan.has_modes() || host.has_final_costs()
     }
 
-    fn open_within(&mut self, resource: Resource, most: usize) -> Option<usize> {
-        self.buckets.get_index_of(&resource.id).or_else(|| {
-            let has_room = self.buckets.len() < most;
-            has_room.then(|| self.buckets.insert_full(resource.id, Account::new(resource.rate)).0)
-        })
+    /// Takes the host's lock.
+    pub fn open<'a>(
+        &'a mut self,
+        host: &'a Host,
+        reservations: &'a mut Reservations,
+        now: Moment,
+    ) -> Ledger<'a> {
+        Ledger { accounts: self, reservations, host, memory: host.lock(now), now }
     }
 
-    fn can_pay(&self, rate: Rate) -> bool {
-        self.quotas.is_none_or(|quotas| quotas.allows_window(rate.window_ms))
+    pub fn poll_payment(&mut self) -> Option<Payment> {
+        self.due.pop_front()
+    }
+
+    pub fn is_repaying(&self) -> bool {
+        self.repaying > 0
+    }
+
+    /// From now on it buys nothing, gives no credit, and leaves the debts to other workers.
+    pub fn close(&mut self) {
+        self.conditions.stage = Stage::Draining;
     }
 }

@@ -5,17 +5,15 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use ratelimitly_engine::{
-    By, Creditor, MAX_ACCOUNTS, Mode, RESERVED_ACCOUNTS, RetryAfter, Rule, State,
-};
-use ratelimitly_proto::{Rate, Request, Resource};
+use ratelimitly_engine::{By, Mode, RetryAfter, Rule, State};
+use ratelimitly_proto::Rate;
 
-use crate::fleet::{CLEAN, Event, Fleet, Network, NoCounts, goes_on};
+use crate::fleet::{CLEAN, Event, Fleet, Network, goes_on};
 use crate::server::{REFILLS, Refill};
 use crate::traffic::*;
 
-const FINAL_COST: Mode = Mode { has_final_cost: true, ..ASK };
-const MODES: [Mode; 4] = [
+pub const FINAL_COST: Mode = Mode { has_final_cost: true, ..ASK };
+pub const MODES: [Mode; 4] = [
     FINAL_COST,
     Mode { has_final_cost: true, ..CACHE },
     Mode { has_final_cost: true, ..LEASE },
@@ -24,11 +22,11 @@ const MODES: [Mode; 4] = [
 /// 1,000 tokens refill in a second.
 const TOKENS: Rate = Rate { limit: 10_000, window_ms: 10_000 };
 
-fn tokens(cost: u32, mode: Mode) -> Rule {
+pub fn tokens(cost: u32, mode: Mode) -> Rule {
     costing(slow_zone("tokens", TOKENS, mode), cost)
 }
 
-fn logins(mode: Mode) -> Rule {
+pub fn logins(mode: Mode) -> Rule {
     costing(slow_zone("logins", Rate { limit: 5, window_ms: 600_000 }, mode), 0)
 }
 
@@ -39,12 +37,12 @@ fn fleet(workers: usize, final_cost: u32) -> Fleet {
 }
 
 impl Fleet {
-    fn admitted_requests(&self) -> usize {
+    pub fn admitted_requests(&self) -> usize {
         self.ended.iter().filter(|(plan, _)| goes_on(plan)).count()
     }
 
     /// One request to worker 0, until its final cost has had time to be paid.
-    fn spend(&mut self, item: &Rule) -> bool {
+    pub fn spend(&mut self, item: &Rule) -> bool {
         let went_on = self.ask(0, std::slice::from_ref(item)).0;
         self.pass_ms(40);
         went_on
@@ -66,7 +64,16 @@ fn clients_that_try_ten_times_the_limit_get_the_rate_a_bucket_and_what_was_in_pr
     };
     let result = TestRunner::new(config).run(&scenarios, |(fleet, shape, costs, loss)| {
         let ((seed, workers, skewed, refill), (mode, cost, mean)) = (fleet, costs);
-        let mut fleet = Fleet::new(workers, refill, Network { loss, ..CLEAN }, seed);
+        let hosts = workers.min(1 + seed as usize % 8);
+        let mut fleet = Fleet::spread(workers, hosts, refill, Network { loss, ..CLEAN }, seed);
+        for second in (0..200).step_by(7) {
+            let place = second % workers;
+            let event = match second % 2 {
+                0 => Event::Reload { host: place % hosts },
+                _ => Event::Kill { place },
+            };
+            fleet.schedule(second as u64 * SECOND_US, event);
+        }
         fleet.final_cost = mean / 2..mean * 3 / 2;
         fleet.response_us = 1000..300_000;
         let per_second = u64::from(10_000 / mean).max(2);
@@ -74,13 +81,17 @@ fn clients_that_try_ten_times_the_limit_get_the_rate_a_bucket_and_what_was_in_pr
         let mut rng = StdRng::seed_from_u64(seed);
         fleet.serve(traffic.arrivals(&mut rng, |_| vec![tokens(cost, mode)]));
 
-        let in_progress: u64 = fleet.workers.iter().map(|worker| worker.most_in_progress).sum();
-        prop_assert!(fleet.spent <= 21 * 10_000 + in_progress, "{} spent", fleet.spent);
+        let in_progress: u64 = fleet.hosts.iter().map(|host| host.most_in_progress).sum();
+        prop_assert!(
+            fleet.spent - fleet.cut_off <= 21 * 10_000 + in_progress,
+            "{} spent",
+            fleet.spent
+        );
         prop_assert!(fleet.spent >= 17 * 10_000, "{} spent", fleet.spent);
 
         fleet.network = CLEAN;
         fleet.pass_ms(2_000_000);
-        prop_assert!(fleet.workers.iter().all(|worker| worker.engine.account_count() == 0));
+        prop_assert!(!fleet.has_debts());
         Ok(())
     });
     result.unwrap();
@@ -106,7 +117,7 @@ fn a_debt_takes_what_the_bucket_has_then_its_refill_and_refuses_meanwhile() {
             fleet.pass_ms(1000);
             assert_eq!(fleet.ask(0, std::slice::from_ref(&item)), (false, Some(By::Cache)));
         }
-        fleet.pass_ms(8000);
+        fleet.pass_ms(12_000);
         assert_eq!(fleet.granted(), 25_000);
         assert!(fleet.datagrams < 120, "{}", fleet.datagrams);
         assert!(fleet.spend(&item));
@@ -139,11 +150,12 @@ fn a_client_that_waits_as_told_is_served_and_one_that_waits_half_is_not() {
 }
 
 #[test]
-fn a_debt_is_at_most_ten_buckets() {
+fn one_final_cost_is_at_most_ten_buckets_and_their_sum_has_no_cap() {
     let mut fleet = fleet(1, u32::MAX - 1);
-    fleet.spend(&tokens(1, FINAL_COST));
-    fleet.pass_ms(300_000);
-    assert_eq!(fleet.granted(), 100_001);
+    fleet.response_us = SECOND_US..SECOND_US + 1;
+    fleet.burst(0, 3, &[tokens(1, FINAL_COST)]);
+    fleet.pass_ms(400_000);
+    assert_eq!(fleet.granted(), 300_003);
 }
 
 #[test]
@@ -156,26 +168,7 @@ fn a_debt_refuses_through_an_outage_until_the_bucket_could_have_repaid_it() {
     fleet.pass_ms(2000);
     assert_eq!(fleet.burst(0, 1, &items), []);
     fleet.pass_ms(10_000);
-    assert_eq!(fleet.workers[0].engine.account_count(), 0);
-}
-
-#[test]
-fn an_exiting_worker_takes_what_the_bucket_has_whatever_it_believes() {
-    let mut fleet = fleet(2, 0);
-    fleet.ask(1, &[tokens(3700, ASK)]);
-    let (now, resource) = (fleet.now(), tokens(50_000, FINAL_COST).resource().unwrap());
-    fleet.workers[0].engine.close(now);
-    fleet.workers[0].engine.charge(
-        resource,
-        FINAL_COST,
-        Some(Creditor::Servers),
-        &mut NoCounts,
-        now,
-    );
-    fleet.network.one_way_us = 5000..5001;
-    fleet.handle(Event::RestartWorker { worker: 0, gracefully: true });
-    fleet.pass_ms(1000);
-    assert!((9900..=10_020).contains(&fleet.granted()), "{}", fleet.granted());
+    assert!(!fleet.has_debts());
 }
 
 #[test]
@@ -197,20 +190,20 @@ fn one_client_with_large_final_costs_has_no_lease_bought_to_lapse() {
 }
 
 #[test]
-fn of_parallel_failures_each_worker_lets_through_no_more_than_the_bucket_holds() {
+fn of_parallel_failures_each_host_lets_through_no_more_than_the_bucket_holds() {
     for mode in MODES {
-        for (workers, refill) in [1, 2, 8].into_iter().zip(REFILLS) {
-            let mut fleet = Fleet::new(workers, refill, CLEAN, 1);
+        for (hosts, refill) in [1, 2, 8].into_iter().zip(REFILLS) {
+            let mut fleet = Fleet::spread(8 * hosts, hosts, refill, CLEAN, 1);
             (fleet.final_cost, fleet.response_us) = (1..2, 1000..40_000);
             let traffic = Traffic {
                 shape: Shape::Flood,
                 per_second: 1000,
                 seconds: 1,
-                workers,
+                workers: 8 * hosts,
                 skewed: false,
             };
             fleet.serve(traffic.arrivals(&mut StdRng::seed_from_u64(1), |_| vec![logins(mode)]));
-            assert!((5..=5 * workers).contains(&fleet.admitted_requests()), "{mode:?}");
+            assert!((5..=5 * hosts).contains(&fleet.admitted_requests()), "{mode:?}");
         }
     }
 }
@@ -218,16 +211,12 @@ fn of_parallel_failures_each_worker_lets_through_no_more_than_the_bucket_holds()
 #[test]
 fn failures_that_end_while_others_peek_are_counted_in_whatever_order_replies_come() {
     for seed in 0..200 {
-        let network = Network { one_way_us: 100..20_000, ..CLEAN };
-        let mut fleet = Fleet::new(1, Refill::Continuous, network, seed);
+        let (workers, network) =
+            (1 + seed as usize % 8, Network { one_way_us: 100..20_000, ..CLEAN });
+        let mut fleet = Fleet::spread(workers, 1, Refill::Continuous, network, seed);
         (fleet.final_cost, fleet.response_us) = (1..2, 100..5000);
-        let traffic = Traffic {
-            shape: Shape::Steady,
-            per_second: 100,
-            seconds: 1,
-            workers: 1,
-            skewed: false,
-        };
+        let traffic =
+            Traffic { shape: Shape::Steady, per_second: 100, seconds: 1, workers, skewed: false };
         fleet.serve(
             traffic.arrivals(&mut StdRng::seed_from_u64(seed), |_| vec![logins(FINAL_COST)]),
         );
@@ -266,47 +255,14 @@ fn a_scope_with_a_zone_that_costs_nothing_is_granted_or_refused_whole() {
 }
 
 #[test]
-fn a_reservation_ends_by_itself_if_its_request_was_killed_or_is_never_completed() {
+fn a_reservation_ends_by_itself_if_its_request_was_killed_while_it_waited() {
     let mut fleet = fleet(1, 0);
     let item = logins(Mode { has_final_cost: true, ..CREDIT });
     for _ in 0..5 {
         let now = fleet.now();
-        fleet.workers[0].begin(vec![item.clone()], now);
+        fleet.worker(0).begin(vec![item.clone()], now);
     }
     assert!(!fleet.spend(&item));
-    fleet.pass_ms(1300);
-
-    fleet.response_us = 9000 * SECOND_US..9001 * SECOND_US;
-    assert_eq!((0..6).filter(|_| fleet.spend(&item)).count(), 5);
-    fleet.pass_ms(590_000);
-    assert!(!fleet.spend(&item));
-    fleet.pass_ms(11_000);
+    fleet.pass_ms(2000);
     assert!(fleet.spend(&item));
-}
-
-#[test]
-fn a_table_that_is_full_of_denials_still_takes_debts_up_to_its_reserve() {
-    let mut fleet = fleet(1, 25_000);
-    for n in 0..MAX_ACCOUNTS {
-        fleet.burst(0, 1, &[costing(zone(&n.to_string(), 1, Mode { cache_ms: 5000, ..ASK }), 2)]);
-    }
-    fleet.pass_ms(11);
-    fleet.spend(&tokens(1, FINAL_COST));
-    assert_eq!(fleet.ask(0, &[tokens(1, FINAL_COST)]), (false, Some(By::Cache)));
-
-    let (now, engine) = (fleet.now(), &mut fleet.workers[0].engine);
-    for n in 0..RESERVED_ACCOUNTS {
-        engine.charge(
-            Resource::new(&n.to_le_bytes(), TOKENS, 1),
-            FINAL_COST,
-            None,
-            &mut NoCounts,
-            now,
-        );
-    }
-    assert_eq!(engine.account_count(), MAX_ACCOUNTS + RESERVED_ACCOUNTS);
-    assert_eq!(
-        std::iter::from_fn(|| engine.poll_call(&mut Request::default())).count(),
-        RESERVED_ACCOUNTS
-    );
 }

@@ -1,19 +1,20 @@
-//! Workers and a server, joined by a simulated network.
+//! Hosts of several workers and a server, joined by a simulated network.
 //!
 //! Every admission is checked against the promises as it happens.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::rc::Rc;
+use std::time::Duration;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use ratelimitly_common::Cause;
 use ratelimitly_engine::{
-    Ask, By, CheckId, Engine, Fail, HostCounts, LocalCharge, Outgoing, Plan, RequestState, Rule,
-    ScopeOptions, State,
+    Ask, By, CheckId, Engine, Fail, Outgoing, Plan, RequestState, Rule, ScopeOptions, State,
 };
-use ratelimitly_proto::{ApiKey, Auth, Id, Request, Resource, Response, Verdict};
+use ratelimitly_host::{Memory, Moment};
+use ratelimitly_proto::{ApiKey, Auth, Id, Request, Response, Verdict};
 
 use crate::server::{Refill, Server};
 use crate::traffic::Arrival;
@@ -33,10 +34,13 @@ pub struct Network {
 pub const CLEAN: Network =
     Network { one_way_us: 4900..5100, loss: 0.0, outage_us: 0..0, horizon_us: 60_000 };
 
+/// It fails closed, so that all that it admits is the accounts' doing or the server's.
 pub struct Fleet {
     pub server: Server,
     pub network: Network,
-    pub workers: Vec<Worker>,
+    pub hosts: Vec<Host>,
+    /// For each place that requests come to, the pid of its present worker. Places go round the hosts.
+    pub places: Vec<usize>,
     pub now_us: u64,
     pub datagrams: u64,
     /// Each request as it ended, and whether it had waited.
@@ -46,80 +50,65 @@ pub struct Fleet {
     /// How long a request with a final cost is in progress, and what that cost is.
     pub response_us: Range<u64>,
     pub final_cost: Range<u32>,
-    /// The sum of the final costs, those of requests in progress included.
+    /// The sum of the final costs, those of requests in progress included, and of those that were cut off.
     pub spent: u64,
+    pub cut_off: u64,
+    /// The living, by their pids.
+    workers: BTreeMap<usize, Worker>,
     /// The greatest of any zone so far, since zones may share a bucket.
     credit: u16,
-    /// How many workers there have been, those that were replaced included.
-    lives: u64,
-    events: BTreeMap<(u64, u64), Event>,
-    scheduled: u64,
-    start: Instant,
+    events: BTreeMap<(u64, usize), Event>,
+    serial: usize,
     rng: StdRng,
+}
+
+pub struct Host {
+    memory: Memory,
+    /// The final costs of its requests in progress, and the most that they have been.
+    in_progress: u64,
+    pub most_in_progress: u64,
+    /// For each bucket, the tokens admitted here less those granted in replies that came here.
+    unconfirmed: BTreeMap<Id, i64>,
 }
 
 pub struct Worker {
     pub engine: Engine,
-    /// The final costs of its requests in progress, and the most that they have been.
-    in_progress: u64,
-    pub most_in_progress: u64,
-    life: u64,
-    /// For each bucket, the tokens admitted here less those granted in replies that came here.
-    unconfirmed: BTreeMap<Id, i64>,
+    pub memory: Rc<ratelimitly_host::Host>,
+    host: usize,
+    /// Its requests that wait or are in progress.
+    requests: usize,
+    stage: Stage,
     /// For each bucket, when the latest payment that was granted had been sent.
     paid_us: BTreeMap<Id, u64>,
+}
+
+#[derive(PartialEq)]
+enum Stage {
+    Serving,
+    Draining,
+    Exiting,
 }
 
 pub enum Event {
     Arrival(Arrival),
     Sweep,
     RestartServer,
-    RestartWorker { worker: usize, gracefully: bool },
-    ResponseOver { worker: usize, life: u64, state: RequestState, final_cost: u32 },
+    Reload { host: usize },
+    Kill { place: usize },
+    ResponseOver { pid: usize, host: usize, state: RequestState, final_cost: u32 },
     AtServer(Box<Trip>),
     AtWorker(Box<Trip>, Option<Response>),
 }
 
 pub struct Trip {
-    worker: usize,
-    life: u64,
+    pid: usize,
     sent_us: u64,
     request: Request,
     call: Outgoing,
 }
 
-/// The fleet fails closed, so that all that it admits is the accounts' doing or the server's.
-pub struct NoCounts;
-
-impl HostCounts for NoCounts {
-    fn take(&mut self, _: &mut [LocalCharge]) {
-        unreachable!()
-    }
-
-    fn owe(&mut self, _: Resource, _: bool) {
-        unreachable!()
-    }
-
-    fn has(&mut self, _: Resource) -> bool {
-        unreachable!()
-    }
-}
-
 impl Worker {
-    fn new(life: u64) -> Self {
-        let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
-        let (in_progress, most_in_progress, unconfirmed, paid_us) = Default::default();
-        Self {
-            engine: Engine::new(&key),
-            life,
-            in_progress,
-            most_in_progress,
-            unconfirmed,
-            paid_us,
-        }
-    }
-
-    pub fn begin(&mut self, rules: Vec<Rule>, now: Instant) -> CheckId {
+    pub fn begin(&mut self, rules: Vec<Rule>, now: Moment) -> CheckId {
         let (mut plan, options) =
             (Plan::default(), ScopeOptions { fail: Fail::Close, ..ScopeOptions::default() });
         rules.into_iter().for_each(|rule| plan.push(rule));
@@ -128,11 +117,23 @@ impl Worker {
 }
 
 impl Fleet {
-    pub fn new(workers: usize, refill: Refill, network: Network, seed: u64) -> Self {
+    /// Hosts of one worker each.
+    pub fn new(hosts: usize, refill: Refill, network: Network, seed: u64) -> Self {
+        Self::spread(hosts, hosts, refill, network, seed)
+    }
+
+    pub fn spread(
+        workers: usize,
+        hosts: usize,
+        refill: Refill,
+        network: Network,
+        seed: u64,
+    ) -> Self {
         let mut fleet = Self {
             server: Server::new(refill),
             network,
-            workers: (0..workers).map(|_| Worker::new(0)).collect(),
+            hosts: Vec::new(),
+            places: vec![0; workers],
             now_us: 0,
             datagrams: 0,
             ended: Vec::new(),
@@ -140,20 +141,40 @@ impl Fleet {
             response_us: 1000..1001,
             final_cost: 0..1,
             spent: 0,
+            cut_off: 0,
+            workers: BTreeMap::new(),
             credit: 0,
-            lives: workers as u64,
             events: BTreeMap::new(),
-            scheduled: 0,
-            start: Instant::now(),
+            serial: 0,
             rng: StdRng::seed_from_u64(seed),
         };
+        fleet.start_hosts(hosts, Memory::MIN_SIZE);
         fleet.schedule(SWEEP_US, Event::Sweep);
         fleet
     }
 
+    /// In place of those that it has.
+    pub fn start_hosts(&mut self, count: usize, memory_size: usize) {
+        let host = |_| {
+            let (memory, unconfirmed) = (Memory::new(memory_size, 1).unwrap(), BTreeMap::new());
+            Host { memory, in_progress: 0, most_in_progress: 0, unconfirmed }
+        };
+        (self.hosts, self.workers) = ((0..count).map(host).collect(), BTreeMap::new());
+        (0..self.places.len()).for_each(|place| self.start_worker(place));
+    }
+
+    pub fn worker(&mut self, place: usize) -> &mut Worker {
+        self.workers.get_mut(&self.places[place]).unwrap()
+    }
+
+    pub fn has_debts(&mut self) -> bool {
+        let now = self.now();
+        self.workers.values_mut().any(|worker| worker.engine.has_debts(now))
+    }
+
     pub fn schedule(&mut self, at_us: u64, event: Event) {
-        self.scheduled += 1;
-        self.events.insert((at_us, self.scheduled), event);
+        self.serial += 1;
+        self.events.insert((at_us, self.serial), event);
     }
 
     /// Runs until the last of the requests has ended.
@@ -179,33 +200,36 @@ impl Fleet {
         match event {
             Event::Arrival(Arrival { worker, items, .. }) => self.arrive(worker, items),
             Event::Sweep => {
-                for worker in 0..self.workers.len() {
-                    self.workers[worker].engine.maintain(now);
-                    self.send_calls(worker);
+                for place in 0..self.places.len() {
+                    self.worker(place).memory.maintain();
+                    self.worker(place).engine.maintain(now);
+                    self.send_calls(self.places[place]);
                 }
                 self.schedule(self.now_us + SWEEP_US, Event::Sweep);
             }
             Event::RestartServer => self.server.restart(),
-            Event::RestartWorker { worker, gracefully } => {
-                if gracefully {
-                    self.workers[worker].engine.close(now);
-                    self.send_calls(worker);
+            Event::Reload { host } => {
+                for place in (host..self.places.len()).step_by(self.hosts.len()) {
+                    let (pid, old) = (self.places[place], self.worker(place));
+                    old.stage = Stage::Draining;
+                    old.engine.close();
+                    self.start_worker(place);
+                    self.exit_if_done(pid);
                 }
-                self.lives += 1;
-                self.workers[worker] = Worker::new(self.lives);
             }
-            Event::ResponseOver { worker, life, mut state, final_cost } => {
-                if life == self.workers[worker].life {
-                    self.workers[worker].in_progress -= u64::from(final_cost);
-                    self.workers[worker].engine.complete(
-                        &mut state,
-                        200,
-                        |_| final_cost,
-                        &mut NoCounts,
-                        now,
-                    );
-                    self.send_calls(worker);
-                }
+            Event::Kill { place } => {
+                self.workers.remove(&self.places[place]);
+                self.start_worker(place);
+            }
+            Event::ResponseOver { pid, host, mut state, final_cost } => {
+                self.hosts[host].in_progress -= u64::from(final_cost);
+                let Some(worker) = self.workers.get_mut(&pid) else {
+                    return self.cut_off += u64::from(final_cost);
+                };
+                worker.requests -= 1;
+                worker.engine.complete(&mut state, 200, |_| final_cost, now);
+                self.send_calls(pid);
+                self.exit_if_done(pid);
             }
             Event::AtServer(trip) => {
                 let response = self.server.decide(&trip.request, self.now_us);
@@ -214,50 +238,71 @@ impl Fleet {
                     None => self.time_out(trip),
                 }
             }
-            Event::AtWorker(trip, response) if trip.life == self.workers[trip.worker].life => {
-                self.land(*trip, response);
-            }
-            Event::AtWorker(..) => {}
+            Event::AtWorker(trip, response) => self.land(*trip, response),
         }
     }
 
-    fn arrive(&mut self, worker: usize, rules: Vec<Rule>) {
-        let now = self.now();
-        let check = self.workers[worker].begin(rules, now);
-        self.send_calls(worker);
-        if self.workers[worker].engine.is_ready(check) {
-            self.finish(worker, check, false);
+    fn start_worker(&mut self, place: usize) {
+        let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
+        let host = place % self.hosts.len();
+        let memory = Rc::new(ratelimitly_host::Host::join(&self.hosts[host].memory));
+        let (engine, paid_us) = (Engine::new(memory.clone(), Id([1; 16]), &key), BTreeMap::new());
+        self.serial += 1;
+        self.places[place] = self.serial;
+        let worker = Worker { engine, memory, host, requests: 0, stage: Stage::Serving, paid_us };
+        self.workers.insert(self.serial, worker);
+    }
+
+    fn exit_if_done(&mut self, pid: usize) {
+        let (now, worker) = (self.now(), self.workers.get_mut(&pid).unwrap());
+        if worker.stage == Stage::Serving || worker.requests > 0 || worker.engine.is_repaying() {
+            return;
+        }
+        if worker.stage == Stage::Draining {
+            worker.stage = Stage::Exiting;
+            worker.engine.pay_debts(now);
+            self.send_calls(pid);
+            self.exit_if_done(pid);
+        } else {
+            self.workers.remove(&pid);
+        }
+    }
+
+    fn arrive(&mut self, place: usize, rules: Vec<Rule>) {
+        let (now, pid) = (self.now(), self.places[place]);
+        self.worker(place).requests += 1;
+        let check = self.worker(place).begin(rules, now);
+        self.send_calls(pid);
+        if self.worker(place).engine.is_ready(check) {
+            self.finish(pid, check, false);
         }
     }
 
     fn land(&mut self, trip: Trip, response: Option<Response>) {
         let now = self.now();
-        let worker = &mut self.workers[trip.worker];
+        let Some(worker) = self.workers.get_mut(&trip.pid) else { return };
         if response.as_ref().is_some_and(|response| response.verdict() == Verdict::Granted) {
             for resource in &trip.request.blocks.resources {
-                *worker.unconfirmed.entry(resource.id).or_default() -= i64::from(resource.tokens);
+                let unconfirmed = self.hosts[worker.host].unconfirmed.entry(resource.id);
+                *unconfirmed.or_default() -= i64::from(resource.tokens);
                 if trip.call.incidental {
                     worker.paid_us.insert(resource.id, trip.sent_us);
                 }
             }
         }
         worker.engine.handle_reply(trip.call.tag, response.as_ref().ok_or(Cause::Timeout), now);
-        self.send_calls(trip.worker);
-        while let Some(check) = self.workers[trip.worker].engine.poll_ready() {
-            self.finish(trip.worker, check, true);
-        }
+        let ready: Vec<_> = std::iter::from_fn(|| worker.engine.poll_ready()).collect();
+        self.send_calls(trip.pid);
+        ready.into_iter().for_each(|check| self.finish(trip.pid, check, true));
+        self.exit_if_done(trip.pid);
     }
 
-    fn finish(&mut self, index: usize, check: CheckId, waited: bool) {
+    fn finish(&mut self, pid: usize, check: CheckId, waited: bool) {
         let (now, mut state) = (self.now(), RequestState::default());
-        let finished =
-            self.workers[index].engine.finish(check, &mut state, &mut NoCounts, now).unwrap();
-        let plan = finished.plan.clone();
+        let (hosts, worker) = (self.hosts.len() as u64, self.workers.get_mut(&pid).unwrap());
+        let finished = worker.engine.finish(check, &mut state, now).unwrap();
+        let (plan, host) = (finished.plan.clone(), worker.host);
         assert_eq!(finished.decision.refusal.is_none(), goes_on(&plan));
-        if goes_on(&plan) && state.zones_to_charge().is_some() {
-            self.start_response(index, state);
-        }
-        let worker = &mut self.workers[index];
         for item in
             plan.items().iter().filter(|item| !waited && item.state() == State::Granted(By::Lease))
         {
@@ -267,36 +312,39 @@ impl Fleet {
         for item in plan.items().iter().filter(|_| goes_on(&plan)) {
             let Ask::Tokens { resource, .. } = item.ask else { continue };
             self.credit = self.credit.max(item.mode.credit);
-            let unconfirmed = worker.unconfirmed.entry(resource.id).or_default();
+            let unconfirmed = self.hosts[host].unconfirmed.entry(resource.id).or_default();
             *unconfirmed += i64::from(resource.tokens);
-            assert!(*unconfirmed <= self.credit.into(), "a worker spent what it was not granted");
+            assert!(*unconfirmed <= self.credit.into(), "a host spent what it was not granted");
 
             let admitted = self.admitted.entry(resource.id).or_default();
             *admitted += u64::from(resource.tokens);
             let granted = self.server.granted.get(&resource.id).copied().unwrap_or(0);
-            assert!(*admitted <= granted + self.lives * u64::from(self.credit));
+            assert!(*admitted <= granted + hosts * u64::from(self.credit));
+        }
+        if goes_on(&plan) && state.zones_to_charge().is_some() {
+            self.start_response(pid, host, state);
+        } else {
+            worker.requests -= 1;
         }
         self.ended.push((plan, waited));
     }
 
-    fn start_response(&mut self, index: usize, state: RequestState) {
+    fn start_response(&mut self, pid: usize, host: usize, state: RequestState) {
         let final_cost = self.rng.random_range(self.final_cost.clone());
         let over_us = self.now_us + self.rng.random_range(self.response_us.clone());
-        let worker = &mut self.workers[index];
-        worker.in_progress += u64::from(final_cost);
-        worker.most_in_progress = worker.most_in_progress.max(worker.in_progress);
+        let Host { in_progress, most_in_progress, .. } = &mut self.hosts[host];
+        *in_progress += u64::from(final_cost);
+        *most_in_progress = (*most_in_progress).max(*in_progress);
         self.spent += u64::from(final_cost);
-        let life = worker.life;
-        self.schedule(over_us, Event::ResponseOver { worker: index, life, state, final_cost });
+        self.schedule(over_us, Event::ResponseOver { pid, host, state, final_cost });
     }
 
-    fn send_calls(&mut self, worker: usize) {
+    fn send_calls(&mut self, pid: usize) {
         let mut request = Request::default();
-        while let Some(call) = self.workers[worker].engine.poll_call(&mut request) {
+        while let Some(call) = self.workers.get_mut(&pid).unwrap().engine.poll_call(&mut request) {
             assert!(request.blocks.resources.iter().all(|resource| resource.tokens > 0));
             self.datagrams += 1;
-            let (life, request) = (self.workers[worker].life, request.clone());
-            let trip = Box::new(Trip { worker, life, sent_us: self.now_us, request, call });
+            let trip = Box::new(Trip { pid, sent_us: self.now_us, request: request.clone(), call });
             match self.cross() {
                 Some(at_us) => self.schedule(at_us, Event::AtServer(trip)),
                 None => self.time_out(trip),
@@ -316,8 +364,8 @@ impl Fleet {
         self.schedule(at_us, Event::AtWorker(trip, None));
     }
 
-    pub fn now(&self) -> Instant {
-        self.start + Duration::from_micros(self.now_us)
+    pub fn now(&self) -> Moment {
+        Moment::BOOT + Duration::from_micros(self.now_us)
     }
 }
 

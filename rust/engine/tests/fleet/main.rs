@@ -2,6 +2,7 @@
 
 mod final_costs;
 mod fleet;
+mod hosts;
 mod promises;
 mod server;
 mod traffic;

@@ -19,6 +19,7 @@ const SECONDS: u64 = 4;
 struct Scenario {
     seed: u64,
     traffic: Traffic,
+    hosts: usize,
     refill: Refill,
     network: Network,
     /// Of the bucket that all requests share. Each user's is a tenth of it.
@@ -52,17 +53,20 @@ fn scenarios() -> impl Strategy<Value = Scenario> {
             outage_us: from_us..from_us + length_us,
             horizon_us: 60_000,
         });
-    let settings = (10..3000u32, select(vec![1, 1, 7]), select(vec![100, 1000, 5000]), 0..4usize);
-    (any::<u64>(), traffic, select(&REFILLS[..]), network, settings).prop_map(
-        |(seed, traffic, refill, network, (limit, greatest_cost, term_ms, restarts))| Scenario {
-            seed,
-            traffic,
-            refill,
-            network,
-            limit,
-            greatest_cost,
-            term_ms,
-            restarts,
+    let settings = (10..3000u32, select(vec![1, 1, 7]), select(vec![100, 1000, 5000]), 0..12usize);
+    (any::<u64>(), traffic, 1..=8usize, select(&REFILLS[..]), network, settings).prop_map(
+        |(seed, traffic, hosts, refill, network, (limit, greatest_cost, term_ms, restarts))| {
+            Scenario {
+                seed,
+                traffic,
+                hosts: hosts.min(traffic.workers),
+                refill,
+                network,
+                limit,
+                greatest_cost,
+                term_ms,
+                restarts,
+            }
         },
     )
 }
@@ -84,13 +88,19 @@ impl Scenario {
 
     fn run(&self, mode: Mode) -> Fleet {
         let mut rng = StdRng::seed_from_u64(self.seed);
-        let mut fleet =
-            Fleet::new(self.traffic.workers, self.refill, self.network.clone(), self.seed);
+        let mut fleet = Fleet::spread(
+            self.traffic.workers,
+            self.hosts,
+            self.refill,
+            self.network.clone(),
+            self.seed,
+        );
         for _ in 0..self.restarts {
-            let worker = rng.random_range(0..self.traffic.workers);
+            let place = rng.random_range(0..self.traffic.workers);
             let event = match rng.random_range(0..3) {
                 0 => Event::RestartServer,
-                kind => Event::RestartWorker { worker, gracefully: kind == 1 },
+                1 => Event::Reload { host: place % self.hosts },
+                _ => Event::Kill { place },
             };
             fleet.schedule(rng.random_range(0..SECONDS * SECOND_US), event);
         }
@@ -114,15 +124,11 @@ fn holds(by: By, mode: impl Fn(&Scenario) -> Mode) {
         decided.set(decided.get() + its_own.count());
         all.set(all.get() + fleet.ended.len());
 
-        // Given time, every debt is repaid and every account is forgotten.
+        // Given time, every debt is repaid, whoever ran it up.
         fleet.network = crate::fleet::CLEAN;
         fleet.run_until(fleet.now_us + 900 * SECOND_US);
-        prop_assert!(fleet.workers.iter().all(|worker| worker.engine.account_count() == 0));
-        if scenario.restarts == 0 {
-            prop_assert!(
-                fleet.admitted.iter().all(|(id, tokens)| *tokens <= fleet.server.granted[id])
-            );
-        }
+        prop_assert!(!fleet.has_debts());
+        prop_assert!(fleet.admitted.iter().all(|(id, tokens)| *tokens <= fleet.server.granted[id]));
         Ok(())
     });
     result.unwrap();
@@ -140,11 +146,11 @@ fn under_lease_the_fleet_admits_only_what_was_granted() {
 }
 
 #[test]
-fn under_credit_each_worker_is_ahead_by_at_most_its_credit() {
+fn under_credit_each_host_is_ahead_by_at_most_its_credit() {
     holds(By::Credit, |scenario| Mode { credit: 1 + (scenario.seed % 10) as u16, ..CACHE });
 }
 
 #[test]
-fn under_lease_and_credit_together_each_worker_is_ahead_by_at_most_its_credit() {
+fn under_lease_and_credit_together_each_host_is_ahead_by_at_most_its_credit() {
     holds(By::Lease, |scenario| Mode { lease_ms: scenario.term_ms, ..CREDIT });
 }

@@ -44,7 +44,7 @@ pub fn zone(bucket: &str, per_second: u32, mode: Mode) -> Rule {
 
 pub fn slow_zone(bucket: &str, rate: Rate, mode: Mode) -> Rule {
     let resource = Resource::new(bucket.as_bytes(), rate, 1);
-    Rule { mode, ..Rule::new(Name::Zone(0), Ask::Tokens { resource, local_rate: rate }) }
+    Rule { mode, ..Rule::zone(0, resource) }
 }
 
 pub fn costing(mut item: Rule, cost: u32) -> Rule {

@@ -22,7 +22,7 @@ impl Fleet {
     fn mix(&mut self, seconds: u64, kinds: &[(u64, Vec<Rule>)]) -> usize {
         for ms in 0..seconds * 1000 {
             for (every, items) in kinds.iter().filter(|(every, _)| ms % every == 0) {
-                let worker = (ms / every) as usize % self.workers.len();
+                let worker = (ms / every) as usize % self.places.len();
                 self.handle(Event::Arrival(Arrival {
                     at_us: self.now_us,
                     worker,

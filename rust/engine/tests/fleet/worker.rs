@@ -1,6 +1,6 @@
 //! One worker, a step at a time.
 
-use ratelimitly_engine::{By, MAX_ACCOUNTS, Mode, Plan, Rule, State};
+use ratelimitly_engine::{By, Mode, Plan, Rule, State};
 use ratelimitly_proto::Rate;
 
 use crate::fleet::{CLEAN, Event, Fleet, goes_on};
@@ -184,7 +184,7 @@ fn a_denied_payment_ends_credit_until_the_refill_has_repaid_it() {
     assert_eq!(fleet.burst(0, 5, &items).len(), 5);
     fleet.pass_ms(30);
     assert_eq!(fleet.burst(1, 3, &items).len(), 3);
-    for (ms, granted) in [(30, 5), (1500, 6), (1300, 7)] {
+    for (ms, granted) in [(30, 5), (1500, 5), (1300, 6)] {
         fleet.pass_ms(ms);
         assert_eq!(fleet.granted(), granted);
         assert_eq!(fleet.ask(1, &items), (false, Some(By::Cache)));
@@ -219,15 +219,6 @@ fn a_request_that_waits_anyway_takes_no_credit() {
 }
 
 #[test]
-fn a_worker_pays_as_it_exits() {
-    let mut fleet = fleet(1);
-    fleet.burst(0, 3, &[hourly(100, CREDIT)]);
-    fleet.handle(Event::RestartWorker { worker: 0, gracefully: true });
-    fleet.pass_ms(100);
-    assert_eq!(fleet.granted(), 3);
-}
-
-#[test]
 fn a_guard_in_use_never_waits_and_follows_its_tracker_at_most_cache_late() {
     let (mut fleet, items) = (fleet(1), [guard(100)]);
     fleet.ask(0, &items);
@@ -243,20 +234,4 @@ fn a_guard_in_use_never_waits_and_follows_its_tracker_at_most_cache_late() {
     fleet.go_silent();
     fleet.pass_ms(111);
     assert_eq!(fleet.burst(0, 1, &items), []);
-}
-
-#[test]
-fn a_full_table_makes_further_buckets_wait_and_then_empties() {
-    let mut fleet = fleet(1);
-    let denied = |n: usize| [costing(zone(&n.to_string(), 1, Mode { cache_ms: 5000, ..ASK }), 2)];
-    for n in 0..=MAX_ACCOUNTS {
-        fleet.burst(0, 1, &denied(n));
-        fleet.pass_ms(if n + 1 >= MAX_ACCOUNTS { 11 } else { 0 });
-    }
-    assert_eq!(fleet.workers[0].engine.account_count(), MAX_ACCOUNTS);
-    assert_eq!(fleet.ask(0, &denied(0)), (false, Some(By::Cache)));
-    assert_eq!(fleet.ask(0, &denied(MAX_ACCOUNTS)), (false, Some(By::Server)));
-    assert_eq!(fleet.ask(0, &[hourly(9, CREDIT)]), (true, Some(By::Server)));
-    fleet.pass_ms(6500);
-    assert_eq!(fleet.workers[0].engine.account_count(), 0);
 }

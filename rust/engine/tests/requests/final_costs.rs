@@ -1,11 +1,11 @@
 //! Who gets a final cost.
 
-use std::time::Instant;
-
 use ratelimitly_common::Cause;
 use ratelimitly_engine::*;
+use ratelimitly_host::Moment;
 use ratelimitly_proto::Resource;
 
+use crate::fallback::left;
 use crate::support::{Request, *};
 
 const OUTAGE: Servers = Servers::Fail(Cause::Timeout);
@@ -24,10 +24,8 @@ fn a_final_cost_goes_to_whoever_admitted_its_request_whatever_has_happened_since
         let (mut engine, mut request) = (engine(), Request::default());
         admit(&mut engine, &mut request, C, first);
         admit(&mut engine, &mut Request::default(), C, later);
-        engine.complete(&mut request.state, 200, |_| 3, &mut request.host, Instant::now());
-        assert_eq!(request.host.owed, vec![2; to_host.into()]);
-        engine.close(Instant::now());
-        assert_eq!(engine.has_calls(), !to_host);
+        engine.complete(&mut request.state, 200, |_| 3, Moment::BOOT);
+        assert_eq!(left(&mut engine, C), if to_host { 0 } else { 2 });
     }
 }
 
@@ -37,7 +35,7 @@ fn with_no_word_of_its_request_it_goes_to_the_host_only_if_that_is_counting_its_
     admit(&mut engine, &mut request, B, OUTAGE);
     for (name, tokens) in [(B, 2), (C, 3)] {
         let resource = Resource { tokens, ..item(name).resource().unwrap() };
-        engine.charge(resource, MODE, None, &mut request.host, Instant::now());
+        engine.charge(resource, MODE, None, Moment::BOOT);
     }
-    assert_eq!((request.host.owed, engine.account_count()), (vec![2], 1));
+    assert_eq!([B, C].map(|name| left(&mut engine, name)), [0, 3]);
 }

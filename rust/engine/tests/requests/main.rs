@@ -1,6 +1,7 @@
 //! Requests on their way through scopes, with scripted answers.
 
 mod delays;
+mod embedded;
 mod fallback;
 mod final_costs;
 mod quota;

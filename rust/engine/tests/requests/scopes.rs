@@ -1,7 +1,8 @@
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ratelimitly_common::Cause;
 use ratelimitly_engine::*;
+use ratelimitly_host::Moment;
 
 use crate::support::Servers::{Deny, Fail as Failing};
 use crate::support::{Request, *};
@@ -118,13 +119,13 @@ fn an_unusable_item_leaves_the_others_to_be_decided_and_is_rendered_again() {
 
 #[test]
 fn other_light_threads_know_what_is_on_the_wire_until_it_is_forgotten() {
-    let (mut engine, mut request, now) = (engine(), Request::default(), Instant::now());
+    let (mut engine, mut request, now) = (engine(), Request::default(), Moment::now());
     let id = engine.begin(&mut plan(items(&[A])), check(0), &request.state, now);
     engine.note_asked(id, 7, &mut request.state);
     assert_eq!(request.state.waiter_asking([B, A].into_iter()), Some(7));
     assert_eq!(request.state.waiter_asking([B].into_iter()), None);
 
-    let finished = engine.finish(id, &mut request.state, &mut request.host, now).unwrap();
+    let finished = engine.finish(id, &mut request.state, now).unwrap();
     assert_eq!(finished.decision.failure, Some(Cause::Timeout));
     request.state.forget(7);
     assert_eq!(request.state.waiter_asking([A].into_iter()), None);
@@ -132,7 +133,7 @@ fn other_light_threads_know_what_is_on_the_wire_until_it_is_forgotten() {
 
 #[test]
 fn the_check_of_a_killed_request_is_dropped_but_not_for_a_pause_of_the_process() {
-    let (mut engine, now) = (engine(), Instant::now());
+    let (mut engine, now) = (engine(), Moment::now());
     engine.begin(&mut Plan::default(), check(0), &RequestState::default(), now);
     for _ in 0..100 {
         engine.maintain(now);

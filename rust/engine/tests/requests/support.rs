@@ -1,10 +1,14 @@
 //! A request whose scopes are lists of rules.
 
-use std::time::Instant;
+use std::rc::Rc;
+use std::time::Duration;
 
 use ratelimitly_common::Cause;
 use ratelimitly_engine::*;
-use ratelimitly_proto::{ApiKey, Auth, Guard, Rate, Resource, Response, Tracker, TrackerSettings};
+use ratelimitly_host::{Host, Memory, Moment};
+use ratelimitly_proto::{
+    ApiKey, Auth, Guard, Id, Rate, Resource, Response, Tracker, TrackerSettings,
+};
 
 pub const A: Name = Name::Zone(0);
 pub const B: Name = Name::Zone(1);
@@ -26,39 +30,19 @@ pub struct Request {
     pub state: RequestState,
     /// The rules of each datagram.
     pub sent: Vec<Vec<Name>>,
-    pub host: Host,
+    /// How long after the first moment it comes.
+    pub after: Duration,
+    /// Of the latest scope.
+    pub delay: Option<Duration>,
 }
 
-/// It knows a bucket by its limit.
-#[derive(Default)]
-pub struct Host {
-    pub empty: Vec<u32>,
-    pub charged: Vec<u32>,
-    /// The tokens of each final cost.
-    pub owed: Vec<u32>,
-}
-
-impl HostCounts for Host {
-    fn take(&mut self, charges: &mut [LocalCharge]) {
-        for charge in charges.iter_mut() {
-            charge.exhausted_s = self.empty.contains(&charge.resource.rate.limit).then_some(1);
-        }
-        if charges.iter().all(|charge| charge.exhausted_s.is_none()) {
-            self.charged.extend(charges.iter().map(|charge| charge.resource.rate.limit));
-        }
-    }
-
-    fn owe(&mut self, resource: Resource, _: bool) {
-        self.owed.push(resource.tokens);
-    }
-
-    fn has(&mut self, resource: Resource) -> bool {
-        self.charged.contains(&resource.rate.limit)
-    }
+pub fn host() -> Rc<Host> {
+    Host::join(&Memory::new(Memory::MIN_SIZE, 1).unwrap()).into()
 }
 
 pub fn engine() -> Engine {
-    Engine::new(&ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap())
+    let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
+    Engine::new(host(), Id([1; 16]), &key)
 }
 
 pub fn plan(rules: Vec<Rule>) -> Plan {
@@ -73,7 +57,7 @@ pub fn item(name: Name) -> Rule {
         Name::Zone(index) => {
             let size = index as u32 + 1;
             let rate = Rate { limit: size, window_ms: 10_000 * size };
-            Ask::Tokens { resource: Resource::new(b"bucket", rate, 1), local_rate: rate }
+            Ask::Tokens { resource: Resource::new(b"bucket", rate, 1), local_rate: None }
         }
         _ => {
             let settings =
@@ -105,6 +89,14 @@ pub fn dry_run(scope: usize) -> ScopeOptions {
 }
 
 impl Request {
+    pub fn after_ms(ms: u64) -> Self {
+        Self { after: Duration::from_millis(ms), ..Self::default() }
+    }
+
+    pub fn now(&self) -> Moment {
+        Moment::BOOT + self.after
+    }
+
     pub fn meet(&mut self, options: ScopeOptions, rules: Vec<Rule>, servers: Servers) -> Decision {
         self.meet_in(&mut engine(), options, rules, servers)
     }
@@ -117,7 +109,7 @@ impl Request {
         rules: Vec<Rule>,
         servers: Servers,
     ) -> Decision {
-        let (now, mut request) = (Instant::now(), ratelimitly_proto::Request::default());
+        let (now, mut request) = (self.now(), ratelimitly_proto::Request::default());
         let check = engine.begin(&mut plan(rules), options, &self.state, now);
         while let Some(call) = engine.poll_call(&mut request) {
             let zones = request.blocks.resources.iter().map(zone_of);
@@ -129,7 +121,9 @@ impl Request {
                 Servers::Fail(cause) => engine.handle_reply(call.tag, Err(cause), now),
             }
         }
-        let finished = engine.finish(check, &mut self.state, &mut self.host, now).unwrap();
+        let finished = engine.finish(check, &mut self.state, now).unwrap();
+
+        self.delay = finished.delay;
 
         let mut bytes = Vec::new();
         std::mem::take(&mut self.state).write(&mut bytes);

@@ -32,12 +32,12 @@ use limits::Limits;
 const CALLS: Calls =
     Calls { phase: "rewrite", alone: "limit_req", shared: "limit_req", takes_handler: true };
 const INHERITED: [&str; 3] = ["limit_req", "limit_req_status", "limit_req_dry_run"];
-const SUMMARY: [&str; 2] = [
-    "N hosts used to admit N times each rate, and now admit it once: raise the rates in \
-     ratelimitly.conf if they were one host's share",
-    "the error log no longer has a \"limiting requests\" line for each refusal; point fail2ban and \
-     its like at $ratelimitly_limit_req_status in an access log",
-];
+const FLEET_WIDE: &str = "N hosts used to admit N times each rate, and now admit it once: raise the \
+    rates in ratelimitly.conf if they were one host's share";
+const EMBEDDED: &str = "each host still counts alone; to share the limits, put a key in place of \
+    \"ratelimitly_server embedded;\" in ratelimitly.conf";
+const ERROR_LOG: &str = "the error log no longer has a \"limiting requests\" line for each refusal; \
+    point fail2ban and its like at $ratelimitly_limit_req_status in an access log";
 
 /// What the command line says of the servers.
 pub struct Connection<'a> {
@@ -46,9 +46,9 @@ pub struct Connection<'a> {
     pub protocol: Protocol,
 }
 
-/// `path` is where the settings will be.
+/// `path` is where the settings will be. With no `connection`, the server is embedded.
 pub fn translate(
-    connection: &Connection,
+    connection: Option<&Connection>,
     path: &Path,
     sources: &mut Sources,
     findings: &mut Findings,
@@ -56,8 +56,8 @@ pub fn translate(
     let document = findings.document;
     let mut blocks = Blocks::read(document)?;
     require_stock(document)?;
-    read_key_file(connection.key_file)?;
-    let key = read_text(connection.key_file, MAX_BYTES)?;
+    connection.map(|connection| read_key_file(connection.key_file)).transpose()?;
+    let key = connection.map(|connection| read_text(connection.key_file, MAX_BYTES)).transpose()?;
 
     let limits = Limits::read(&blocks, findings);
     if !findings.errors.is_empty() {
@@ -76,8 +76,8 @@ pub fn translate(
     let write = |key: &[u8]| settings::write(document, &blocks, &limits, connection, key);
     let settings = write(format!("ratelimitly_auth_key_file {KEY};").as_bytes());
     // The key's file is not there yet.
-    let with_key =
-        write(&Zeroizing::new([b"ratelimitly_auth_key ", key.trim_ascii(), b";"].concat()));
+    let text = key.as_ref().map(|key| key.trim_ascii()).unwrap_or_default();
+    let with_key = write(&Zeroizing::new([b"ratelimitly_auth_key ", text, b";"].concat()));
     let config = Config::from_document(&Document::parse(Path::new(SETTINGS), with_key.into())?)?;
     let scopes: HashMap<_, _> =
         config.scopes.iter().map(|scope| (&scope.name[..], scope)).collect();
@@ -98,8 +98,10 @@ pub fn translate(
     Ok(Moved {
         settings,
         scopes: limits_by_name(&blocks),
-        key: Some(key),
-        summary: SUMMARY.map(String::from).into(),
+        summary: [if key.is_some() { FLEET_WIDE } else { EMBEDDED }, ERROR_LOG]
+            .map(String::from)
+            .into(),
+        key,
     })
 }
 

@@ -10,32 +10,45 @@ use crate::translate::SETTINGS_HEAD;
 use crate::translate::blocks::{Block, Blocks};
 use crate::translate::layout::word;
 
+const EMBEDDED: &str = "
+# For limits across a fleet, put a key in its place: ratelimitly_auth_key_file api.key;
+ratelimitly_server embedded;
+";
 const POLICY: &str = "
-# In an outage, each host holds the limits by itself, and requests do not wait.
+# If a fleet's servers are away, each host holds the limits by itself, and requests do not wait.
 ratelimitly_fail    local;
 ratelimitly_breaker on;
-# A worker refuses a flood by itself. A client that keeps to its rate is served at most this late.
+# A host refuses a flood without asking them. A client that keeps to its rate is served at most this late.
 ratelimitly_cache   100ms;
 # limit_req applies to error pages too.
 ratelimitly_error_pages limit;
 ";
 
-/// `key` is the directive that gives the key.
+/// `key` is the directive that gives the key, if there is a `connection`.
 pub fn write(
     document: &Document,
     blocks: &Blocks,
     limits: &Limits,
-    connection: &Connection,
+    connection: Option<&Connection>,
     key: &[u8],
 ) -> Vec<u8> {
-    let protocol = connection.protocol as u8;
-    let mut text = [SETTINGS_HEAD.as_bytes(), b"\n", key].concat();
-    text.extend(format!("\nratelimitly_protocol {protocol};\n").bytes());
-    if let Some(server) = connection.server {
-        text.extend(format!("ratelimitly_server {server};\n").bytes());
+    let mut text = Vec::from(SETTINGS_HEAD);
+    match connection {
+        Some(&Connection { protocol, server, .. }) => {
+            text.extend([b"\n", key].concat());
+            text.extend(format!("\nratelimitly_protocol {};\n", protocol as u8).bytes());
+            text.extend(
+                server
+                    .iter()
+                    .flat_map(|server| format!("ratelimitly_server {server};\n").into_bytes()),
+            );
+        }
+        None => text.extend(EMBEDDED.bytes()),
     }
     // Lua cannot read nginx's resolver, so it stands in both files.
-    if connection.server.is_none_or(|server| server.parse::<SocketAddr>().is_err())
+    if connection
+        .and_then(|connection| connection.server)
+        .is_none_or(|server| server.parse::<SocketAddr>().is_err())
         && let Some(resolver) = blocks.http().all("resolver").next()
     {
         text.extend(document.files[resolver.file].text[resolver.span.clone()].iter().chain(b"\n"));

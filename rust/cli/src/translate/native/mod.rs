@@ -39,9 +39,7 @@ pub fn translate(
     if !names().any(is_ours) {
         let file = document.files[0].path.display();
         match names().any(|name| name == b"limit_req") {
-            true => bail!(
-                "{file}: has only limit_req; add --limit-req and --key-file to move those limits"
-            ),
+            true => bail!("{file}: has only limit_req; add --limit-req to move those limits"),
             false => {
                 bail!("{file}: has no ratelimitly directive, so there is nothing to translate")
             }

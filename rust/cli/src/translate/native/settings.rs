@@ -22,7 +22,7 @@ pub fn protocol(
         tracker.arguments().iter().any(|word| word.starts_with(b"buffer_size="))
     };
     let buffered: Vec<_> = blocks.http().all("ratelimitly_tracker").filter(has_buffer).collect();
-    let old_key = config.connection.as_ref().is_some_and(|connection| connection.key.format == 0);
+    let old_key = config.connection().is_some_and(|connection| connection.key.format == 0);
     match (told, blocks.http().all("ratelimitly_protocol").next()) {
         (Some(Protocol::V1), _) => (1, "as --protocol says"),
         (Some(Protocol::V2), _) => {

@@ -1,0 +1,146 @@
+//! Finding the debts that are worth paying. Whichever worker comes first does it for the host.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use ratelimitly_host::{Host, Key, Moment, Record};
+use ratelimitly_proto::{Id, Resource};
+
+use super::conditions::Stage;
+use super::payments::Subject;
+use super::{Accounts, Ledger};
+use crate::reservations::Reservations;
+
+const LEAST_INTERVAL: Duration = Duration::from_millis(200);
+/// The accounts that are looked at under one hold of the lock.
+const BATCH: usize = 256;
+/// A table of the default size is swept at once, and a larger one in several calls.
+const MAX_BATCHES: usize = 512;
+
+/// The host's record for one set of servers.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Sweeps {
+    key: Key,
+    latest: Moment,
+    /// How many debts have ever arisen, and how many had when a pass last found none left.
+    debts: u64,
+    paid: u64,
+}
+
+/// One worker's way through the table. It goes backwards, since a removal moves the last account forwards.
+pub(super) struct Pass {
+    left: usize,
+    /// Those of [`Sweeps`] when it began.
+    debts: u64,
+    has_seen_debt: bool,
+}
+
+impl Record for Sweeps {
+    fn key(&self) -> Key {
+        self.key
+    }
+}
+
+impl Accounts {
+    /// Pays the debts that have come due, and forgets what need not be remembered.
+    pub fn maintain(&mut self, host: &Host, reservations: &mut Reservations, now: Moment) {
+        self.guards.sweep(now);
+        self.own.retain(|_, own| !own.is_idle(now));
+        let is_serving = self.conditions.stage == Stage::Serving;
+        if is_serving && self.open(host, reservations, now).take_turn_to_sweep() {
+            self.sweep(host, reservations, now);
+        }
+    }
+
+    /// Sweeps whatever the other workers do, since there may be none.
+    pub fn pay_at_exit(&mut self, host: &Host, reservations: &mut Reservations, now: Moment) {
+        self.conditions.stage = Stage::Exiting;
+        if self.open(host, reservations, now).has_debts() {
+            self.sweep(host, reservations, now);
+        }
+    }
+
+    fn sweep(&mut self, host: &Host, reservations: &mut Reservations, now: Moment) {
+        for _ in 0..MAX_BATCHES {
+            if !self.open(host, reservations, now).sweep_batch() {
+                break;
+            }
+        }
+        while self.open(host, reservations, now).pay_found() {}
+    }
+}
+
+impl Ledger<'_> {
+    /// Whether the host may owe these servers anything.
+    pub fn has_debts(&self) -> bool {
+        self.sweeps().debts > self.sweeps().paid
+    }
+
+    pub(super) fn note_new_debt(&mut self) {
+        let sweeps = self.sweeps();
+        self.set_sweeps(Sweeps { debts: sweeps.debts + 1, ..sweeps });
+    }
+
+    fn take_turn_to_sweep(&mut self) -> bool {
+        let sweeps = self.sweeps();
+        let is_due = sweeps.debts > sweeps.paid && self.now - sweeps.latest >= LEAST_INTERVAL;
+        if is_due {
+            self.set_sweeps(Sweeps { latest: self.now, ..sweeps });
+        }
+        is_due
+    }
+
+    /// Returns whether the pass has more to look at.
+    fn sweep_batch(&mut self) -> bool {
+        let (length, sweeps) = (self.accounts.shared.len(&self.memory), self.sweeps());
+        let mut pass = self.accounts.pass.take().unwrap_or_else(|| {
+            self.accounts.found.clear();
+            Pass { left: length, debts: sweeps.debts, has_seen_debt: false }
+        });
+        let end = pass.left.min(length);
+        pass.left = end.saturating_sub(BATCH);
+        for index in pass.left..end {
+            if self.accounts.shared.get(&self.memory, index).debt.is_owed_to(self.accounts.servers)
+            {
+                pass.has_seen_debt = true;
+                self.visit(index);
+            }
+        }
+        if pass.left > 0 {
+            self.accounts.pass = Some(pass);
+        } else if !pass.has_seen_debt {
+            self.set_sweeps(Sweeps { paid: pass.debts.min(sweeps.debts), ..sweeps });
+        }
+        self.accounts.pass.is_some()
+    }
+
+    /// While the servers are silent, a final cost is forgiven by the refill that a full bucket
+    /// loses. While they answer it is not: other hosts may be taking that refill for their debts.
+    fn visit(&mut self, index: usize) {
+        let (stored, now) = (*self.accounts.shared.get(&self.memory, index), self.now);
+        let (silent, rate, mut debt) =
+            (self.accounts.conditions.silent, stored.estimate.rate(), stored.debt);
+        debt.lapse(silent && stored.estimate.is_full(now), rate, now);
+        if debt != stored.debt {
+            self.accounts.shared.get_mut(&mut self.memory, index).debt = debt;
+        }
+        if silent && self.accounts.paying == 0 {
+            self.accounts.start(Subject::Probe, now);
+        } else if !silent && stored.worth_paying(now) > 0 {
+            let id = Id(self.key(Id(stored.key())));
+            self.accounts.found.push(Resource { id, rate, tokens: 0 });
+        }
+    }
+
+    /// Where there is none, as when it was forgotten for room, there may be debts.
+    fn sweeps(&self) -> Sweeps {
+        let (table, key) = (&self.accounts.sweeps, self.key(Id([0; 16])));
+        let stored = table.find(&self.memory, key).map(|index| *table.get(&self.memory, index));
+        stored.unwrap_or(Sweeps { key, latest: Moment::LONG_AGO, debts: 1, paid: 0 })
+    }
+
+    fn set_sweeps(&mut self, sweeps: Sweeps) {
+        self.accounts.sweeps.put(&mut self.memory, sweeps, |other| other.latest.as_ms() as f64);
+    }
+}
