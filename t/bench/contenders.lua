@@ -10,10 +10,12 @@ local ALLOW_ALL = "limit_req zone=roomy burst=100000000 nodelay;"
 local BY_ADDRESS = "set_real_ip_from 127.0.0.1; real_ip_header X-Real-IP;"
 
 -- `far` ones are behind the relay. `local_peer` and `redis_peer` name those to compare with, and
--- `paced` ones get a steady load from many addresses instead of all that they can take.
+-- `paced` ones get a steady load instead of all that they can take. Those and `spread` ones get it from
+-- 100,000 addresses.
 _M.list = {
     { name = "limit_req", title = "limit_req", conf = ALLOW_ALL, charted = true },
     { name = "none", title = "Lua that only builds a key", lua = 'key = "v1|ip=" .. ngx.var.remote_addr' },
+    { name = "embedded", title = "ratelimitly, embedded", lua = 'rl.access("one")', embedded = true, charted = true },
     { name = "redis", title = "Redis", lua = "redis.one_zone()", charted = true },
     { name = "ours", title = "ratelimitly", lua = 'rl.access("one")', redis_peer = "redis", charted = true },
     { name = "headers", title = "ratelimitly, quota headers", lua = 'rl.access("headers")', redis_peer = "redis" },
@@ -64,12 +66,29 @@ _M.list = {
     },
 }
 
+for _, case in ipairs({
+    { name = "_spread", title = ", 100,000 addresses", spread = true },
+    { name = "_two", title = ", two workers", workers = 2 },
+    { name = "_two_spread", title = ", two workers, 100,000 addresses", workers = 2, spread = true },
+}) do
+    local conf = case.spread and BY_ADDRESS or ""
+    for _, contender in ipairs({
+        { name = "limit_req", title = "limit_req", conf = conf .. ALLOW_ALL },
+        { name = "embedded", title = "ratelimitly, embedded", conf = conf, lua = 'rl.access("kept")', embedded = true },
+    }) do
+        contender.name, contender.title = contender.name .. case.name, contender.title .. case.title
+        contender.workers, contender.spread, contender.local_peer = case.workers, case.spread, "limit_req" .. case.name
+        table.insert(_M.list, contender)
+    end
+end
+
 local DIRECTIVES = [[
 ratelimitly_fail    close;
 ratelimitly_status  unavailable=503;
 ratelimitly_zone    ip    "bucket=v1|ip=$remote_addr" rate=100000000r/s;
 ratelimitly_zone    host  "bucket=v1|host=$host"      rate=100000000r/s;
 ratelimitly_zone    all   "bucket=v1|all"             rate=100000000r/s;
+ratelimitly_zone    kept  "bucket=v1|ip=$remote_addr" rate=100000000r/1000h;
 ratelimitly_group   three zone=ip zone=host zone=all;
 ratelimitly_tracker backend service=bench;
 ratelimitly_guard   fast  tracker=backend threshold=10s;
@@ -77,6 +96,7 @@ ratelimitly_zone    leased  "bucket=v1|lease|ip=$remote_addr"  rate=100000000r/s
 ratelimitly_zone    cached  "bucket=v1|cache|ip=$remote_addr"  rate=100r/s       cache=1s;
 ratelimitly_zone    trusted "bucket=v1|credit|ip=$remote_addr" rate=100r/m       credit=5;
 
+scope kept    { ratelimitly zone=kept; }
 scope leased  { ratelimitly zone=leased; }
 scope cached  { ratelimitly zone=cached; }
 scope trusted { ratelimitly zone=trusted; }
@@ -92,7 +112,7 @@ scope full {
 ]]
 
 local CONF = [[
-worker_processes 1;
+worker_processes {{workers}};
 worker_rlimit_nofile 4096;
 pid nginx.pid;
 error_log error.log warn;
@@ -113,9 +133,9 @@ http {
     }
     init_worker_by_lua_block { rl.init_worker() }
     server {
-        listen 127.0.0.1:{{port}} backlog=4096;
+        listen 127.0.0.1:{{port}} backlog=4096 reuseport;
         location = /metrics { content_by_lua_block { rl.metrics() } }
-        {{locations}}
+        {{location}}
     }
 }
 ]]
@@ -126,29 +146,24 @@ local function location(contender)
     return text:format(contender.name, contender.conf or "", access)
 end
 
-local function start_nginx(server, redis)
-    local locations = ""
-    for _, contender in ipairs(_M.list) do
-        locations = locations .. location(contender)
-    end
+local function start_nginx(contender, server, redis)
     local nginx = world.nginx({
         conf = CONF,
-        directives = world.reach(server, "standard") .. DIRECTIVES,
+        directives = world.reach(contender.embedded and world.embedded or server, "standard") .. DIRECTIVES,
         files = { ["redis.lua"] = system.read("t/bench/redis.lua") },
-        values = { redis_port = redis.port, locations = locations },
+        values = { redis_port = redis.port, location = location(contender), workers = contender.workers or 1 },
     })
     -- Undecided requests are counted, and so need not fail the benchmark.
     return nginx:allow_log("ratelimitly: timeout", "ratelimitly: limited")
 end
 
--- Starts Redis, the local server, a relay for each and two nginx, and gives each contender its `nginx`.
-function _M.start()
-    local redis = world.redis()
-    local server = world.server({ key = world.keygen() })
-    local near = start_nginx(server, redis)
-    local far = start_nginx(world.relay(server, _M.ROUND_TRIP_MS), world.relay(redis, _M.ROUND_TRIP_MS, "tcp"))
-    for _, contender in ipairs(_M.list) do
-        contender.nginx = contender.far and far or near
+-- Starts Redis, the local server and a relay for each. Each contender gets an `nginx` of its own, so
+-- that none runs in a LuaJIT that another has warmed.
+function _M.start(chosen)
+    local server, redis = world.server({ key = world.keygen() }), world.redis()
+    local far = { world.relay(server, _M.ROUND_TRIP_MS), world.relay(redis, _M.ROUND_TRIP_MS, "tcp") }
+    for _, contender in ipairs(chosen) do
+        contender.nginx = start_nginx(contender, unpack(contender.far and far or { server, redis }))
     end
 end
 

@@ -7,6 +7,7 @@ local world = require("support.world")
 local WARM_UP, COUNTED, CONNECTIONS = 6400, 12800, 32
 
 local CASES = {
+    { title = "Embedded", zone = "", scope = "", store = world.embedded },
     { title = "Leased", zone = "lease=10s", scope = "" },
     { title = "Waits", zone = "", scope = "" },
     { title = "Waits, and reports", zone = "", scope = "ratelimitly_report t;" },
@@ -25,7 +26,7 @@ local function count(case)
         env = "TEST_NGINX_BINARY=" .. dir .. "/nginx",
         main = "master_process off;",
         headers = "",
-        directives = world.reach(world.server())
+        directives = world.reach(case.store or world.server())
             .. ("ratelimitly_zone z bucket=ip=$ratelimitly_client rate=4000000000r/s %s;"):format(case.zone)
             .. ("ratelimitly_tracker t service=s; scope api { ratelimitly zone=z; %s }"):format(case.scope),
         server = 'location /api { access_by_lua_block { rl.access("api") } empty_gif; }',

@@ -1,12 +1,13 @@
 -- `make bench`: this project beside limit_req and Redis, on loopback and behind a relay.
--- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,instructions" changes what is run. Only a
--- run with no settings draws the chart.
+-- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,memory,instructions" changes what is run.
+-- Only a run with no settings draws the chart.
 
 package.path = "t/?.lua;" .. package.path
 local chart = require("bench.chart")
 local contenders = require("bench.contenders")
 local exactness = require("bench.exactness")
 local instructions = require("bench.instructions")
+local memory = require("bench.memory")
 local speed = require("bench.speed")
 local system = require("support.system")
 local world = require("support.world")
@@ -80,10 +81,10 @@ local function main()
         )
     )
 
-    contenders.start()
     local chosen = require("pl.tablex").filter(contenders.list, function(contender)
         return is_chosen(contender.name)
     end)
+    contenders.start(chosen)
     local runs = speed.run(chosen, settings)
     print(HEAD)
     for _, contender in ipairs(chosen) do
@@ -93,8 +94,11 @@ local function main()
         print()
         exactness()
     end
+    world.clean_up()
+    if is_chosen("memory") then
+        memory()
+    end
     if is_chosen("instructions") then
-        world.clean_up()
         instructions(math.min(settings.rounds, 5))
     end
     if #arg == 0 then

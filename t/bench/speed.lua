@@ -6,8 +6,9 @@ local wrk = require("bench.wrk")
 -- A run in which more requests than this got no real decision does not count.
 local MAX_UNDECIDED = 0.0001
 local MAX_ATTEMPTS = 3
+local ADDRESSES = 100000
 -- 64 connections then send about 5,000 requests a second.
-local PACED = { connections = 64, pause_ms = 12, addresses = 100000 }
+local PACED = { connections = 64, pause_ms = 12, addresses = ADDRESSES }
 
 local _M = {}
 
@@ -21,15 +22,23 @@ local function counters(nginx)
     return first + text:match("\nratelimitly_replays_total (%d+)"), failures
 end
 
+local function cpu_us(nginx)
+    local sum = 0
+    for _, worker in ipairs(nginx:workers()) do
+        sum = sum + system.cpu_us(worker)
+    end
+    return sum
+end
+
 local function measure(contender, settings)
     local nginx = contender.nginx
-    local worker = nginx:workers()[1]
     local datagrams_before, failures_before = counters(nginx)
-    local cpu_before = system.cpu_us(worker)
-    local options = contender.paced and PACED or { connections = settings.connections }
+    local cpu_before = cpu_us(nginx)
+    local options = contender.paced and PACED
+        or { connections = settings.connections, addresses = contender.spread and ADDRESSES }
     options.seconds = settings.seconds
     local run = wrk(nginx, "/" .. contender.name, options)
-    run.cpu = (system.cpu_us(worker) - cpu_before) / run.requests
+    run.cpu = (cpu_us(nginx) - cpu_before) / run.requests
     run.rate = run.requests / run.seconds
 
     local datagrams, failures = counters(nginx)

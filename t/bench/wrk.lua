@@ -10,11 +10,18 @@ function done(summary, latency)
 end
 ]]
 
+-- The requests are made beforehand, or wrk would be slower than what it measures.
 local ADDRESSES = [[
 math.randomseed(%d)
+local requests = {}
+function init()
+    for n = 1, %d do
+        local address = ("10.%%d.%%d.%%d"):format(n / 65536, n / 256 %% 256, n %% 256)
+        requests[n] = ("GET %%s HTTP/1.1\r\nHost: x\r\nX-Real-IP: %%s\r\n\r\n"):format(wrk.path, address)
+    end
+end
 function request()
-    local n = math.random(%d)
-    return wrk.format(nil, nil, { ["X-Real-IP"] = ("10.%%d.%%d.%%d"):format(n / 65536, n / 256 %% 256, n %% 256) })
+    return requests[math.random(#requests)]
 end
 ]]
 

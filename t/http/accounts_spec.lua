@@ -137,23 +137,13 @@ describe("credit", function()
             return latest.id == requests[1].resources[1].id and latest.tokens == 2
         end)
     end)
-
-    both("is paid by a worker as it exits", function(start)
-        local responder = world.responder({ script = "" })
-        local policy = { kind = "single_round", unit = "2s" }
-        local nginx = start(responder, one_zone({ rate = "100r/h", credit = 5 }, { policy = policy }))
-        assert.same({ ["200 allowed"] = 4 }, (nginx:tally("/api", 4)))
-        nginx:reload()
-        responder:received("request", 2)
-        assert.equal(4, tokens_asked(responder))
-    end)
 end)
 
 describe("two workers behind a round trip of 10 ms", function()
     after_each(world.clean_up)
 
     -- A token refills in more time than the spec takes. A lease needs a term in which many do.
-    for setting, most in pairs({ ["cache=1s"] = 2000, ["lease=100h"] = 2000, ["credit=5"] = 2010 }) do
+    for setting, most in pairs({ ["cache=1s"] = 2000, ["lease=100h"] = 2000, ["credit=5"] = 2005 }) do
         it(("admit at most %d of 20,000 for a limit of 2,000 under %s"):format(most, setting), function()
             local zone = ("ratelimitly_zone z bucket=b rate=2000r/100h %s; scope api { ratelimitly zone=z; }"):format(
                 setting

@@ -46,13 +46,14 @@ describe("a zone", function()
         end
     )
 
-    it("with a burst has it in an outage too, and holds nothing then", function()
+    it("with a burst and a delay has both in an outage too, at its local rate", function()
         local silent = world.responder({ script = "" })
         local directives = world.reach(silent, "single_round unit=5ms")
-            .. "ratelimitly_fail local; ratelimitly_zone z bucket=b rate=9r/s local_rate=1r/h burst=2 delay=0;"
+            .. "ratelimitly_fail local; ratelimitly_zone z bucket=b rate=90r/s local_rate=2r/s burst=2 delay=0;"
             .. "scope api { ratelimitly zone=z; }"
-        local nginx = world.nginx({ directives = directives }):allow_log("ratelimitly: timeout")
-        assert.same({ ["200 local_allowed"] = 3, ["429 local_limited"] = 2 }, (nginx:tally("/api", 5)))
+        local nginx, began = world.nginx({ directives = directives }):allow_log("ratelimitly: timeout"), system.now()
+        assert.same({ ["200 local_allowed"] = 3, ["429 local_limited"] = 2 }, (nginx:tally("/api", 5, 5)))
+        assert.is_true(system.now() - began >= 1)
     end)
 
     spellings.it("with a key takes one of any length, and does not apply while it is empty", function(start_with)

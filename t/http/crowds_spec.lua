@@ -92,6 +92,32 @@ describe("a flood of requests, under fail open and the default policy,", functio
         end)
     end
 
+    it("gets none through a spent limit from 16 workers behind a slow server", function()
+        local server = world.server()
+        local nginx =
+            faults.nginx(world.reach(world.relay(server, 0, "slow"), "standard"), { fail = "open", workers = 16 })
+        nginx:await_result("/user?user=a&rate=1", "429 limited")
+        assert.equal(0, flood(nginx:allow_log("ratelimitly: overload"), "/user?user=a&rate=1", 64))
+    end)
+
+    it("gets none through from four hosts of four workers, and costs a quiet host beside them no decision", function()
+        local reach, floods = world.reach(world.server(), "standard"), {}
+        local quiet = faults.nginx(reach, { fail = "open" })
+        quiet:await_result("/one", "429 limited")
+        local hosts = tablex.imap(function()
+            return faults.nginx(reach, { fail = "open", workers = 4 }):allow_log("ratelimitly: overload")
+        end, { 1, 2, 3, 4 })
+        for i, nginx in ipairs(hosts) do
+            floods[i] = world.spawn(faults.h2load(nginx, "/one", 38400, 3200))
+        end
+        for _, load in ipairs(floods) do
+            while load:alive() do
+                assert.equal("429 limited", quiet:result("/one"))
+            end
+            assert.matches("38400 done.* 0 2xx", load:output())
+        end
+    end)
+
     it("follows the fail policy when the server is silent", function()
         local responder = world.responder({ script = "" })
         local nginx = faults.nginx(world.reach(responder, "standard"), { fail = "open" })

@@ -1,3 +1,4 @@
+local faults = require("support.faults")
 local spellings = require("support.spellings")
 local system = require("support.system")
 local world = require("support.world")
@@ -136,19 +137,19 @@ describe("in an outage,", function()
         assert.same({ ["200 local_allowed"] = 1500, ["429 local_limited"] = 1500 }, results)
     end)
 
-    both("a full dict evicts the coldest counts and fails no request", function(start)
-        local snippet = system.read(system.prefix .. "/share/ratelimitly/ratelimitly-http.conf")
-        local nginx = troubled(start(world.responder(USELESS), {
+    both("a flood of new buckets fails no request, and no spent count is forgotten for it", function(start)
+        local nginx = troubled(start(world.responder(SILENT), {
             fail = "local",
-            zones = { z = { bucket = "$arg_user", rate = "1r/h" } },
-            scopes = { api = scope({ "z" }) },
-        }, { snippet = snippet:gsub("ratelimitly_local %w+;", "ratelimitly_local 32k;") }))
-        assert.equal("200 local_allowed", nginx:result("/api?user=cold"))
-        local results = nginx:tally(function(i)
-            return "/api?user=" .. (i % 10 == 0 and "hot" or i)
-        end, 500, 10)
-        assert.same({ ["200 local_allowed"] = 451, ["429 local_limited"] = 49 }, results)
-        assert.equal("200 local_allowed", nginx:result("/api?user=cold"))
+            breaker = true,
+            memory = "1m",
+            policy = HASTY,
+            zones = { one = { bucket = "one", rate = "1r/h" }, each = { bucket = "$request_id", rate = "5r/h" } },
+            scopes = { one = scope({ "one" }), each = scope({ "each" }) },
+        })):allow_log("ratelimitly: memory")
+        assert.equal("200 local_allowed", nginx:result("/one"))
+        assert.matches("70000 2xx", system.run(faults.h2load(nginx, "/each", 70000, 100)))
+        assert.is_true(nginx:metric("ratelimitly_evictions_total") > 50000)
+        assert.equal("429 local_limited", nginx:result("/one"))
     end)
 
     for client, server in pairs({ [1] = 2, [2] = 1 }) do

@@ -174,7 +174,18 @@ describe("quota headers", function()
         expect(nginx, "/dry/real", '200 | "a";q=9;w=3600 | "a";r=8')
     end)
 
-    for fail, status in pairs({ open = "200", close = "429", ["local"] = "200" }) do
+    both("show the host's own count and rate under fail local", function(start)
+        local nginx = start(world.responder({ script = "reply { resources = {} }" }), {
+            fail = "local",
+            zones = { z = { bucket = "b", rate = "9r/h", local_rate = "2r/h" } },
+            scopes = { api = scope({ "z" }, { headers = "ietf" }) },
+        })
+        nginx:allow_log("ratelimitly: mismatch")
+        expect(nginx, "/api", '200 | "z";q=2;w=3600 | "z";r=1', '200 | "z";q=2;w=3600 | "z";r=0')
+        assert.equal("local_limited", nginx:get("/api").outcome)
+    end)
+
+    for fail, status in pairs({ open = "200", close = "429" }) do
         both("show no quota without a real decision, under fail " .. fail, function(start)
             local responder = world.responder()
             local nginx = start(responder, {
@@ -190,7 +201,7 @@ describe("quota headers", function()
                 responder:script("reply()")
                 assert.matches("3600", (quota(nginx, path .. "?rate=1r/h")))
                 responder:script("reply { resources = {} }")
-                expect(nginx, path .. "?rate=1r/h", status, fail == "local" and "429 | 3600" or status)
+                expect(nginx, path .. "?rate=1r/h", status, status)
                 expect(nginx, path .. "?rate=fast", fail == "open" and "200" or "429")
             end
         end)

@@ -1,4 +1,6 @@
 -- What only a fresh nginx can show of the client library. The rest is in t/inside.
+local system = require("support.system")
+local tablex = require("pl.tablex")
 local world = require("support.world")
 
 -- No snippet, and nothing of ours unless a spec adds it.
@@ -54,10 +56,33 @@ describe("the client library, without the snippet,", function()
         assert.same({ ["200 true"] = 10, ["200 false"] = 1990 }, (nginx:tally("/", 2000, 10)))
     end)
 
-    it("says that fail local needs it", function()
-        local init = 'assert(require("resty.ratelimitly.client").new { fail = "local" })'
-        assert.matches("fail: .*include ratelimitly%-http%.conf", world.nginx_refusal(options(world.responder(), init)))
+    it("says what embedded and fail local need, if it is first required inside a request", function()
+        for _, reach in ipairs({ 'server = "embedded"', world.reach_fields(world.responder()) .. 'fail = "local"' }) do
+            local nginx = world.nginx({ conf = CONF, values = { reach = reach, init = "", http = "" } })
+            assert.equal(500, nginx:get("/").status)
+            nginx:await_log("needs host memory: require this package in init_by_lua, or add .*ratelimitly%-http%.conf")
+        end
     end)
+
+    for when, case in pairs({
+        ["before the fork"] = { init = "connect()" },
+        ["inside a request, with the snippet after all"] = { http = "include ratelimitly-http.conf;" },
+    }) do
+        it("holds an embedded limit through a reload and a kill, when it is first required " .. when, function()
+            local nginx = world.nginx(options(world.embedded, case.init, case.http)):allow_log("signal 9")
+            assert.same({ ["200 true"] = 6 }, (nginx:tally("/", 6, 6)))
+            local old = nginx:workers()
+            nginx.process:signal("HUP")
+            system.await_exit(old)
+            assert.same({ ["200 true"] = 4, ["200 false"] = 26 }, (nginx:tally("/", 30, 30)))
+            old = nginx:workers()
+            tablex.foreachi(old, function(pid)
+                system.signal(pid, "KILL")
+            end)
+            system.await_exit(old)
+            assert.same({ ["200 false"] = 30 }, (nginx:tally("/", 30, 30)))
+        end)
+    end
 
     for _, signal in ipairs({ "QUIT", "TERM" }) do
         it("reports from init_worker, and from exit_worker after " .. signal, function()

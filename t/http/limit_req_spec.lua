@@ -107,13 +107,14 @@ local function logged(nginx, count)
     end)
 end
 
-local function start_both(options)
-    local run = translation.run_stock(options, world.server())
-    assert.equal(0, run.code, run.output)
-    return run:start_input():allow_log("."), run:start_nginx().nginx:allow_log("."), run
-end
+-- `peer` gives the store that the translation is to use.
+local function compare(peer)
+    local function start_both(options)
+        local run = translation.run_stock(options, peer())
+        assert.equal(0, run.code, run.output)
+        return run:start_input():allow_log("."), run:start_nginx().nginx:allow_log("."), run
+    end
 
-describe("a configuration and its translation from limit_req", function()
     local seen = {}
 
     after_each(world.clean_up)
@@ -365,5 +366,15 @@ describe("a configuration and its translation from limit_req", function()
             assert.equal("ok", client:receive().body)
             assert.equal("200 DELAYED", logged(nginx, 2)[2].result)
         end
+    end)
+end
+
+describe("a configuration and its translation from limit_req, with a server,", function()
+    compare(world.server)
+end)
+
+describe("a configuration and its translation from limit_req, with no key,", function()
+    compare(function()
+        return world.embedded
     end)
 end)

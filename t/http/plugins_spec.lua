@@ -131,13 +131,23 @@ for _, gateway in ipairs(gateways.both) do
             assert.equal(12, node:metric('ratelimitly_failures_total{cause="timeout"}'))
         end)
 
-        it("names the snippet when `fail local` or the counters lack it, and limits all the same", function()
-            local node = gateway.start({ a = route(reach(world.server()), 1, { fail = "local" }) })
-            assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
-            node:await_log('fail: "local" needs .*include ratelimitly%-http%.conf')
-            assert.equal(503, node:scrape().status)
-            assert.matches("the counters need .*include ratelimitly%-http%.conf", node:scrape().body)
+        it("holds an embedded limit with no key, over four workers and a reload", function()
+            local node = gateway.start({ a = route({ server = "embedded" }, 30) }, { workers = 4, snippet = true })
+            assert.same({ ["200 nil"] = 20 }, (node:tally("/a", 20, 20)))
+            node:reload()
+            assert.same({ ["200 nil"] = 10, [REFUSED .. " nil"] = 30 }, (node:tally("/a", 40, 20)))
+            assert.equal(30, node:metric('ratelimitly_requests_total{scope="a",outcome="allowed"}'))
         end)
+
+        if gateway == gateways.apisix then
+            it("names the snippet when `fail local` or the counters lack it, and limits all the same", function()
+                local node = gateway.start({ a = route(reach(world.server()), 1, { fail = "local" }) })
+                assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
+                node:await_log('fail: "local" needs .*include ratelimitly%-http%.conf')
+                assert.equal(503, node:scrape().status)
+                assert.matches("the counters need .*include ratelimitly%-http%.conf", node:scrape().body)
+            end)
+        end
 
         it("counts for Prometheus, and in a dry run does nothing else", function()
             local connection = reach(world.server())

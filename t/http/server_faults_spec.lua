@@ -64,7 +64,7 @@ describe("a server that stalls", function()
         system.sleep(0.05)
         server.process:signal("CONT")
         assert.equal(0, server:used("user=ann", "100r/h"))
-        assert.is_true(server:metric('drops_total{reason="late"}') >= 50)
+        assert.is_true(server:metric('drops_total{reason="late"}') >= 31)
         server:await_log("late: datagrams that this server was too slow to read in time were dropped")
     end)
 

@@ -148,11 +148,11 @@ describe("the counters of 7,900 scopes with long names and three outcomes each",
         assert.equal(3 * 7900, select(2, visit_all()))
     end)
 
-    it("evict none from a smaller dict, and the log says what to enlarge", function()
+    it("evict none from a smaller memory, and the log says what to enlarge", function()
         local snippet = system.read("nginx-conf/ratelimitly-http.conf"):gsub("ratelimitly %d+m", "ratelimitly 4m")
         local nginx, series = visit_all(snippet)
         assert.is_true(series < 3 * 7900)
-        nginx:await_log("ratelimitly: metrics: .*enlarge `lua_shared_dict ratelimitly`")
+        nginx:await_log("ratelimitly: metrics: .*raise ratelimitly_memory")
         assert.equal(1, nginx:metric(('ratelimitly_requests_total{scope="%s1000",outcome="allowed"}'):format(NAME)))
     end)
 end)

@@ -8,9 +8,10 @@ describe("the client library", function()
         return { resources = { { bucket = bucket, rate = "200000r/1000h", tokens = tokens } } }
     end
 
-    -- As the server has it. A client with other settings does not share this one's debts.
+    -- As the server has it. A client that spells its address otherwise does not share this one's debts.
     local function await_used(tokens)
-        local other = assert(Client.new(inside.settings("server", { breaker = true })))
+        local address = inside.settings("server").server:gsub("127.0.0.1", "[::ffff:%0]")
+        local other = assert(Client.new(inside.settings("server", { server = address })))
         inside.await("the payments", function()
             return other:peek(request()).resources[1].used == tokens
         end)

@@ -111,7 +111,7 @@ describe("a decision of the library", function()
             assert.is_true(client:check(request).allowed)
             local decision = client:check(request)
             assert.same({ false, "local_limited", "r" }, { unpack(summary(decision), 1, 3) })
-            assert.near(3600, decision.retry_after, 60)
+            assert.near(720, decision.retry_after, 60)
         end)
 
         it("gives a final cost to whoever admitted its request, whatever has happened since", function()

@@ -107,13 +107,15 @@ http {
 }
 ]]
 
--- Like `run`, for a configuration that uses limit_req. `peer` is a server; without it none is asked.
+-- Like `run`, for a configuration that uses limit_req. `peer` is a server or `world.embedded`; without
+-- it none is asked.
 function _M.run_stock(options, peer)
     peer = peer or { key = world.keys.aes, address = "127.0.0.1:1" }
     options = tablex.deepcopy(options)
     options.conf, options.key, options.files = options.conf or STOCK, peer.key, options.files or {}
     options.files.secret = peer.key
-    options.flags = options.flags or "--limit-req --key-file old/secret --server " .. peer.address
+    local flags = peer.key and " --key-file old/secret --server " .. peer.address or ""
+    options.flags = options.flags or "--limit-req" .. flags
     local self = _M.run(options)
     if self.code == 0 then
         -- A busy machine must cause no timeouts.

@@ -17,6 +17,9 @@ _M.keys = {
     minute = "rl-aes1q2fpqqqqqqqqqqqqqypqxpq9qcrsszg2pvxq6rs0zqg3yyc5z5tpwxqergd3c8g7ragtzs3ksucg8n",
 }
 
+-- Takes the place of a server.
+_M.embedded = { address = "embedded" }
+
 function _M.keygen(auth)
     return system.run("ratelimitly keygen --auth " .. (auth or "aes")):match("rl%-%w+")
 end
@@ -67,6 +70,9 @@ end
 -- The directives that reach a server or responder, directly or through `dns`. The policy is
 -- patient unless told, so that a busy machine causes no timeouts.
 function _M.reach(peer, policy, dns)
+    if peer == _M.embedded then
+        return "ratelimitly_server embedded;\n"
+    end
     local route = dns and ("ratelimitly_dns_srv %s; ratelimitly_dns_resolver %s;"):format(dns.name, dns.address)
         or ("ratelimitly_server %s;"):format(peer.address)
     local text = "ratelimitly_auth_key %s; ratelimitly_protocol %d; ratelimitly_policy %s; %s\n"
@@ -75,6 +81,9 @@ end
 
 -- Like `reach`, as the fields of a table.
 function _M.reach_fields(peer)
+    if peer == _M.embedded then
+        return 'server = "embedded",'
+    end
     local text = 'auth_key = "%s", protocol = %d, policy = { unit = "600ms" }, server = "%s",'
     return text:format(peer.key, peer.protocol, peer.address)
 end

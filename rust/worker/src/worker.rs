@@ -20,7 +20,7 @@ const LINGER: Duration = Duration::from_secs(5);
 /// The most sessions that are kept without a user.
 const MAX_UNUSED: usize = 16;
 /// How long a process that is ending waits for the replies to its last payments.
-const LAST_PAYMENTS: Duration = Duration::from_secs(1);
+const LAST_PAYMENTS: Duration = Duration::from_millis(500);
 
 /// The index of a session, which stays open for as long as anyone holds this. After that the index
 /// is still good for finishing the checks that have begun.
@@ -198,6 +198,15 @@ impl Worker {
         self.running().any(|session| session.engine.is_repaying())
     }
 
+    fn await_payments(&mut self) {
+        let deadline = Moment::now() + LAST_PAYMENTS;
+        self.turn(drop);
+        while self.is_repaying() && Moment::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+            self.turn(drop);
+        }
+    }
+
     fn each_engine(&mut self, work: impl Fn(&mut Session), now: Moment) {
         for (index, entry) in &mut self.entries {
             if let Some(session) = &mut entry.session {
@@ -243,13 +252,11 @@ impl Drop for Worker {
         if self.running().next().is_none() {
             return;
         }
+        self.close();
+        self.await_payments();
         let now = Moment::now();
         self.each_engine(|session| session.engine.pay_debts(now), now);
-        self.turn(drop);
-        while self.is_repaying() && Moment::now() - now < LAST_PAYMENTS {
-            std::thread::sleep(Duration::from_millis(1));
-            self.turn(drop);
-        }
+        self.await_payments();
         self.publish(None);
     }
 }

@@ -15,8 +15,12 @@ http {
     access_log off;
     {{temp_paths}}
     {{snippet}}
-    init_by_lua_block        { host = dofile("{{dir}}/host.lua")("{{kind}}", "{{dir}}") }
-    init_worker_by_lua_block { host.load() }
+    # Kong loads its plugins in the master, and APISIX in each worker.
+    init_by_lua_block {
+        function make_host() return dofile("{{dir}}/host.lua")("{{kind}}", "{{dir}}") end
+        host = "{{kind}}" == "kong" and make_host()
+    }
+    init_worker_by_lua_block { host = host or make_host() host.load() }
     server {
         listen 127.0.0.1:{{port}} reuseport;
         location = /metrics { content_by_lua_block { host.metrics() } }

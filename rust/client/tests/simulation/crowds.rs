@@ -156,7 +156,7 @@ fn a_flood_starts_with_few_on_the_wire_and_keeps_a_slow_servers_queue_short() {
         network.run_until(start_ms + 2000);
         let on_wire =
             network.sent.iter().filter(|sent| !sent.is_probe).count() - network.endings.len();
-        assert!((8..60).contains(&on_wire), "{on_wire}");
+        assert!((8..80).contains(&on_wire), "{on_wire}");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ratelimitly_common::{ConnectionConfig, Servers};
+use ratelimitly_common::{ConnectionConfig, Servers, Store};
 use ratelimitly_config::library;
 use ratelimitly_engine::Fail;
 use ratelimitly_proto::{Policy, Protocol, Schedule};
@@ -212,8 +212,37 @@ fn only_a_rule_or_a_report_needs_a_key() {
     #[rustfmt::skip]
     both_refused(defined, &[
         ("scope s { ratelimitly zone=a; }", r#""scopes": {"s": {"rules": [{"zone": "a"}]}}"#, "scopes.s", "needs a key"),
-        ("scope s { ratelimitly_report t; }", r#""scopes": {"s": {"report": "t"}}"#, "scopes.s", "needs a key"),
+        ("scope s { ratelimitly_report t; }", r#""scopes": {"s": {"report": "t"}}"#, "scopes.s", "or set server to embedded"),
     ]);
+}
+
+#[test]
+fn embedded_needs_no_key_and_is_bound_by_none() {
+    let rules = (
+        "ratelimitly_server embedded; ratelimitly_policy standard unit=1h;
+         ratelimitly_zone a bucket=a rate=1r/1000h; scope s { ratelimitly zone=a; }",
+        r#""server": "embedded", "policy": {"kind": "standard", "unit": "1h"},
+           "zones": {"a": {"bucket": "a", "rate": "1r/1000h"}}, "scopes": {"s": {"rules": [{"zone": "a"}]}}"#,
+    );
+    for (directives, members) in [("", ""), KEYED] {
+        let config = both((&format!("{directives}{}", rules.0), &format!("{members}{}", rules.1)));
+        assert_eq!((config.store, config.warnings), (Some(Store::Embedded), vec![]));
+    }
+}
+
+#[test]
+fn memory_is_a_size_as_nginx_spells_it() {
+    let spelled = |size| (format!("ratelimitly_memory {size};"), format!(r#""memory": "{size}""#));
+    for (size, bytes) in
+        [("1m", 1 << 20), ("1536K", 3 << 19), ("16g", 16 << 30), ("1048576", 1 << 20)]
+    {
+        let (directives, members) = spelled(size);
+        assert_eq!(both((&directives, &members)).memory, Some(bytes));
+    }
+    for size in ["1023k", "17g", "32", "32mb", "m", "-1m", "1.5m", "99999999999999999g"] {
+        let (directives, members) = spelled(size);
+        both_refused(("", ""), &[(&directives, &members, "memory", "from 1m to 16g")]);
+    }
 }
 
 #[test]

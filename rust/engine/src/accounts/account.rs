@@ -242,7 +242,12 @@ impl<'a> Account<'a> {
         // Pay at once what a reply has just shown to be there, before other hosts take it.
         let urgent = trigger == Trigger::Reply && self.debt().is_in_default();
         let paused = self.now < self.own.paused_until && !urgent;
-        let has_left = self.conditions.stage == Stage::Draining;
+        let has_left = match self.conditions.stage {
+            Stage::Serving => false,
+            Stage::Draining => true,
+            // Other workers' credit would keep it paying until it was cut off.
+            Stage::Exiting => trigger == Trigger::Reply && !urgent,
+        };
         if let Trigger::Request { cost } = trigger {
             self.own.lease.wanted_for = Some(cost);
         }
