@@ -16,7 +16,8 @@ local SERVER = [[
     location = /stock { limit_req zone=each; empty_gif; }
     location = /stock/first { set $each first; limit_req zone=each; empty_gif; }
 ]]
-local ZONE = "ratelimitly_memory 4m; ratelimitly_zone each bucket=$each rate=1r/h; scope each { ratelimitly zone=each; }"
+local ZONE =
+    "ratelimitly_memory 4m; ratelimitly_zone each bucket=$each rate=1r/h; scope each { ratelimitly zone=each; }"
 
 local function fill(nginx, path, count)
     assert(system.run(faults.h2load(nginx, path, count, 100)):find(count .. " 2xx"))

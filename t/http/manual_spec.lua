@@ -1,4 +1,4 @@
--- Runs the examples and procedures of docs/lua-api.md, docs/library.md and docs/operating.md.
+-- Runs the examples and procedures of the README, docs/lua-api.md, docs/library.md and docs/operating.md.
 local system = require("support.system")
 local world = require("support.world")
 
@@ -13,6 +13,30 @@ end
 
 describe("the manual's", function()
     after_each(world.clean_up)
+
+    it("first limit gives a 429 in 12 lines, and each line that takes its place shares it", function()
+        local readme, server = system.read("README.md"), world.server()
+        local directives, conf = readme:match("```nginx\n(.-)```.-```nginx\n(.-)```")
+        assert.is_true(select(2, (directives .. conf):gsub("\n", "")) <= 12)
+        conf = conf:gsub("127.0.0.1:8080", "127.0.0.1:{{port}}")
+            :gsub("/etc/nginx", "{{dir}}")
+            :gsub("http {", "pid nginx.pid; error_log error.log warn; http { access_log off; {{temp_paths}}")
+        local function statuses(text)
+            local nginx = world.nginx({ conf = conf, directives = text, files = { ["api.key"] = server.key } })
+            system.run("ratelimitly check --pedantic " .. nginx.dir .. "/nginx.conf")
+            return (nginx:allow_log("ratelimitly: limited"):tally("/", 6))
+        end
+        assert.same({ ["200 nil"] = 5, ["429 nil"] = 1 }, statuses(directives))
+
+        local dns = world.dns({ servers = { server } })
+        local hosted, own = readme:match("| `(ratelimitly_auth.-)` |.-| `(ratelimitly_auth.-)` |")
+        local aim = "ratelimitly_dns_srv %s; ratelimitly_dns_resolver %s; ratelimitly_policy standard unit=600ms;"
+        local function with(line)
+            return directives:gsub("ratelimitly_server embedded;", line) .. aim:format(dns.name, dns.address)
+        end
+        assert.same({ ["200 nil"] = 5, ["429 nil"] = 1 }, statuses(with(hosted)))
+        assert.same({ ["429 nil"] = 6 }, statuses(with((own:gsub("10.0.0.5:7080", server.address)))))
+    end)
 
     it("whole nginx configuration decides, proxies and reports", function()
         local responder = world.responder()

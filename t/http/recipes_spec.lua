@@ -1,10 +1,10 @@
--- Runs the recipes of docs/rl-nginx.md and docs/operating.md, as they are printed there.
+-- Runs the recipes of docs/rl-nginx.md and docs/clients.md, as they are printed there.
 
 local system = require("support.system")
 local translation = require("support.translation")
 local world = require("support.world")
 
-local PAGE = system.read("docs/rl-nginx.md") .. system.read("docs/operating.md")
+local PAGE = system.read("docs/rl-nginx.md") .. system.read("docs/clients.md")
 
 local BACKEND = [[
     upstream backend { server unix:{{dir}}/backend.sock; }
@@ -23,7 +23,7 @@ local ANN = { Authorization = "Basic YW5uOnNlY3JldA==" }
 
 -- The first block of code below a heading.
 local function recipe(heading)
-    local _, at = assert(PAGE:find("\n### " .. heading .. "\n", 1, true))
+    local _, at = assert(PAGE:find("## " .. heading .. "\n", 1, true))
     return (assert(PAGE:match("```%a+\n(.-)```", at)))
 end
 

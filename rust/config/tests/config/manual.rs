@@ -8,6 +8,8 @@ fn every_directive_file_loads_without_a_warning() {
         include_str!("../../../../docs/configuration.md"),
         include_str!("../../../../docs/accounts.md"),
         include_str!("../../../../docs/final-costs.md"),
+        include_str!("../../../../docs/fleet.md"),
+        include_str!("../../../../docs/shedding.md"),
     ];
     let blocks = pages.iter().flat_map(|page| page.split("```"));
     let examples = blocks.filter_map(|block| block.strip_prefix("nginx\n"));
