@@ -2,6 +2,7 @@ local faults = require("support.faults")
 local http = require("support.http")
 local inspect = require("support.inspect")
 local system = require("support.system")
+local tablex = require("pl.tablex")
 local translation = require("support.translation")
 local world = require("support.world")
 
@@ -49,35 +50,38 @@ describe("at volume,", function()
         assert.is_true(past.kb - warm.kb < 1024)
         assert.same(warm.held, past.held)
         assert.is_true(past.server_kb < full.server_kb * 1.1)
-        assert.equal(2 ^ 20, nginx:metric('ratelimitly_requests_total{scope="each",outcome="allowed"}'))
-        assert.equal(sent - 2 ^ 20, nginx:metric('ratelimitly_requests_total{scope="each",outcome="limited"}'))
+        assert.equal(sent, nginx:metric('ratelimitly_requests_total{scope="each",outcome="allowed"}'))
+        assert.equal(sent - 2 ^ 20, server:metric("evictions_total"))
     end)
 
-    it("ten million distinct buckets with accounts leave the worker flat", function()
-        -- Once the server is full it denies every payment, so debts fill the worker's table.
-        local server = world.server({ key = world.keygen() })
-        local scope = "ratelimitly_zone each bucket=$request_id rate=1r/h lease=1s credit=1;"
-            .. "scope each { ratelimitly zone=each; }"
-        local nginx = faults.nginx(world.reach(server) .. scope)
-        local worker, sent = inspect.worker(nginx), 0
-        local function after(total)
-            system.run(faults.h2load(nginx, "/each", total - sent, 100))
-            sent = total
-            local kb = inspect.resident_kb(worker)
-            print(("        %8d buckets: worker %d kB"):format(sent, kb))
-            return kb
-        end
-        after(1000)
-        local full = after(2000000)
-        after(5000000)
-        assert.is_true(after(10000000) - full < 1024)
-        assert.is_true(nginx:metric('ratelimitly_decisions_total{by="credit"}') > 65536)
-        assert.equal(
-            sent,
-            nginx:metric('ratelimitly_requests_total{scope="each",outcome="allowed"}')
-                + nginx:metric('ratelimitly_requests_total{scope="each",outcome="limited"}')
-        )
-    end)
+    for name, case in pairs({
+        ["under embedded"] = { decider = "server", zone = "" },
+        ["with accounts and the local server"] = { decider = "credit", zone = "lease=1s credit=1", serves = true },
+    }) do
+        it("ten million distinct buckets leave memory flat, and a spent bucket spent, " .. name, function()
+            local store = case.serves and world.server({ key = world.keygen() }) or world.embedded
+            local scope =
+                "ratelimitly_zone each bucket=$request_id rate=5r/100h %s; scope each { ratelimitly zone=each; }"
+            local nginx = faults.nginx(world.reach(store) .. scope:format(case.zone)):allow_log("ratelimitly: memory")
+            local pids, sent = { inspect.worker(nginx), store.process and store.process.pid }, 0
+            local function after(total)
+                system.run(faults.h2load(nginx, "/each", total - sent, 100))
+                sent = total
+                local kb = tablex.imap(inspect.resident_kb, pids)
+                print(("        %8d buckets: %s kB"):format(sent, table.concat(kb, " and ")))
+                assert.equal("429 limited", nginx:result("/one"))
+                return kb
+            end
+            assert.equal("200 allowed", nginx:result("/one"))
+            after(1000)
+            local full = after(3000000)
+            for i, kb in ipairs(after(10000000)) do
+                assert.is_true(kb < 1.03 * full[i])
+            end
+            assert.equal(sent, nginx:metric('ratelimitly_requests_total{scope="each",outcome="allowed"}'))
+            assert.is_true(nginx:metric(('ratelimitly_decisions_total{by="%s"}'):format(case.decider)) > sent / 2)
+        end)
+    end
 
     it("a request costs no more with 10,000 waiting than with 1,000", function()
         local server = world.server()

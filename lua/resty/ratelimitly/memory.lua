@@ -27,7 +27,7 @@ function _M.attach(core)
     if ngx.get_phase() == "init" then
         local err = core.map_memory(dict and dict:capacity())
         if err then
-            error("ratelimitly: cannot map host memory at the size of the dict ratelimitly: " .. err, 0)
+            error("ratelimitly: cannot map host memory: " .. err, 0)
         end
     elseif dict and not core.has_shared_memory() then
         ---@type any

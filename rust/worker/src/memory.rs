@@ -29,9 +29,9 @@ pub struct MemorySource {
 }
 
 impl MemorySource {
-    /// For the master.
+    /// For the master. `http` and `stream` may differ in it, and then both use the larger.
     pub fn map(&mut self, size: usize) -> io::Result<()> {
-        self.hold(size, false)
+        self.hold(size.clamp(Memory::MIN_SIZE, Memory::MAX_SIZE), false)
     }
 
     /// Takes a `memory` setting.
@@ -71,23 +71,20 @@ impl MemorySource {
     }
 
     fn shared(&self) -> Option<Memory> {
-        let inherited = holds().into_iter().max_by_key(|hold| hold.is_chosen);
+        let inherited = holds().into_iter().max_by_key(|hold| (hold.is_chosen, hold.memory.size()));
         self.adopted.clone().or(inherited.map(|hold| hold.memory.clone()))
     }
 
     fn hold(&mut self, size: usize, is_chosen: bool) -> io::Result<()> {
         let others = holds();
         let mut memories = others.iter().map(|hold| &hold.memory);
-        let memory = match memories.clone().find(|memory| memory.size() == size) {
-            Some(same) => same.clone(),
-            None => {
-                let memory = Memory::new(size, seed())?;
-                memories
-                    .find(|other| other.was_joined())
-                    .inspect(|old| memory.note_resize(old.size()));
-                memory
-            }
-        };
+        let same = memories.clone().find(|memory| memory.size() == size).cloned();
+        let memory = same.map_or_else(|| Memory::new(size, seed()), Ok)?;
+        if let Some(old) =
+            memories.find(|other| other.was_joined()).filter(|_| !memory.was_joined())
+        {
+            memory.note_resize(old.size());
+        }
         let hold = self.hold.insert(Hold { memory, is_chosen, master: std::process::id() }.into());
         *HOLDS.lock().unwrap_or_else(PoisonError::into_inner) =
             others.iter().chain([&*hold]).map(Arc::downgrade).collect();
