@@ -53,13 +53,15 @@ for _, gateway in ipairs(gateways.both) do
             end)
 
             responder:received("report", 1)
-            local tokens = 0
-            for _, request in ipairs(responder:received("request")) do
-                for _, resource in ipairs(request.resources) do
-                    tokens = tokens + resource.tokens
+            system.await("every token to be paid", function()
+                local tokens = 0
+                for _, request in ipairs(responder:received("request")) do
+                    for _, resource in ipairs(request.resources) do
+                        tokens = tokens + resource.tokens
+                    end
                 end
-            end
-            assert.equal(11 * 3, tokens)
+                return tokens == 11 * 3
+            end)
             assert.equal(200, node:get("/a").status)
         end)
 

@@ -108,7 +108,9 @@ describe("a flood of requests, under fail open and the default policy,", functio
             return faults.nginx(reach, { fail = "open", workers = 4 }):allow_log("ratelimitly: overload")
         end, { 1, 2, 3, 4 })
         for i, nginx in ipairs(hosts) do
-            floods[i] = world.spawn(faults.h2load(nginx, "/one", 38400, 3200))
+            -- A server has a machine of its own, so the floods must not keep it from the processor.
+            system.run("renice 19 " .. table.concat(nginx:workers(), " "))
+            floods[i] = world.spawn("nice -n 19 " .. faults.h2load(nginx, "/one", 38400, 3200))
         end
         for _, load in ipairs(floods) do
             while load:alive() do

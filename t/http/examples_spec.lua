@@ -240,7 +240,7 @@ describe("the example", function()
         end
     end)
 
-    it("login lets at most five of 100 parallel guesses through each worker, and any number of right ones", function()
+    it("login lets five of 100 parallel guesses through, and any number of right ones", function()
         local nginx, _, backend = start("login")
         assert.equal(401, nginx:get("/login").status)
         for _ = 1, 50 do
@@ -255,7 +255,7 @@ describe("the example", function()
             failed = failed + (connection:receive().status == 401 and 1 or 0)
         end
         assert.equal(50 + failed, tonumber(backend:get("/attempts").body))
-        assert.is_true(failed >= 5 and failed <= 10, failed)
+        assert.equal(5, failed)
         assert.truthy(system.await("the user to be locked", function()
             return nginx:get("/login", as("alice:right"), "127.0.0.2").headers["retry-after"]
         end))

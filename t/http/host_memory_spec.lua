@@ -119,6 +119,55 @@ describe("on a host of eight workers,", function()
         end)
     end
 
+    it("a request without log() holds nothing once it has ended in a worker that is still draining", function()
+        local nginx = start(STORES.embedded(), "rate=5r/10m cost=0 final_cost=$arg_used", {
+            workers = 1,
+            server = SERVER .. "location = /long { content_by_lua_block { ngx.sleep(60) } }",
+            main = "worker_shutdown_timeout 3s;",
+        })
+        local long, old = nginx:connect():send("/long"), nginx:workers()
+        local logins = tablex.imap(function()
+            return nginx:connect():send("/unlogged/api?delay=0.7")
+        end, { 1, 2, 3, 4, 5 })
+        nginx:await_metric('ratelimitly_requests_total{scope="api",outcome="allowed"}', 5)
+        nginx.process:signal("HUP")
+        for _, login in ipairs(logins) do
+            assert.equal(200, login:receive().status)
+        end
+        nginx:await_result("/api", "200 allowed", 1)
+        nginx:await_log("ratelimitly: missing_log")
+
+        -- Nor does watching one keep a worker past its time.
+        long:close()
+        system.await_exit(old)
+        local endless, new = nginx:connect():send("/api?delay=600"), nginx:workers()
+        assert(socket.select({ endless.tcp }, nil, 10)[1])
+        nginx.process:signal("HUP")
+        system.await_exit(new)
+    end)
+
+    it("a client with a revoked key keeps no other from paying the host's debts", function()
+        local server = world.server()
+        local nginx = start(world.reach(server), "rate=100r/s final_cost=$arg_used", {
+            workers = 1,
+            init = ([[
+                revoked = require("resty.ratelimitly.client").new { server = "127.0.0.1:%d", auth_key = "%s" }
+                rl.configure("ratelimitly.conf")
+            ]]):format(server.port, world.keygen()),
+            server = SERVER
+                .. [[
+                location = /revoked {
+                    content_by_lua_block { ngx.print(select(2, revoked:check { resources = { { bucket = "x", rate = "1r/s", credit = 1, tokens = 2 } } })) }
+                }
+            ]],
+        })
+        assert.equal("timeout", nginx:allow_log("ratelimitly: timeout"):get("/revoked").body)
+        assert.equal("200 allowed", nginx:result("/api?used=250"))
+        system.await("the debt to be paid in parts", function()
+            return server:metric('decisions_total{outcome="granted"}') >= 5
+        end)
+    end)
+
     it("credit is given once for the host, and a reload gives no more", function()
         local server = world.server()
         local nginx = start(world.reach(server, "single_round unit=200ms"), "rate=100r/h credit=5")
@@ -160,6 +209,19 @@ describe("on a host of eight workers,", function()
             assert.equal(4, server:used("b", "100r/h"))
         end)
     end
+
+    it("the final costs of the last requests are all paid, whichever worker ends when", function()
+        local server = world.server()
+        local nginx = start(world.reach(world.relay(server, 100)), "rate=1000r/100h final_cost=$arg_used")
+        local requests = {}
+        for i = 1, 24 do
+            requests[i] = nginx:connect():send("/api?used=3&delay=" .. (0.5 + i / 100))
+        end
+        nginx:await_metric('ratelimitly_requests_total{scope="api",outcome="allowed"}', 24)
+        nginx.process:signal("QUIT")
+        nginx.process:wait()
+        assert.equal(3 * #requests, server:used("b", "1000r/100h"))
+    end)
 
     it("one worker's denial spares the others the question", function()
         local server = world.server()

@@ -64,7 +64,11 @@ end
 ---@param signal ngx.semaphore
 local function flush_forever(signal)
     while true do
-        signal:wait(unlogged.review() or 3600)
+        local pause = unlogged.review()
+        if ngx.worker.exiting() and not unlogged.is_watching() then
+            native.ring()
+        end
+        signal:wait(pause or 3600)
         flush_due = false
         _M.turn()
     end
@@ -82,11 +86,12 @@ local function listen(doorbell, on_heartbeat)
             on_heartbeat()
         end
         -- If the reply to a payment were left unread, another worker would make that payment again.
-        if ngx.worker.exiting() and native.close() then
+        -- And a reservation that nobody watched could hold its token for as long as this worker stays.
+        if ngx.worker.exiting() and native.close() and not unlogged.is_watching() then
             return nil
         end
         local rung, err = doorbell:receive(1)
-        if err == "timeout" then
+        if err == "timeout" or (err and ngx.worker.exiting()) then
             -- A process that was stopped for long wakes to a timeout. A new doorbell cures that too.
             return nil
         elseif not rung then

@@ -46,6 +46,11 @@ function _M.watch(handle, state)
     watched[#watched + 1] = { ctx = ctx, index = index, handle = handle, state = state }
 end
 
+---@return boolean
+function _M.is_watching()
+    return watched[1] ~= nil
+end
+
 function _M.before_deciding()
     if watched[1] and not watched[FEW + 1] then
         look()

@@ -63,7 +63,7 @@ impl Buckets for Locked<'_> {
     }
 
     /// A request that costs nothing needs a token beside those that others like it have reserved.
-    fn margin(&self, resource: &Resource) -> u32 {
-        if resource.tokens == 0 { self.reserved(resource.id) + 1 } else { 0 }
+    fn margin(&self, resource: &Resource, named_before: u32) -> u32 {
+        if resource.tokens == 0 { self.reserved(resource.id) + named_before + 1 } else { 0 }
     }
 }

@@ -3,7 +3,7 @@
 use ratelimitly_shm::Region;
 
 /// Raise it with any change to this file, or to a record that lies in one of its areas.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 /// The indexes of the atomic words. The counters take all from their first.
 pub(crate) mod word {

@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use mlua::{BString, Result, Table};
 use ratelimitly_config::parse_duration;
-use ratelimitly_host::Memory;
 use ratelimitly_worker::{OneVm, Series, Worker};
 
 use crate::describe;
@@ -18,11 +17,7 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
     core.define("milliseconds", |_, _, duration: BString| Ok(parse_duration(&duration).ok()))?;
 
     core.define("map_memory", |worker, _, size: Option<usize>| {
-        Ok(worker
-            .memory
-            .map(size.unwrap_or(Memory::DEFAULT_SIZE))
-            .err()
-            .map(|error| error.to_string()))
+        Ok(worker.memory.map(size).err().map(|error| error.to_string()))
     })?;
     core.define("adopt_memory", |worker, _, (address, size)| {
         Ok(worker.memory.adopt(address, size).err().map(|error| error.to_string()))

@@ -13,8 +13,9 @@ pub trait Buckets {
     /// If there is no room, it forgets another bucket: see [`crate::least_used`].
     fn put(&mut self, id: Id, bucket: Bucket);
 
-    /// The tokens that a bucket must have beyond those that are asked for.
-    fn margin(&self, _: &Resource) -> u32 {
+    /// The tokens that a bucket must have beyond those that are asked for, if the request has
+    /// named it so many times before.
+    fn margin(&self, _: &Resource, _named_before: u32) -> u32 {
         0
     }
 }
@@ -65,7 +66,8 @@ fn try_one(table: &impl Buckets, resource: &Resource, earlier: &[Answer]) -> Ans
             (bucket, bucket)
         }
     };
-    let wanted = resource.tokens.saturating_add(table.margin(resource));
+    let named_before = earlier.iter().filter(|answer| answer.usage.id == resource.id).count();
+    let wanted = resource.tokens.saturating_add(table.margin(resource, named_before as u32));
     let deficit = so_far.map_or(wanted.max(1), |bucket| bucket.deficit(wanted));
     let charged = so_far.map(|bucket| bucket.spend(if deficit == 0 { resource.tokens } else { 0 }));
     Answer { usage: resource.answer(0, deficit), bucket, charged }

@@ -16,9 +16,16 @@ static HOLDS: Mutex<Vec<Weak<Hold>>> = Mutex::new(Vec::new());
 
 struct Hold {
     memory: Memory,
-    /// A `memory` setting chose its size, which then holds for `http` and `stream` alike.
-    is_chosen: bool,
+    sized_by: SizedBy,
     master: u32,
+}
+
+/// Where `http` and `stream` differ, both use the size of the later of these, or else the larger.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum SizedBy {
+    Default,
+    Dict,
+    Setting,
 }
 
 #[derive(Default)]
@@ -29,9 +36,12 @@ pub struct MemorySource {
 }
 
 impl MemorySource {
-    /// For the master. `http` and `stream` may differ in it, and then both use the larger.
-    pub fn map(&mut self, size: usize) -> io::Result<()> {
-        self.hold(size.clamp(Memory::MIN_SIZE, Memory::MAX_SIZE), false)
+    /// For the master. It takes the size of the snippet's dict, if there is one.
+    pub fn map(&mut self, size: Option<usize>) -> io::Result<()> {
+        match size {
+            Some(size) => self.hold(size.clamp(Memory::MIN_SIZE, Memory::MAX_SIZE), SizedBy::Dict),
+            None => self.hold(Memory::DEFAULT_SIZE, SizedBy::Default),
+        }
     }
 
     /// Takes a `memory` setting.
@@ -39,10 +49,12 @@ impl MemorySource {
         let in_master =
             |hold: &&Arc<Hold>| hold.master == std::process::id() && self.host.is_none();
         match self.hold.as_ref().filter(in_master) {
-            Some(hold) if hold.is_chosen && hold.memory.size() != size => {
+            Some(hold) if hold.sized_by == SizedBy::Setting && hold.memory.size() != size => {
                 Err("there is one for the host, and it has been given another size already".into())
             }
-            Some(_) => self.hold(size, true).map_err(|error| format!("cannot be mapped: {error}")),
+            Some(_) => self
+                .hold(size, SizedBy::Setting)
+                .map_err(|error| format!("cannot be mapped: {error}")),
             None if self.shared().is_some_and(|memory| memory.size() == size) => Ok(()),
             None => Err("can be set only in init_by_lua, before the workers start".into()),
         }
@@ -52,6 +64,9 @@ impl MemorySource {
     pub fn adopt(&mut self, address: usize, size: usize) -> io::Result<()> {
         // nginx keeps a list of the pages at the start, and then the empty dict's own few.
         let unused = size.saturating_sub(size / 64 + (256 << 10)) & !4095;
+        if unused < Memory::MIN_SIZE {
+            return Err(io::Error::other("it must have at least 2m"));
+        }
         self.adopted = Some(Memory::adopt(address + (size & !4095), unused, seed())?);
         Ok(())
     }
@@ -71,24 +86,33 @@ impl MemorySource {
     }
 
     fn shared(&self) -> Option<Memory> {
-        let inherited = holds().into_iter().max_by_key(|hold| (hold.is_chosen, hold.memory.size()));
+        let inherited = holds().into_iter().max_by_key(|hold| hold.rank());
         self.adopted.clone().or(inherited.map(|hold| hold.memory.clone()))
     }
 
-    fn hold(&mut self, size: usize, is_chosen: bool) -> io::Result<()> {
+    fn hold(&mut self, size: usize, sized_by: SizedBy) -> io::Result<()> {
         let others = holds();
-        let mut memories = others.iter().map(|hold| &hold.memory);
-        let same = memories.clone().find(|memory| memory.size() == size).cloned();
-        let memory = same.map_or_else(|| Memory::new(size, seed()), Ok)?;
-        if let Some(old) =
-            memories.find(|other| other.was_joined()).filter(|_| !memory.was_joined())
-        {
-            memory.note_resize(old.size());
+        // `stream` may hold a memory that the workers have left for a chosen one. Its counts are stale.
+        let (joined, fresh): (Vec<_>, Vec<_>) =
+            others.iter().partition(|hold| hold.memory.was_joined());
+        let in_use = joined.into_iter().max_by_key(|hold| hold.rank());
+        let same = in_use.into_iter().chain(fresh).find(|hold| hold.memory.size() == size);
+        let memory =
+            same.map_or_else(|| Memory::new(size, seed()), |hold| Ok(hold.memory.clone()))?;
+        if let Some(old) = in_use.filter(|_| !memory.was_joined()) {
+            memory.note_resize(old.memory.size());
         }
-        let hold = self.hold.insert(Hold { memory, is_chosen, master: std::process::id() }.into());
+        let hold = self.hold.insert(Hold { memory, sized_by, master: std::process::id() }.into());
         *HOLDS.lock().unwrap_or_else(PoisonError::into_inner) =
             others.iter().chain([&*hold]).map(Arc::downgrade).collect();
         Ok(())
+    }
+}
+
+impl Hold {
+    /// The workers use the greatest.
+    fn rank(&self) -> (SizedBy, usize) {
+        (self.sized_by, self.memory.size())
     }
 }
 

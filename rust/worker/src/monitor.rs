@@ -61,10 +61,13 @@ impl Worker {
     /// What has happened to host memory since the previous call.
     pub fn memory_problems(&mut self) -> Vec<(Cause, String)> {
         let (host, mut problems) = (self.memory.host(), Vec::new());
-        let megabytes = |bytes: usize| format!("{}m", bytes as f64 / f64::from(1 << 20));
+        let text = |bytes: usize| match bytes % (1 << 20) {
+            0 => format!("{}m", bytes >> 20),
+            _ => format!("{}k", bytes >> 10),
+        };
         let (size, evictions) = (host.memory().size(), host.evictions());
         if let Some(old) = host.memory().take_resize() {
-            let (old, new) = (megabytes(old), megabytes(size));
+            let (old, new) = (text(old), text(size));
             let text =
                 format!("its size has changed from {old} to {new}, so host memory starts empty");
             problems.push((Cause::Memory, text));

@@ -216,21 +216,27 @@ impl Worker {
         }
     }
 
-    /// A session with no user stays for as long as there are debts to pay.
+    /// A session with no user stays for as long as there are debts that no other will pay.
     fn close_unused(&mut self, now: Moment) {
-        let mut unused = Vec::new();
-        for (index, Entry { handle, used_at, .. }) in &mut self.entries {
+        let (mut unused, mut payers) = (Vec::new(), Vec::new());
+        for (index, Entry { handle, used_at, session, store }) in &mut self.entries {
             match *used_at {
-                Some(_) if Rc::strong_count(handle) > 1 => *used_at = Some(now),
+                Some(_) if Rc::strong_count(handle) > 1 => {
+                    *used_at = Some(now);
+                    payers.extend(store.connection().filter(|_| session.is_some()).cloned());
+                }
                 Some(at) => unused.push((Reverse(at), index)),
                 None => {}
             }
         }
         unused.sort_unstable();
         for (rank, (Reverse(at), index)) in unused.into_iter().enumerate() {
-            let Entry { session, used_at, .. } = &mut self.entries[index];
-            let is_needed =
-                |session: &mut Session| now - at < LINGER || session.engine.has_debts(now);
+            let Entry { session, used_at, store, .. } = &mut self.entries[index];
+            let counts = store.connection().map(|config| config.counts_id());
+            let has_heir = || payers.iter().any(|config| Some(config.counts_id()) == counts);
+            let is_needed = |session: &mut Session| {
+                now - at < LINGER || (session.engine.has_debts(now) && !has_heir())
+            };
             if rank >= MAX_UNUSED || !session.as_mut().is_some_and(is_needed) {
                 *used_at = None;
                 if let Some(session) = session {
@@ -254,9 +260,16 @@ impl Drop for Worker {
         }
         self.close();
         self.await_payments();
-        let now = Moment::now();
-        self.each_engine(|session| session.engine.pay_debts(now), now);
-        self.await_payments();
+        // Workers that end meanwhile leave their last costs to the one that is paying.
+        let deadline = Moment::now() + 2 * LAST_PAYMENTS;
+        while let Some(now) = Some(Moment::now()).filter(|&now| now < deadline) {
+            self.each_engine(|session| session.engine.pay_debts(now), now);
+            let is_paying = self.is_repaying();
+            self.await_payments();
+            if !is_paying {
+                break;
+            }
+        }
         self.publish(None);
     }
 }

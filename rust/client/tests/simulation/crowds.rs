@@ -151,8 +151,8 @@ fn a_few_requests_wait_for_a_server_that_is_working_through_them() {
 fn a_flood_starts_with_few_on_the_wire_and_keeps_a_slow_servers_queue_short() {
     let mut network = Network::timed(Policy::default(), server(1000, u64::MAX, 0));
     for start_ms in [0, 5000] {
-        let before = network.sent.len();
-        assert_eq!(network.run_until(start_ms).flood(3000).sent.len() - before, 31);
+        let before = network.run_until(start_ms).sent.len();
+        assert_eq!(network.flood(3000).sent.len() - before, 31);
         network.run_until(start_ms + 2000);
         let on_wire =
             network.sent.iter().filter(|sent| !sent.is_probe).count() - network.endings.len();

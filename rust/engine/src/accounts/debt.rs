@@ -44,6 +44,10 @@ impl Debt {
         self.tokens
     }
 
+    pub fn servers(&self) -> u32 {
+        self.servers
+    }
+
     pub fn is_owed_to(&self, servers: u32) -> bool {
         self.tokens > 0 && self.servers == servers
     }

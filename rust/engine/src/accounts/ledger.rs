@@ -127,10 +127,15 @@ impl Ledger<'_> {
     /// Only a debt may take the place of a debt, so that no flood of denials forgives one.
     fn make_room(&mut self, key: Key, is_for_debt: bool) -> bool {
         let (table, now) = (&self.accounts.shared, self.now);
-        let Some((index, _)) = table.least_used(&self.memory, key, |other| other.worth(now)) else {
-            return true;
+        let worth = |other: &Shared| {
+            if other.debt.tokens() > 0 && self.is_abandoned(&other.debt) {
+                0.0
+            } else {
+                other.worth(now)
+            }
         };
-        let owes = table.get(&self.memory, index).debt.tokens() > 0;
+        let Some((index, worth)) = table.least_used(&self.memory, key, worth) else { return true };
+        let owes = worth > 0.0 && table.get(&self.memory, index).debt.tokens() > 0;
         if owes && !is_for_debt {
             return false;
         } else if owes {

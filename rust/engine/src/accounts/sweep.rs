@@ -7,11 +7,14 @@ use ratelimitly_host::{Host, Key, Moment, Record};
 use ratelimitly_proto::{Id, Resource};
 
 use super::conditions::Stage;
+use super::debt::Debt;
 use super::payments::Subject;
 use super::{Accounts, Ledger};
 use crate::reservations::Reservations;
 
 const LEAST_INTERVAL: Duration = Duration::from_millis(200);
+/// Servers for which no worker has swept in so long are in no configuration any more.
+const ABANDONED_AFTER: Duration = Duration::from_secs(10);
 /// The accounts that are looked at under one hold of the lock.
 const BATCH: usize = 256;
 /// A table of the default size is swept at once, and a larger one in several calls.
@@ -22,7 +25,11 @@ const MAX_BATCHES: usize = 512;
 #[repr(C)]
 pub(super) struct Sweeps {
     key: Key,
-    latest: Moment,
+    /// The latest turn of a worker to whom the servers answer, and of one to whom they are silent.
+    /// They are apart because a key that has been revoked silences them for its own sessions alone.
+    turns: [Moment; 2],
+    /// When a worker last swept, or a debt arose.
+    attended: Moment,
     /// How many debts have ever arisen, and how many had when a pass last found none left.
     debts: u64,
     paid: u64,
@@ -79,14 +86,25 @@ impl Ledger<'_> {
 
     pub(super) fn note_new_debt(&mut self) {
         let sweeps = self.sweeps();
-        self.set_sweeps(Sweeps { debts: sweeps.debts + 1, ..sweeps });
+        self.set_sweeps(Sweeps { debts: sweeps.debts + 1, attended: self.now, ..sweeps });
+    }
+
+    /// Whether the debt is to other servers, which nobody is left to pay.
+    pub(super) fn is_abandoned(&self, debt: &Debt) -> bool {
+        let (table, key) = (&self.accounts.sweeps, u128::from(debt.servers()).to_le_bytes());
+        let is_attended =
+            |index| self.now - table.get(&self.memory, index).attended < ABANDONED_AFTER;
+        debt.servers() != self.accounts.servers
+            && !table.find(&self.memory, key).is_some_and(is_attended)
     }
 
     fn take_turn_to_sweep(&mut self) -> bool {
-        let sweeps = self.sweeps();
-        let is_due = sweeps.debts > sweeps.paid && self.now - sweeps.latest >= LEAST_INTERVAL;
+        let mut sweeps = self.sweeps();
+        let turn = &mut sweeps.turns[usize::from(self.accounts.conditions.silent)];
+        let is_due = sweeps.debts > sweeps.paid && self.now - *turn >= LEAST_INTERVAL;
         if is_due {
-            self.set_sweeps(Sweeps { latest: self.now, ..sweeps });
+            (*turn, sweeps.attended) = (self.now, self.now);
+            self.set_sweeps(sweeps);
         }
         is_due
     }
@@ -137,10 +155,10 @@ impl Ledger<'_> {
     fn sweeps(&self) -> Sweeps {
         let (table, key) = (&self.accounts.sweeps, self.key(Id([0; 16])));
         let stored = table.find(&self.memory, key).map(|index| *table.get(&self.memory, index));
-        stored.unwrap_or(Sweeps { key, latest: Moment::LONG_AGO, debts: 1, paid: 0 })
+        stored.unwrap_or(Sweeps { key, debts: 1, ..Sweeps::zeroed() })
     }
 
     fn set_sweeps(&mut self, sweeps: Sweeps) {
-        self.accounts.sweeps.put(&mut self.memory, sweeps, |other| other.latest.as_ms() as f64);
+        self.accounts.sweeps.put(&mut self.memory, sweeps, |other| other.attended.as_ms() as f64);
     }
 }

@@ -2,8 +2,8 @@
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use ratelimitly_engine::{By, Mode, Rule, State};
-use ratelimitly_proto::Rate;
+use ratelimitly_engine::{By, Engine, Mode, Rule, State};
+use ratelimitly_proto::{ApiKey, Auth, Id, Rate, Resource};
 
 use crate::final_costs::{FINAL_COST, logins, tokens};
 use crate::fleet::{CLEAN, Event, Fleet, Network};
@@ -166,4 +166,23 @@ fn failures_are_counted_in_whatever_order_replies_come_when_the_table_is_full() 
         fleet.serve(arrivals);
         assert_eq!(fleet.admitted_requests(), 5, "seed {seed}");
     }
+}
+
+#[test]
+fn debts_to_servers_that_are_no_longer_configured_give_way() {
+    let mut fleet = host(1, 0);
+    let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
+    let mut former = Engine::new(fleet.worker(0).memory.clone(), Id([2; 16]), &key);
+    for number in 0..5000_u32 {
+        former.charge(
+            Resource::new(&number.to_le_bytes(), SLOW, 2000),
+            FINAL_COST,
+            None,
+            fleet.now(),
+        );
+    }
+    let items = [slow_zone("z", SLOW, CREDIT)];
+    assert_eq!(fleet.ask(0, &items), (true, Some(By::Server)));
+    fleet.pass_ms(10_000);
+    assert_eq!(fleet.ask(0, &items), (true, Some(By::Credit)));
 }

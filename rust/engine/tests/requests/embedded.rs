@@ -32,6 +32,11 @@ fn a_scope_is_charged_whole_or_not_at_all_and_a_dry_run_apart() {
 }
 
 #[test]
+fn a_free_zone_that_is_named_twice_needs_two_tokens() {
+    assert_eq!(admits(&mut Engine::embedded(host()), &[free(C), free(C)]), 1);
+}
+
+#[test]
 fn a_guard_that_fails_sheds_and_charges_nothing() {
     let (mut engine, Ask::Latency(guard)) = (Engine::embedded(host()), item(G).ask) else {
         panic!()
