@@ -130,9 +130,10 @@ end
 
 ---A content handler: Prometheus text for all workers.
 function _M.metrics()
-    configured():start()
+    local config = configured()
+    config:start()
     ngx.header["Content-Type"] = metrics.CONTENT_TYPE
-    ngx.print(metrics.text())
+    ngx.print(metrics.text(), config.session and config.handle.metrics() or "")
 end
 
 ---A content handler: JSON health for all workers, with 503 while none knows a server.

@@ -26,12 +26,11 @@ local core = {}
 ---@field report integer? a tracker
 
 ---@class ratelimitly.core.Tracker
----@field upstream boolean
+---@field upstream boolean whether it needs the time of an upstream
 ---@field slots integer[]
 
 ---What `log` must gather for a request.
 ---@class ratelimitly.core.Completion
----@field has_charges boolean
 ---@field slots integer[] the variables of its final costs
 ---@field tracker integer absent, like the next, if it has no report
 ---@field upstreams_before integer
@@ -104,19 +103,17 @@ function ConfigHandle.finish(state, check, waiter) end
 
 ---@param state string?
 ---@param status integer
----@param tracker integer? for the report
----@param latency_ms number?
+---@param ... any what `timing.measure` returns, if a report is due
 ---@return boolean queued whether there is something to flush
 ---@return ratelimitly.core.Line[] unusable absent if all rendered
-function ConfigHandle.complete(state, status, tracker, latency_ms) end
+function ConfigHandle.complete(state, status, ...) end
 
 ---@param state string of a request that has ended
 ---@return boolean held whether it still had a reservation
 function ConfigHandle.abandon(state) end
 
----@param tracker integer
----@return integer? milliseconds the greatest that its guards have had
-function ConfigHandle.threshold_ms(tracker) end
+---@return string text of the gradual guards, for Prometheus
+function ConfigHandle.metrics() end
 
 ---@param state string?
 ---@param check integer
@@ -201,14 +198,17 @@ function core.charge(client, request, admitted_locally) end
 ---@return true?, ratelimitly.core.Problem?
 function core.report(client, tracker, milliseconds) end
 
+---@param client userdata
+---@param tracker table
+---@param threshold string of the tracker's guard
+---@param ... any what `timing.measure` returns
+---@return true?, ratelimitly.core.Problem?
+function core.report_upstream(client, tracker, threshold, ...) end
+
 ---@param quotas ratelimitly.ResourceQuota[]
 ---@param is_legacy boolean
 ---@return table<string, string>
 function core.headers(quotas, is_legacy) end
-
----@param duration string
----@return integer? milliseconds absent if it is no duration
-function core.milliseconds(duration) end
 
 ---For the master.
 ---@param size integer?

@@ -1,6 +1,6 @@
 -- `make bench`: this project beside limit_req and Redis, on loopback and behind a relay.
--- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,memory,instructions" changes what is run.
--- Only a run with no settings draws the chart.
+-- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,memory,instructions,shedding" changes what is run.
+-- Only a run with no settings draws the charts, and one of the shedding alone draws its own.
 
 package.path = "t/?.lua;" .. package.path
 local chart = require("bench.chart")
@@ -8,6 +8,7 @@ local contenders = require("bench.contenders")
 local exactness = require("bench.exactness")
 local instructions = require("bench.instructions")
 local memory = require("bench.memory")
+local shedding = require("bench.shedding")
 local speed = require("bench.speed")
 local system = require("support.system")
 local world = require("support.world")
@@ -103,6 +104,9 @@ local function main()
     end
     if #arg == 0 then
         draw(runs)
+    end
+    if is_chosen("shedding") then
+        shedding(#arg == 0 or settings.only == "shedding")
     end
 end
 

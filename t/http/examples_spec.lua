@@ -125,13 +125,24 @@ describe("the example", function()
         assert.equal(20, served(nginx, { ["X-API-Key"] = "example-key-pro" }))
     end)
 
-    it("load-shedding sheds searches before checkouts, and recovers with the backend", function()
+    it("load-shedding sheds searches for a backend that outlasts its clients, and recovers with it", function()
         local nginx = start("load-shedding")
         assert.equal(200, nginx:get("/search").status)
-        assert.same({ ["200 nil"] = 4 }, (nginx:tally("/checkout?delay=0.25", 4, 4)))
-        assert.equal(503, nginx:get("/search").status)
-        assert.equal(200, nginx:get("/checkout").status)
-        assert.equal(200, nginx:get("/search").status)
+        local waiting = {}
+        for i = 1, 20 do
+            waiting[i] = nginx:connect():send("/search?delay=1.5")
+        end
+        system.sleep(1)
+        for _, connection in ipairs(waiting) do
+            connection:close()
+        end
+        system.await("searches to be shed", function()
+            return nginx:tally("/search?delay=0.25", 8, 8)["503 nil"]
+        end, 1)
+        assert.same({ ["200 nil"] = 8 }, (nginx:tally("/checkout?delay=0.25", 8, 8)))
+        system.await("searches to be served again", function()
+            return nginx:tally("/search?delay=0.05", 8, 8)["200 nil"] == 8
+        end)
     end)
 
     it("production tells quotas, falls back in an outage, and shows both", function()

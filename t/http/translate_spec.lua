@@ -313,6 +313,20 @@ http {
         end)
     end
 
+    it("keeps a guard all or nothing, and says so, unless the input has chosen", function()
+        local run = translation
+            .run({
+                http = "ratelimitly_guard chosen tracker=t threshold=1s shed=gradual;",
+                server = "location / { ratelimitly guard=g guard=chosen; ratelimitly_report t; {{ok}} }",
+            })
+            :start()
+        assert_has(run.output, "guards have shed=all, as in rl-nginx")
+        local written = system.read(run.nginx.dir .. "/ratelimitly.conf")
+        assert.matches("ratelimitly_guard g [^\n]* shed=all;\n", written)
+        assert.matches("threshold=1s shed=gradual;\n", written)
+        assert.matches("^200", run:ask("/"))
+    end)
+
     it("speaks protocol 1 for a format-0 key", function()
         local key = assert(system.read("t/vectors.json"):match('"(rl%-aes1%w+)",%s*"auth": "aes",%s*"format": 0'))
         local run = translation.run({ key = key, server = LIMITED })

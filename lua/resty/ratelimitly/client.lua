@@ -8,6 +8,7 @@ local phases = require("resty.ratelimitly.phases")
 local pump = require("resty.ratelimitly.pump")
 local sessions = require("resty.ratelimitly.sessions")
 local supervisor = require("resty.ratelimitly.supervisor")
+local timing = require("resty.ratelimitly.timing")
 local waiters = require("resty.ratelimitly.waiters")
 
 local ngx = ngx
@@ -298,7 +299,7 @@ function Client:charge_admitted(request, is_local)
 end
 
 ---Sends one latency sample, without waiting. Works in any phase of a worker.
----@param tracker { service: string } with any tracker settings
+---@param tracker { service: string } with any tracker settings, and any `fair` that the request was checked with
 ---@param milliseconds number
 ---@return true?, string?
 function Client:report(tracker, milliseconds)
@@ -317,6 +318,16 @@ function Client:report(tracker, milliseconds)
     end
     flush()
     return true
+end
+
+---For this package's plugins, in the log phase: reports the time of the request's upstream.
+---@param tracker { service: string }
+---@param threshold string of the tracker's guard
+function Client:report_upstream(tracker, threshold)
+    if not self:prepare_to_send("report") then
+        native.report_upstream(self.session.client, tracker, threshold, timing.measure(0))
+        flush()
+    end
 end
 
 ---Lets go of the session, which ends once it has no user and nothing is owed.

@@ -3,26 +3,12 @@
 local log = require("resty.ratelimitly.log")
 local pump = require("resty.ratelimitly.pump")
 local request_state = require("resty.ratelimitly.request_state")
-local upstream = require("resty.ratelimitly.upstream")
+local timing = require("resty.ratelimitly.timing")
 local variables = require("resty.ratelimitly.variables")
 
 local ngx = ngx
-local var = ngx.var
 
 local _M = {}
-
----@param config ratelimitly.Config
----@param due ratelimitly.core.Completion with a tracker
----@return number? seconds absent if there is nothing to report
-local function latency(config, due)
-    local client_left = var.request_completion ~= "OK"
-    if config.trackers[due.tracker].upstream then
-        return upstream.time(due.upstreams_before, client_left, config.handle.threshold_ms, due.tracker)
-    elseif not client_left then
-        ngx.update_time()
-        return ngx.now() - ngx.req.start_time()
-    end
-end
 
 ---@param config ratelimitly.Config
 function _M.run(config)
@@ -36,13 +22,15 @@ function _M.run(config)
     request_state.close()
 
     variables.read(config, due.slots)
-    local seconds = due.tracker and config:start() and latency(config, due)
-    if seconds then
-        variables.read(config, config.trackers[due.tracker].slots)
+    local tracker = due.tracker and config:start() and config.trackers[due.tracker]
+    local queued, problems
+    if tracker then
+        variables.read(config, tracker.slots)
+        local upstreams_before = tracker.upstream and due.upstreams_before or nil
+        queued, problems = config.handle.complete(state, ngx.status, timing.measure(upstreams_before))
+    else
+        queued, problems = config.handle.complete(state, ngx.status)
     end
-    local milliseconds = seconds and seconds * 1000 or nil
-    local charges = due.has_charges and state or nil
-    local queued, problems = config.handle.complete(charges, ngx.status, due.tracker, milliseconds)
     if queued then
         pump.flush()
     end

@@ -1,5 +1,6 @@
 -- How long a request's backend took, from nginx's upstream variables.
 
+local ngx = ngx
 local var = ngx.var
 
 local _M = {}
@@ -24,27 +25,22 @@ end
 ---How many upstreams the request has used so far.
 ---@return integer
 function _M.count()
-    local used = var.upstream_header_time
+    local used = ngx.req.is_internal() and var.upstream_header_time
     return used and 1 + select(2, used:gsub(":", "")) or 0
 end
 
 ---The time to the response header of the last attempt that connected. If none came, it is the
 ---time spent waiting, or a backend that hangs would never trip a guard.
----
----A wait that the backend did not end, because the client left or nothing connected, shows only
----that the backend is at least that slow. A guard reads the least sample, so a short one is left
----out: a client could stop the shedding by hanging up.
 ---@param skipped integer the upstreams that the request used before the one to measure
 ---@param client_left boolean
----@param threshold_of fun(tracker: any): integer? the milliseconds that fail every guard, asked for only if needed
----@param tracker any
----@return number? seconds
-function _M.time(skipped, client_left, threshold_of, tracker)
+---@return number? seconds absent if there was no such upstream
+---@return boolean is_cut_short whether the wait was ended by the client, or by a failure to connect
+function _M.time(skipped, client_left)
     local header_times = var.upstream_header_time
     if not header_times then
-        return nil
+        return nil, false
     elseif skipped == 0 and tonumber(header_times) then
-        return tonumber(header_times)
+        return tonumber(header_times), false
     end
 
     local connected
@@ -55,19 +51,12 @@ function _M.time(skipped, client_left, threshold_of, tracker)
     end
     local header_time = connected and tonumber(attempts(header_times, skipped)[connected])
     if header_time then
-        return header_time
+        return header_time, false
     end
 
     local response_times = attempts(var.upstream_response_time, skipped)
     local waited = tonumber(response_times[connected or #response_times])
-    local threshold_ms = threshold_of(tracker)
-    if connected and not client_left then
-        return waited
-    elseif waited and threshold_ms then
-        return waited >= threshold_ms / 1000 and waited or nil
-    elseif client_left then
-        return waited
-    end
+    return waited, waited ~= nil and (client_left or not connected)
 end
 
 return _M

@@ -9,6 +9,7 @@ use crate::grammar;
 use crate::mode::{ModeDraft, read_guard_mode};
 use crate::model::{GuardDef, Invalid, MAX_NAME, Source, TrackerDef, Zone};
 use crate::problem::{Problem, quoted, suggestion};
+use crate::shed::Shed;
 use crate::template::{Dynamic, Template, Variable};
 use crate::value::{Field, Value};
 
@@ -95,19 +96,24 @@ impl Definitions {
             source: field
                 .optional("source", |source| source.choice(&Source::NAMES))?
                 .unwrap_or_default(),
+            is_counted: false,
             fixed: None,
         };
         self.trackers.define(name, tracker, field).map(drop)
     }
 
     pub fn guard(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
-        field.only(&["tracker", "threshold", "cache"])?;
+        field.only(&[&["tracker", "threshold", "cache"][..], &Shed::SETTINGS].concat())?;
+        let known = &mut self.variables;
         let threshold = field.require("threshold")?;
         threshold.refuse_bare_number()?;
         let guard = GuardDef {
             name: name.into(),
             tracker: self.trackers.find("tracker", &field.require("tracker")?)?,
-            threshold_ms: Dynamic::read(&threshold, grammar::duration, &mut self.variables)?,
+            threshold_ms: Dynamic::read(&threshold, grammar::duration, known)?,
+            shed: Shed::read(field)?,
+            fair: field
+                .optional("fair", |fair| fair.nonempty().and(Template::read(fair, known)))?,
             mode: read_guard_mode(field)?,
         };
         self.guards.define(name, guard, field).map(drop)

@@ -11,6 +11,7 @@ use crate::model::Config;
 use crate::notes::notes;
 use crate::problem::Problem;
 use crate::scopes::{self, MAX_SCOPES, ScopeDraft};
+use crate::shed;
 use crate::value::Field;
 use crate::warnings::warnings;
 
@@ -94,6 +95,8 @@ impl Draft {
                 .fixed()
                 .map(|service| new_tracker(service, tracker.settings, protocol));
         }
+
+        shed::settle(&mut self.defined, &scopes)?;
 
         let notes =
             notes(&self.connection, &self.defined, &self.scopes, &scopes, self.fail, &self.assumed);

@@ -22,6 +22,7 @@ mod recent;
 mod render;
 mod resolvers;
 mod scopes;
+mod shed;
 pub mod syntax;
 mod table;
 mod template;
@@ -41,6 +42,7 @@ pub use model::{
 pub use notes::NEWER_KEY;
 pub use problem::{Problem, printable, quoted, suggestion};
 pub use render::{Renderer, Scratch, Unusable};
+pub use shed::Shed;
 pub use template::{Dynamic, Template, Variable, Variables};
 pub use thresholds::Thresholds;
 pub use value::Value;

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use ratelimitly_common::{Cause, Store};
-use ratelimitly_engine::{Ask, Fail, Mode, Name, Rule};
+use ratelimitly_engine::{Ask, Fail, Gradual, Mode, Name, Rule, Visit};
 use ratelimitly_proto::{ApiKey, Guard, Protocol, Resource, Tracker};
 
 use crate::burst::read_burst;
@@ -14,6 +14,7 @@ use crate::grammar;
 use crate::mode::{ModeDraft, read_guard_mode};
 use crate::model::{MAX_LABEL, MAX_NAME};
 use crate::problem::{Problem, printable};
+use crate::shed::Shed;
 use crate::value::{Field, Value};
 
 const RESOURCE_SETTINGS: [&str; 9] =
@@ -98,12 +99,13 @@ pub fn read_peeks(table: &Value) -> Result<Prepared, Problem> {
     Ok(Prepared { names: vec![String::new(); rules.len()], rules, label: Vec::new() })
 }
 
-/// Reads `{ service }`, with any tracker settings.
-pub fn read_tracker(store: &Store, table: &Value) -> Result<Tracker, Problem> {
+/// Reads `{ service }`, with any tracker settings and the `fair` that the request was checked with.
+pub fn read_report(store: &Store, table: &Value) -> Result<(Tracker, Visit), Problem> {
     let table = Field::table(table);
-    table.only(&TRACKER_SETTINGS)?;
+    table.only(&[&TRACKER_SETTINGS[..], &["fair"]].concat())?;
     let (protocol, key) = terms(store);
-    tracker(protocol, key, &table)
+    let tracker = tracker(protocol, key, &table)?;
+    Ok((tracker, Visit::new(tracker.id, tenant(&table)?)))
 }
 
 fn terms(store: &Store) -> (Option<Protocol>, Option<&ApiKey>) {
@@ -143,11 +145,12 @@ fn read_request(
     }
     if let Some(guards) = table.get("guards") {
         for field in guards.items()? {
-            field.only(&[&TRACKER_SETTINGS[..], &["threshold", "name", "cache"]].concat())?;
+            let own = ["threshold", "name", "cache"];
+            field.only(&[&TRACKER_SETTINGS[..], &own, &Shed::SETTINGS].concat())?;
             let threshold_ms = field.require("threshold")?.duration()?;
             let ask = Ask::Latency(Guard::new(tracker(protocol, key, &field)?, threshold_ms));
             let rule = Rule::new(Name::Guard(names.len()), ask);
-            rules.push(Rule { mode: read_guard_mode(&field)?, ..rule });
+            rules.push(Rule { mode: read_guard_mode(&field)?, gradual: gradual(&field)?, ..rule });
             names.push(name(&field)?);
         }
     }
@@ -168,6 +171,17 @@ fn resource(index: usize, field: &Field, least_tokens: u32) -> Result<Rule, Prob
         dry_run: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
         ..Rule::zone(index, Resource::new(bucket, scaled.unwrap_or(rate), tokens.unwrap_or(1)))
     })
+}
+
+/// Nothing tells whether the caller will report, so the default waits until it has.
+fn gradual(guard: &Field) -> Result<Option<Gradual>, Problem> {
+    let (shed, tenant) = (Shed::read(guard)?, tenant(guard)?);
+    let gradual = Gradual { tenant, needs_reports: shed.is_none(), ..Gradual::default() };
+    Ok((shed != Some(Shed::All)).then_some(gradual))
+}
+
+fn tenant(table: &Field) -> Result<Option<u64>, Problem> {
+    table.optional("fair", |fair| fair.text().map(Gradual::hash))
 }
 
 /// Without a name it is called by its place, such as `resources[1]`: a bucket may hold a credential.

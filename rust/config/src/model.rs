@@ -5,11 +5,12 @@ use std::sync::Arc;
 use bstr::{BStr, BString};
 use indexmap::IndexSet;
 use ratelimitly_common::{ConnectionConfig, Store};
-use ratelimitly_engine::{Fail, Headers, Mode, Name, Refusal, RetryAfter};
+use ratelimitly_engine::{Fail, Gradual, Headers, Mode, Name, Refusal, RetryAfter};
 use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
 
 use crate::burst;
 use crate::problem::Problem;
+use crate::shed::Shed;
 use crate::template::{Dynamic, Template, Variable};
 
 /// The most bytes in a bucket or a service.
@@ -92,6 +93,8 @@ pub struct TrackerDef {
     pub service: Template,
     pub settings: TrackerSettings,
     pub source: Source,
+    /// It has a gradual guard, so the host counts the requests that report to it.
+    pub is_counted: bool,
     /// The tracker, worked out once, if its service does not vary.
     pub fixed: Option<Tracker>,
 }
@@ -101,6 +104,9 @@ pub struct GuardDef {
     pub name: BString,
     pub tracker: usize,
     pub threshold_ms: Dynamic<u32>,
+    /// Absent only while the configuration is being read.
+    pub shed: Option<Shed>,
+    pub fair: Option<Template>,
     pub mode: Mode,
 }
 
@@ -136,6 +142,11 @@ impl Config {
         }
     }
 
+    /// The tracker for which the scope's requests are counted as in progress.
+    pub fn counted_tracker(&self, scope: &Scope) -> Option<&TrackerDef> {
+        Some(&self.trackers[scope.report?]).filter(|tracker| tracker.is_counted)
+    }
+
     /// The slots of the variables that deciding for `scope` reads.
     pub fn slots(&self, scope: &Scope) -> IndexSet<usize> {
         let zones = scope.zones.iter().map(|&zone| &self.zones[zone]).flat_map(|zone| {
@@ -144,9 +155,17 @@ impl Config {
             [Some(&zone.bucket), key, zone.rate.template(), zone.cost.template(), local_rate]
         });
         let guards = scope.guards.iter().map(|&guard| &self.guards[guard]).flat_map(|guard| {
-            [Some(&self.trackers[guard.tracker].service), guard.threshold_ms.template()]
+            let service = &self.trackers[guard.tracker].service;
+            [Some(service), guard.threshold_ms.template(), guard.fair.as_ref()]
         });
-        zones.chain(guards).flatten().chain([&*scope.label]).flat_map(Template::slots).collect()
+        let counted = self.counted_tracker(scope).map(|tracker| &tracker.service);
+        zones
+            .chain(guards)
+            .chain([counted])
+            .flatten()
+            .chain([&*scope.label])
+            .flat_map(Template::slots)
+            .collect()
     }
 
     /// The slots of those that name the buckets of `scope`.
@@ -166,6 +185,14 @@ impl Zone {
 
     pub fn final_cost_slots(&self) -> impl Iterator<Item = usize> {
         self.final_cost.iter().filter_map(Dynamic::template).flat_map(Template::slots)
+    }
+}
+
+impl GuardDef {
+    /// What its rule has if it sheds gradually, but for the tenant.
+    pub fn gradual(&self) -> Option<Gradual> {
+        let gradual = || Gradual { name: Gradual::hash(&self.name), ..Gradual::default() };
+        (self.shed == Some(Shed::Gradual)).then(gradual)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ratelimitly_engine::{Ask, Fail, LocalRate, Name, Plan, Rule};
+use ratelimitly_engine::{Ask, Fail, Gradual, LocalRate, Name, Plan, Rule};
 use ratelimitly_proto::{Guard, Rate, Resource, Tracker};
 
 use crate::burst::{self, TOO_SLOW};
@@ -73,8 +73,12 @@ impl<'a, V: Variables> Renderer<'a, V> {
                 Ok(guard) => Rule::new(name, Ask::Latency(guard)),
                 Err(unusable) => unusable.rule(name, scope.invalid),
             };
-            plan.push(Rule { mode: guard.mode, ..rule });
+            let gradual = guard.gradual().map(|it| Gradual { tenant: self.tenant(guard), ..it });
+            plan.push(Rule { mode: guard.mode, gradual, ..rule });
         }
+        // A service that is unusable is logged with the report.
+        let counted = self.config.counted_tracker(scope).and_then(|it| self.tracker(it).ok());
+        plan.reports_to.extend(counted.map(|tracker| tracker.id));
         scope.label.render(&mut self.variables, &mut plan.label);
         if plan.label.len() > MAX_LABEL {
             let fault = Fault::Size { size: plan.label.len(), limit: MAX_LABEL };
@@ -204,6 +208,12 @@ impl<'a, V: Variables> Renderer<'a, V> {
         let threshold_ms =
             threshold.map_err(|fault| fault.of("the threshold of guard", &guard.name))?;
         Ok(Guard::new(self.tracker(&self.config.trackers[guard.tracker])?, threshold_ms))
+    }
+
+    /// Any text will do, so that no request can escape `fair` by spoiling its tenant.
+    fn tenant(&mut self, guard: &GuardDef) -> Option<u64> {
+        guard.fair.as_ref()?.render(&mut self.variables, &mut self.scratch.text);
+        Some(Gradual::hash(&self.scratch.text))
     }
 
     /// Renders a bucket or a service into `scratch`.

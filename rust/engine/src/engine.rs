@@ -8,20 +8,20 @@ use std::time::Duration;
 use foldhash::HashMap;
 use ratelimitly_common::Cause;
 use ratelimitly_host::{Host, Moment};
-use ratelimitly_proto::{ApiKey, Id, Request, Resource, Response, Sample};
+use ratelimitly_proto::{ApiKey, Id, Request, Resource, Response, Sample, TrackerSettings};
 
-use crate::accounts::{Accounts, Claims, Ledger};
+use crate::accounts::Accounts;
 use crate::calls::{Calls, Outgoing, Purpose};
 use crate::charge::Creditor;
 use crate::decision::Decision;
 use crate::delay::Delays;
-use crate::host_counts::HostCounts;
 use crate::item::{By, State};
+use crate::keeper::{Keeper, PendingCheck};
 use crate::options::{Fail, ScopeOptions};
 use crate::plan::{Part, Plan};
 use crate::request::{RequestState, Waiter};
-use crate::reservations::Reservations;
 use crate::rule::Mode;
+use crate::shedding::{Load, Timing, Visit};
 
 /// Names a plan while it is being decided. It is unique in the process.
 pub type CheckId = u64;
@@ -41,7 +41,8 @@ const TICK: Duration = Duration::from_millis(200);
 ///    failure to [`Self::handle_reply`] exactly once.
 /// 3. When the check [`Self::is_ready`], at once or after [`Self::poll_ready`] has named it,
 ///    [`Self::finish`] applies the fail policy and gives the decision.
-/// 4. When the request has ended, [`Self::complete`] charges its final costs.
+/// 4. When the request has ended, [`Self::complete`] charges its final costs, and [`Self::leave`]
+///    takes its latency.
 /// 5. Call [`Self::maintain`] a few times a second. When the worker is told to leave, call
 ///    [`Self::close`], and at the very end [`Self::pay_debts`].
 ///
@@ -68,7 +69,6 @@ const TICK: Duration = Duration::from_millis(200);
 /// ```
 pub struct Engine {
     keeper: Keeper,
-    max_pdu: usize,
     delays: Delays,
     checks: HashMap<CheckId, Box<PendingCheck>>,
     #[allow(clippy::vec_box, reason = "a check moves in and out of the map")]
@@ -88,27 +88,6 @@ pub struct Finished<'a> {
     pub plan: &'a Plan,
     /// How long a zone's `delay` asks the request to wait before it goes on.
     pub delay: Option<Duration>,
-}
-
-/// What the engine has in host memory.
-struct Keeper {
-    host: Rc<Host>,
-    /// `None` for `embedded`, which owes no server anything.
-    accounts: Option<Accounts>,
-    counts: HostCounts,
-    reservations: Reservations,
-}
-
-#[derive(Default)]
-struct PendingCheck {
-    plan: Plan,
-    options: ScopeOptions,
-    claims: Claims,
-    /// What the host's counts have asked for.
-    delay: Option<Duration>,
-    /// Its calls that have not come back.
-    outstanding: usize,
-    ticks_ready: u8,
 }
 
 impl Engine {
@@ -138,27 +117,12 @@ impl Engine {
         plan.clear();
         (check.options, check.delay, check.outstanding, check.ticks_ready) = (options, None, 0, 0);
 
-        let (Keeper { host, accounts, counts, reservations }, plan) =
-            (&mut self.keeper, &mut check.plan);
         if !options.peek {
-            state.recall(plan, &options);
+            state.recall(&mut check.plan, &options);
         }
-        match accounts {
-            None if options.peek => counts.peek(&host.lock(now), plan),
-            None => {
-                check.delay = counts.decide(&mut host.lock(now), reservations, plan, By::Server)
-            }
-            Some(_) if options.offline => plan.close(State::Unanswered(Cause::NotRunning)),
-            Some(_) if options.peek => {}
-            Some(accounts) => {
-                if options.fail == Fail::Open {
-                    plan.leave_out_unsendable(accounts.quotas(), self.max_pdu);
-                }
-                if Accounts::concern(plan, host) {
-                    accounts.open(host, reservations, now).review(plan, &mut check.claims);
-                    self.calls.queue_payments(accounts, Some(id));
-                }
-            }
+        self.keeper.begin(&mut check, now);
+        if let Some(accounts) = &mut self.keeper.accounts {
+            self.calls.queue_payments(accounts, Some(id));
         }
         check.outstanding = self.calls.queue_parts(id, &check.plan);
         self.checks.insert(id, check);
@@ -217,7 +181,7 @@ impl Engine {
             self.keeper.settle(&mut check, now);
         }
         let PendingCheck { plan, options, delay, .. } = &mut *check;
-        let Keeper { host, accounts, counts, reservations } = &mut self.keeper;
+        let Keeper { host, accounts, counts, reservations, .. } = &mut self.keeper;
         let decided_by = plan.decided_by().filter(|_| !options.peek);
         if let Some(cause) = plan.reopen_locally(options.fail) {
             *delay = counts.decide(&mut host.lock(now), reservations, plan, By::Local(cause));
@@ -234,6 +198,7 @@ impl Engine {
             self.has_fallen_back =
                 self.decision.failure.is_some_and(|cause| !cause.blames_the_request());
         }
+        self.keeper.end(&mut check, state, now);
         self.spare.truncate(MAX_SPARE);
         self.spare.push(check);
         let check = self.spare.last()?;
@@ -283,7 +248,7 @@ impl Engine {
         if resource.tokens == 0 {
             return;
         }
-        let Keeper { host, accounts, counts, reservations } = &mut self.keeper;
+        let Keeper { host, accounts, counts, reservations, .. } = &mut self.keeper;
         let guess = || self.has_fallen_back && counts.has(&host.lock(now), resource);
         let is_local = creditor.map_or_else(guess, |creditor| creditor == Creditor::Host);
         match accounts {
@@ -293,6 +258,16 @@ impl Engine {
             _ => counts.owe(&mut host.lock(now), resource),
         }
         self.queue_payments();
+    }
+
+    /// Ends a request's visit to the tracker with these settings, whose gradual guards learn from it.
+    pub fn leave(&self, visit: &Visit, settings: TrackerSettings, timing: &Timing, now: Moment) {
+        self.keeper.shedder.leave(&self.keeper.host, visit, settings, timing, now);
+    }
+
+    /// Of the gradual guard with this [name](crate::Gradual::name), on the whole host.
+    pub fn load(&self, name: u64, now: Moment) -> Load {
+        self.keeper.shedder.load(&self.keeper.host, name, now)
     }
 
     /// Gives a sample to a tracker of `embedded`.
@@ -321,6 +296,7 @@ impl Engine {
 
     /// From now on it buys no lease, gives no credit, and leaves the host's debts to other workers.
     pub fn close(&mut self) {
+        self.keeper.host.note_leaving();
         self.keeper.accounts.as_mut().map(Accounts::close);
     }
 
@@ -353,13 +329,11 @@ impl Engine {
     }
 
     fn of(host: Rc<Host>, accounts: Option<Accounts>, max_pdu: usize) -> Self {
-        let counts = HostCounts::new(accounts.is_none());
-        let keeper = Keeper { host, accounts, counts, reservations: Reservations::default() };
+        let keeper = Keeper::new(host, accounts, max_pdu);
         let (delays, checks, spare, calls, ready, next_tick, decided, decision) =
             Default::default();
         Self {
             keeper,
-            max_pdu,
             delays,
             checks,
             spare,
@@ -386,8 +360,8 @@ impl Engine {
         }
         check.outstanding -= 1;
         if check.outstanding == 0 {
-            self.keeper.settle(check, now);
-            // What waited for its zones with `cost=0` is asked for now.
+            self.keeper.handle_replies(check, now);
+            // What waited for its zones with `cost=0` is asked for now, and so are a probe's zones.
             check.outstanding = self.calls.queue_parts(id, &check.plan);
             if check.outstanding == 0 {
                 self.ready.push_back(id);
@@ -398,25 +372,6 @@ impl Engine {
     fn queue_payments(&mut self) {
         if let Some(accounts) = &mut self.keeper.accounts {
             self.calls.queue_payments(accounts, None);
-        }
-    }
-}
-
-impl Keeper {
-    fn ledger(&mut self, now: Moment) -> Option<Ledger<'_>> {
-        Some(self.accounts.as_mut()?.open(&self.host, &mut self.reservations, now))
-    }
-
-    /// Lets the accounts learn from a check that has nothing on the wire.
-    fn settle(
-        &mut self,
-        PendingCheck { plan, options, claims, .. }: &mut PendingCheck,
-        now: Moment,
-    ) {
-        match (options.peek || claims.are_open()).then(|| self.ledger(now)).flatten() {
-            Some(mut ledger) if options.peek => ledger.show_debts(plan),
-            Some(mut ledger) => ledger.settle(plan, claims, options.fail),
-            None => {}
         }
     }
 }

@@ -35,7 +35,7 @@ pub enum State {
     /// Not decided yet. No item is open in a decision.
     Open,
     Granted(By),
-    /// `wait_s` is 0 for a guard.
+    /// `wait_s` is 0 for a guard with `shed=all`.
     Denied {
         by: By,
         wait_s: u32,
@@ -59,6 +59,8 @@ pub enum By {
     Cache,
     Lease,
     Credit,
+    /// A gradual guard's limit.
+    Host,
     /// Nobody was asked: the rate is zero, or the cost is too large to send.
     Size,
     /// `fail local`, because of this failure.
@@ -177,6 +179,20 @@ impl Item {
         }
     }
 
+    /// Whether it is a guard that the servers have failed in this scope, or a remembered answer of theirs.
+    pub(crate) fn fails_at_the_servers(&self) -> bool {
+        self.latency.is_some_and(|latency| !latency.passes)
+    }
+
+    /// Grants a guard that has been answered, whatever the answer, and opens what its failure skipped.
+    pub(crate) fn reopen_for_a_probe(&mut self) {
+        if self.latency.is_some() {
+            self.state = State::Granted(self.state.decided_by().unwrap_or(By::Server));
+        } else if self.state == State::Skipped && self.ask != Ask::Nothing {
+            (self.state, self.usage) = (State::Open, None);
+        }
+    }
+
     pub(crate) fn set_state(&mut self, state: State) {
         self.state = state;
     }
@@ -230,7 +246,7 @@ impl From<&Guard> for Latency {
 
 impl By {
     /// All that make a real decision, the servers first.
-    pub const ALL: [Self; 4] = [Self::Server, Self::Credit, Self::Lease, Self::Cache];
+    pub const ALL: [Self; 5] = [Self::Server, Self::Credit, Self::Lease, Self::Cache, Self::Host];
 
     /// Its index in [`Self::ALL`].
     pub(crate) fn rank(self) -> Option<usize> {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use ratelimitly_common::Cause;
-use ratelimitly_proto::{Quotas, Request, Resource, Response, Verdict};
+use ratelimitly_proto::{Id, Quotas, Request, Resource, Response, Verdict};
 use smallvec::SmallVec;
 
 use crate::item::{By, Item, State};
@@ -15,6 +15,8 @@ use crate::rule::{Ask, Name, Rule};
 pub struct Plan {
     pub(crate) items: Vec<Item>,
     pub label: Vec<u8>,
+    /// The trackers with gradual guards to which the request will report.
+    pub reports_to: Vec<Id>,
 }
 
 /// The open items that share a datagram, and so are granted or denied together.
@@ -32,6 +34,7 @@ impl Plan {
     pub fn clear(&mut self) {
         self.items.clear();
         self.label.clear();
+        self.reports_to.clear();
     }
 
     /// A zone that a scope names twice is added twice.
@@ -177,7 +180,7 @@ impl Plan {
         outages.next().or(Some(first))
     }
 
-    /// Who decided in this scope: the first of server, credit, lease and cache
+    /// Who decided in this scope: the first of server, credit, lease, cache and host
     /// that decided any item. `None` if nothing was decided, or only by the fail policy.
     pub fn decided_by(&self) -> Option<By> {
         let fresh = self.items.iter().filter(|item| item.is_fresh());

@@ -11,6 +11,7 @@ use crate::outcome::Outcome;
 use crate::plan::{Plan, worst};
 use crate::reservations::Reservation;
 use crate::rule::Name;
+use crate::shedding::Visit;
 use crate::shown::ShownQuotas;
 
 /// The caller's number for a light thread that waits.
@@ -26,6 +27,8 @@ pub struct RequestState {
     counted: Vec<(usize, Outcome)>,
     standing: Standing,
     report: Option<Report>,
+    /// Present while the request is counted as in progress for the report's tracker.
+    pub(crate) visit: Option<Visit>,
     quotas: ShownQuotas,
     charges: Vec<PendingCharge>,
 }
@@ -61,7 +64,7 @@ impl RequestState {
         self.counted.clear();
         self.quotas.clear();
         self.charges.clear();
-        (self.standing, self.report) = Default::default();
+        (self.standing, self.report, self.visit) = Default::default();
     }
 
     /// Another light thread that is asking for one of these. The caller must wait for
@@ -79,6 +82,15 @@ impl RequestState {
     /// The report to send when the request ends. A refused request has none.
     pub fn report(&self) -> Option<Report> {
         self.report.filter(|_| self.standing.refused.is_none())
+    }
+
+    /// What to give [`crate::Engine::leave`] with that report.
+    pub fn visit(&self) -> Option<&Visit> {
+        self.visit.as_ref()
+    }
+
+    pub(crate) fn is_refused(&self) -> bool {
+        self.standing.refused.is_some()
     }
 
     /// The zones for which [`crate::Engine::complete`] may want a final cost, or `None` if it has
@@ -109,6 +121,10 @@ impl RequestState {
             }
         }
         let Standing { refused, sent, .. } = self.standing;
+        // A request makes one report, which is that of its first scope that has one.
+        if self.report.is_some() || refused.is_some() {
+            plan.reports_to.clear();
+        }
         if sent || (refused.is_some() && options.enforce && !options.dry_run) {
             // The request is refused whatever this scope finds, so it must not be charged.
             plan.items

@@ -1,5 +1,6 @@
 //! One zone or guard, as a front end has rendered it for one request.
 
+use std::hash::BuildHasher;
 use std::time::Duration;
 
 use ratelimitly_proto::{Guard, Rate, Resource};
@@ -17,6 +18,18 @@ pub struct Rule {
     pub retry_after: RetryAfter,
     /// A zone with `dry_run=on`. It is asked for alone, and has no part in the outcome.
     pub dry_run: bool,
+    /// Present for a guard with `shed=gradual`.
+    pub gradual: Option<Gradual>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gradual {
+    /// A hash of the guard's name, by which [`crate::Engine::load`] finds it.
+    pub name: u64,
+    /// A hash of its `fair`.
+    pub tenant: Option<u64>,
+    /// It is `shed=all` until this host has reported to its tracker.
+    pub needs_reports: bool,
 }
 
 /// An index into the configuration's zones or guards, or into a library request's.
@@ -73,8 +86,8 @@ pub enum RetryAfter {
 
 impl Rule {
     pub fn new(name: Name, ask: Ask) -> Self {
-        let (mode, retry_after) = Default::default();
-        Self { name, ask, written_rate: None, delay: None, mode, retry_after, dry_run: false }
+        let (written_rate, delay, mode, retry_after, dry_run, gradual) = Default::default();
+        Self { name, ask, written_rate, delay, mode, retry_after, dry_run, gradual }
     }
 
     /// A zone with no local rate of its own.
@@ -100,6 +113,13 @@ impl Rule {
             limit: limit.saturating_mul(windows),
             window_ms: window_ms.saturating_mul(windows),
         })
+    }
+}
+
+impl Gradual {
+    /// For names and tenants. It is the same in every worker.
+    pub fn hash(text: &[u8]) -> u64 {
+        foldhash::quality::FixedState::default().hash_one(text)
     }
 }
 

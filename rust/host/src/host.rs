@@ -77,6 +77,16 @@ impl Host {
         release_for_the_dead(&self.memory, &self.reservations);
     }
 
+    /// Says that this worker will finish its requests and go.
+    pub fn note_leaving(&self) {
+        self.seat.note_leaving();
+    }
+
+    /// How many workers have gone without saying so.
+    pub fn kills(&self) -> u32 {
+        self.memory.word(word::KILLS).load(Ordering::Relaxed) as u32
+    }
+
     /// Whether any worker has [noted](Self::note_final_cost) one, so that any bucket may be in debt.
     pub fn has_final_costs(&self) -> bool {
         self.memory.word(word::HAS_FINAL_COSTS).load(Ordering::Relaxed) != 0
@@ -99,7 +109,8 @@ impl Host {
 }
 
 fn release_for_the_dead(memory: &Memory, reservations: &Table<Reserved>) {
-    memory.region.clear_seats(|worker| {
+    memory.region.clear_seats(|worker, was_leaving| {
+        memory.word(word::KILLS).fetch_add((!was_leaving).into(), Ordering::Relaxed);
         reservations.retain(&mut memory.region.lock(), |reserved| reserved.worker() != worker);
     });
 }

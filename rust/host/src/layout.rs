@@ -3,7 +3,7 @@
 use ratelimitly_shm::Region;
 
 /// Raise it with any change to this file, or to a record that lies in one of its areas.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 /// The indexes of the atomic words. The counters take all from their first.
 pub(crate) mod word {
@@ -11,6 +11,7 @@ pub(crate) mod word {
     pub const HAS_FINAL_COSTS: usize = 1;
     pub const EVICTIONS: usize = 2;
     pub const OLD_SIZE: usize = 3;
+    pub const KILLS: usize = 4;
     pub const LAST_REPLIES: std::ops::Range<usize> = 8..520;
     pub const COUNTERS: usize = 520;
 }
@@ -32,6 +33,8 @@ pub(crate) struct Layout {
     pub accounts: Area,
     pub sweeps: Area,
     pub trackers: Area,
+    pub gates: Area,
+    pub tenants: Area,
     pub reservations: Area,
     pub servers: Area,
     pub health: Area,
@@ -49,11 +52,13 @@ impl Layout {
             Area { offset, size: size & !63 }
         };
         Self {
-            words: (24 * percent - 64) / 64 * 8,
+            words: (18 * percent - 64) / 64 * 8,
             buckets: area(buckets),
-            accounts: area(56 * percent),
+            accounts: area(53 * percent),
             sweeps: area(percent),
             trackers: area(8 * percent),
+            gates: area(5 * percent),
+            tenants: area(4 * percent),
             reservations: area(7 * percent),
             servers: area(3 * percent),
             health: area(percent),

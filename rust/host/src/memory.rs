@@ -42,6 +42,11 @@ impl Memory {
         (Table::new(self.layout.accounts, self), Table::new(self.layout.sweeps, self))
     }
 
+    /// The tables of gradual guards and of their tenants, which the engine defines too.
+    pub fn shedding_tables<G: Record, T: Record>(&self) -> (Table<G>, Table<T>) {
+        (Table::new(self.layout.gates, self), Table::new(self.layout.tenants, self))
+    }
+
     pub fn was_joined(&self) -> bool {
         self.region.has_had_seats()
     }

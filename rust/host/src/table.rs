@@ -115,7 +115,7 @@ impl<R: Record> Table<R> {
     }
 
     /// Records may share a key, if they are added with [`Self::push`].
-    pub(crate) fn find_all(&self, memory: &Locked, key: Key) -> impl Iterator<Item = usize> {
+    pub fn find_all(&self, memory: &Locked, key: Key) -> impl Iterator<Item = usize> {
         let follow = |link| (*memory.transaction.get::<u32>(link) as usize).checked_sub(1);
         std::iter::successors(follow(self.first(key)), move |&index| follow(self.next(index)))
             .filter(move |&index| self.get(memory, index).key() == key)

@@ -3,9 +3,11 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::Duration;
 
 use mlua::serde::de::{Deserializer, Options};
 use ratelimitly_config::{Config, Problem, Value, Variables};
+use ratelimitly_worker::Times;
 use serde_path_to_error::Segment;
 
 /// The table in which Lua puts one request's nginx variables, each at its slot plus one.
@@ -70,4 +72,17 @@ fn explain(error: &mlua::Error) -> String {
         mlua::Error::DeserializeError(message) => message.clone(),
         other => other.to_string(),
     }
+}
+
+/// What `timing.measure` returns, in seconds.
+pub type Measured = (Option<f64>, bool, Option<f64>, bool, Option<f64>);
+
+pub fn times((request, client_left, upstream, is_cut_short, backend): Measured) -> Option<Times> {
+    let (upstream, backend) = (upstream.map(duration), backend.map(duration));
+    Some(Times { request: duration(request?), client_left, upstream, is_cut_short, backend })
+}
+
+/// Rounded to microseconds, so that nginx's whole milliseconds stay whole.
+pub fn duration(seconds: f64) -> Duration {
+    Duration::from_micros((seconds * 1e6).round() as u64)
 }

@@ -53,7 +53,7 @@ pub fn config(lua: &Lua, config: &Config) -> Result<Table> {
     })?;
     let trackers = list(lua, &config.trackers, |tracker| {
         table!(lua, {
-            upstream: tracker.source == Source::Upstream,
+            upstream: tracker.source == Source::Upstream || tracker.is_counted,
             slots: from_one(tracker.service.slots()),
         })
     })?;

@@ -1,15 +1,17 @@
 //! The client library's calls, which the gateway plugins use too.
 
 use std::cell::RefCell;
+use std::time::Duration;
 
 use mlua::{AnyUserData, BString, Lua, LuaString, Result, Table, UserDataRef, Value};
 use ratelimitly_common::Cause;
-use ratelimitly_config::library;
+use ratelimitly_config::{Problem, Source, library, parse_duration};
 use ratelimitly_engine::{
     Ask, Creditor, Fail, Finished, Headers, Item, Name, Plan, Quota, RequestState, ScopeOptions,
+    Timing,
 };
 use ratelimitly_host::Moment;
-use ratelimitly_proto::{Rate, Resource};
+use ratelimitly_proto::{Guard, Rate, Resource};
 use ratelimitly_worker::{Next, SessionHandle, Worker};
 
 use crate::convert::{self, value};
@@ -87,13 +89,32 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
         worker.send_calls(*client.session, now);
         describe::result(lua, charges.map(|_| true))
     })?;
-    core.define("report", |worker, lua, (client, tracker, ms): (ClientRef, _, _)| {
-        let store = worker.store(*client.session);
-        let tracker = value(tracker).and_then(|table| library::read_tracker(store, &table));
-        let reported = tracker.map(|tracker| worker.report(*client.session, tracker, ms));
-        describe::result(lua, reported.map(|_| true))
+    core.define("report", |worker, lua, (client, tracker, milliseconds): (ClientRef, _, f64)| {
+        let age = convert::duration(milliseconds / 1e3);
+        let timing = Timing { age, backend: Some(age), is_cut_short: false, reported: Some(age) };
+        describe::result(lua, report(worker, &client, tracker, timing))
     })?;
+    core.define(
+        "report_upstream",
+        |worker, lua, (client, tracker, threshold, a, b, c, d, e): (ClientRef, _, BString, _, _, _, _, _)| {
+            let (times, threshold_ms) = (convert::times((a, b, c, d, e)), parse_duration(&threshold));
+            let timing = times.unwrap_or_default().timing(Source::Upstream, threshold_ms.ok(), Duration::ZERO);
+            describe::result(lua, report(worker, &client, tracker, timing))
+        },
+    )?;
     core.define("headers", |_, lua, (quotas, is_legacy)| headers(lua, &quotas, is_legacy))
+}
+
+fn report(
+    worker: &mut Worker,
+    client: &Client,
+    table: Value,
+    timing: Timing,
+) -> std::result::Result<bool, Problem> {
+    let (tracker, visit) = library::read_report(worker.store(*client.session), &value(table)?)?;
+    worker.session(*client.session).engine.leave(&visit, tracker.settings, &timing, Moment::now());
+    timing.reported.map(|latency| worker.report(*client.session, tracker, latency));
+    Ok(true)
 }
 
 /// Returns the request, and a decision table with the fields that do not depend on the answer.
@@ -132,6 +153,11 @@ fn fill(plan: &mut Plan, request: &library::Prepared, buckets: Option<Table>) ->
         if let (Ask::Tokens { resource, .. }, Some(buckets)) = (&mut rule.ask, &buckets) {
             let bucket: LuaString = buckets.raw_get(index + 1)?;
             *resource = Resource::new(&bucket.as_bytes(), resource.rate, resource.tokens);
+        }
+        if let (Ask::Latency(Guard { tracker, .. }), Some(_)) = (&rule.ask, rule.gradual)
+            && !plan.reports_to.contains(&tracker.id)
+        {
+            plan.reports_to.push(tracker.id);
         }
         plan.push(rule);
     }

@@ -8,7 +8,7 @@ use mlua::{BString, Lua, LuaString, Result, Table, Value};
 use ratelimitly_config::{Config, printable};
 use ratelimitly_engine::{CheckId, Decision, Report, RequestState, ScopeOptions};
 use ratelimitly_host::Moment;
-use ratelimitly_worker::{Next, Scopes, Worker};
+use ratelimitly_worker::{Next, Scopes, Times, Worker};
 
 use crate::convert::{self, Values};
 use crate::decisions::Decisions;
@@ -99,18 +99,15 @@ impl Handle {
             waiter.inspect(|&waiter| this.scopes.state.forget(waiter));
             this.finish(lua, check, Moment::now())
         })?;
-        handle.define(
-            "complete",
-            |this, lua, (state, status, tracker, latency_ms): (_, _, Option<usize>, _)| {
-                this.with(state).complete(lua, status, tracker.map(|slot| slot - 1).zip(latency_ms))
-            },
-        )?;
+        handle.define("complete", |this, lua, (state, status, a, b, c, d, e)| {
+            this.with(state).complete(lua, status, convert::times((a, b, c, d, e)))
+        })?;
         handle.define("abandon", |this, _, state| {
             let Self { worker, scopes: Scopes { session, state, .. }, .. } = this.with(state);
             Ok(worker.borrow_mut().session(**session).engine.abandon(state, Moment::now()))
         })?;
-        handle.define("threshold_ms", |this, _, slot: usize| {
-            Ok(this.scopes.thresholds.0[slot - 1])
+        handle.define("metrics", |this, _, ()| {
+            Ok(this.scopes.metrics(&mut this.worker.borrow_mut()))
         })?;
 
         handle.define("note_asked", |this, lua, (state, check, waiter)| {
@@ -204,11 +201,11 @@ impl Handle {
         &mut self,
         lua: &Lua,
         status: u16,
-        latency: Option<(usize, f64)>,
+        times: Option<Times>,
     ) -> Result<(bool, Option<Table>)> {
         let (worker, mut problems) = (&mut *self.worker.borrow_mut(), Vec::new());
         let has_queued =
-            self.scopes.complete(worker, status, latency, Values(&self.values), &mut problems);
+            self.scopes.complete(worker, status, times, Values(&self.values), &mut problems);
         Ok((
             has_queued,
             (!problems.is_empty()).then(|| describe::lines(lua, problems)).transpose()?,
@@ -255,7 +252,6 @@ impl Handle {
 fn describe_completion(lua: &Lua, config: &Config, (report, zones): &Completion) -> Result<Table> {
     table!(lua, {
         slots: from_one(zones.iter().flatten().flat_map(|&zone| config.zones[zone].final_cost_slots())),
-        has_charges: zones.is_some(),
         tracker: report.map(|report| report.tracker + 1),
         upstreams_before: report.map(|report| report.upstreams_before),
     })

@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::time::Instant;
 
 use mlua::{BString, Result, Table};
-use ratelimitly_config::parse_duration;
 use ratelimitly_worker::{OneVm, Series, Worker};
 
 use crate::describe;
@@ -14,7 +13,6 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
     let (born, vm) = (Instant::now(), RefCell::new(OneVm::default()));
     core.define("is_only_vm", move |_, _, in_stream| Ok(vm.borrow_mut().take(in_stream)))?;
     core.define("clock", move |_, _, ()| Ok(born.elapsed().as_secs_f64()))?;
-    core.define("milliseconds", |_, _, duration: BString| Ok(parse_duration(&duration).ok()))?;
 
     core.define("map_memory", |worker, _, size: Option<usize>| {
         Ok(worker.memory.map(size).err().map(|error| error.to_string()))

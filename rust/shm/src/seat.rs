@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -17,6 +17,8 @@ pub(crate) struct SeatState {
     pub held: RobustMutex,
     /// How often it has been taken and cleared, so it is odd while it has a holder, dead or alive.
     turns: AtomicU32,
+    /// Its holder has said that it will go.
+    is_leaving: AtomicBool,
 }
 
 /// Names one holder of one seat. The default names none.
@@ -39,6 +41,7 @@ impl Region {
             let mut held = seat.held.try_lock().then(|| self.seat_at(index))?;
             let turns = seat.turns.load(Ordering::Relaxed);
             (turns % 2 == 0).then(|| {
+                seat.is_leaving.store(false, Ordering::Relaxed);
                 seat.turns.store(turns.wrapping_add(1), Ordering::Relaxed);
                 held.id = SeatId::new(index, turns.wrapping_add(1));
                 held
@@ -47,7 +50,8 @@ impl Region {
     }
 
     /// Clears the seat of each holder that has gone, once `release` has undone what that one held.
-    pub fn clear_seats(self: &Arc<Self>, mut release: impl FnMut(SeatId)) {
+    /// `release` is also told whether it had [said that it would go](Seat::note_leaving).
+    pub fn clear_seats(self: &Arc<Self>, mut release: impl FnMut(SeatId, bool)) {
         // Seats are taken in order, so those that have ever been used come first.
         let used =
             self.header().seats.iter().take_while(|seat| seat.turns.load(Ordering::Relaxed) > 0);
@@ -55,7 +59,7 @@ impl Region {
             if seat.turns.load(Ordering::Relaxed) % 2 == 1 && seat.held.try_lock() {
                 let (_held, turns) = (self.seat_at(index), seat.turns.load(Ordering::Relaxed));
                 if turns % 2 == 1 {
-                    release(SeatId::new(index, turns));
+                    release(SeatId::new(index, turns), seat.is_leaving.load(Ordering::Relaxed));
                     seat.turns.store(turns.wrapping_add(1), Ordering::Relaxed);
                 }
             }
@@ -89,6 +93,11 @@ impl SeatId {
 impl Seat {
     pub fn id(&self) -> SeatId {
         self.id
+    }
+
+    pub fn note_leaving(&self) {
+        let seat = &self.region.header().seats[self.id.0 as usize % SEATS];
+        seat.is_leaving.store(true, Ordering::Relaxed);
     }
 }
 

@@ -113,7 +113,7 @@ fn a_seat_is_cleared_once_and_only_after_its_holder_has_died() {
     let id: SeatId = bytemuck::cast(region.words()[0].load(Ordering::Relaxed) as u32);
     let cleared = || {
         let mut cleared = Vec::new();
-        region.clear_seats(|id| cleared.push(id));
+        region.clear_seats(|id, _| cleared.push(id));
         cleared
     };
     assert_eq!((cleared(), region.is_seated(id)), (vec![], true));

@@ -7,10 +7,12 @@ mod monitor;
 mod one_vm;
 mod scopes;
 mod session;
+mod times;
 mod worker;
 
 pub use metrics::Series;
 pub use one_vm::OneVm;
 pub use scopes::{Scopes, counters, log_lines};
 pub use session::Session;
+pub use times::Times;
 pub use worker::{Next, SessionHandle, Worker};

@@ -6,7 +6,7 @@ use std::fmt::{Display, Write};
 
 use ratelimitly_client::{DURATION_BOUNDS_US, Stats};
 use ratelimitly_common::Cause;
-use ratelimitly_engine::By;
+use ratelimitly_engine::{By, Load};
 use ratelimitly_host::{Health, Host};
 
 /// One counter.
@@ -137,6 +137,26 @@ pub(crate) fn text(host: &Host, workers: &[Option<Health>]) -> String {
     text.family("breaker_open", "gauge", "Workers whose breaker is open.");
     text.sample("", "", workers.iter().flatten().filter(|worker| worker.breaker_open).count());
     text.out
+}
+
+/// Each guard comes with its name.
+pub(crate) fn guards(guards: &[(String, Load)]) -> String {
+    let labelled =
+        || guards.iter().map(|(name, load)| (format!(r#"guard="{}""#, escape(name)), load));
+    let mut text = Text::default();
+    let help =
+        "The requests that a gradual guard lets be in progress; +Inf while it is not shedding.";
+    text.family("guard_limit", "gauge", help);
+    for (labels, load) in labelled() {
+        text.sample("", &labels, load.limit.map_or("+Inf".into(), |limit| limit.to_string()));
+    }
+    text.family(
+        "guard_in_progress",
+        "gauge",
+        "The requests that a gradual guard counts as in progress.",
+    );
+    labelled().for_each(|(labels, load)| text.sample("", &labels, load.in_progress));
+    if guards.is_empty() { String::new() } else { text.out }
 }
 
 #[derive(Default)]

@@ -1,17 +1,20 @@
 //! The front end for a configuration: it renders a scope's plan, and a request's final costs.
 
 use ratelimitly_common::Cause;
-use ratelimitly_config::{Config, Renderer, Scratch, Thresholds, Variables, quoted};
-use ratelimitly_engine::{CheckId, Decision, Fail, Name, Plan, Report, RequestState, ScopeOptions};
+use ratelimitly_config::{Config, GuardDef, Renderer, Scratch, Thresholds, Variables, quoted};
+use ratelimitly_engine::{
+    CheckId, Decision, Fail, Name, Plan, Report, RequestState, ScopeOptions, Visit,
+};
 use ratelimitly_host::{Counter, Moment};
 
-use crate::metrics::Series;
+use crate::metrics::{self, Series};
+use crate::times::Times;
 use crate::worker::{Next, SessionHandle, Worker};
 
 pub struct Scopes {
     pub config: Config,
     pub session: SessionHandle,
-    pub thresholds: Thresholds,
+    thresholds: Thresholds,
     /// The current request's state, loaded anew for each call from Lua.
     pub state: RequestState,
     plan: Plan,
@@ -73,7 +76,7 @@ impl Scopes {
         &mut self,
         worker: &mut Worker,
         status: u16,
-        latency: Option<(usize, f64)>,
+        times: Option<Times>,
         variables: impl Variables,
         problems: &mut Vec<(Cause, String)>,
     ) -> bool {
@@ -96,13 +99,30 @@ impl Scopes {
             );
             problems.push((Cause::Invalid, why));
         }
-        if let Some((tracker, latency_ms)) = latency {
-            match renderer.tracker(&config.trackers[tracker]) {
-                Ok(tracker) => has_queued |= worker.report(session, tracker, latency_ms),
-                Err(why) => problems.push((Cause::Report, why.to_string())),
-            }
+        let Some((Report { tracker: index, .. }, times)) = self.state.report().zip(times) else {
+            return has_queued;
+        };
+        let (tracker, visit) = (&config.trackers[index], self.state.visit());
+        let delay = visit.map(Visit::delay).unwrap_or_default();
+        let timing = times.timing(tracker.source, self.thresholds.0[index], delay);
+        if let Some(visit) = visit {
+            worker.session(session).engine.leave(visit, tracker.settings, &timing, Moment::now());
+        }
+        match timing.reported.map(|latency| (renderer.tracker(tracker), latency)) {
+            Some((Ok(tracker), latency)) => has_queued |= worker.report(session, tracker, latency),
+            Some((Err(why), _)) => problems.push((Cause::Report, why.to_string())),
+            None => {}
         }
         has_queued
+    }
+
+    /// The Prometheus text of the gradual guards.
+    pub fn metrics(&self, worker: &mut Worker) -> String {
+        let (engine, now) = (&worker.session(*self.session).engine, Moment::now());
+        let load = |guard: &GuardDef| {
+            Some((guard.name.to_string(), engine.load(guard.gradual()?.name, now)))
+        };
+        metrics::guards(&self.config.guards.iter().filter_map(load).collect::<Vec<_>>())
     }
 }
 

@@ -123,12 +123,10 @@ impl Worker {
     }
 
     /// Takes a latency sample, and returns whether it was queued. The wire holds whole milliseconds, from 1.
-    pub fn report(&mut self, index: usize, tracker: Tracker, milliseconds: f64) -> bool {
+    pub fn report(&mut self, index: usize, tracker: Tracker, latency: Duration) -> bool {
         let (session, transport) = self.open(index);
-        session.send_sample(
-            transport,
-            Sample { tracker, observed_ms: (milliseconds.round() as u32).max(1) },
-        )
+        let observed_ms = ((latency.as_secs_f64() * 1e3).round() as u32).max(1);
+        session.send_sample(transport, Sample { tracker, observed_ms })
     }
 
     /// Sends what is queued, hands the replies to the engines, and gives `wake` each check that has

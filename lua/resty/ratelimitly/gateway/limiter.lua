@@ -7,7 +7,6 @@ local log = require("resty.ratelimitly.log")
 local memory = require("resty.ratelimitly.memory")
 local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
-local upstream = require("resty.ratelimitly.upstream")
 
 local ngx = ngx
 local given = fields.given
@@ -239,10 +238,7 @@ function Limiter.complete(completion)
         self:charge(completion)
     end
     if completion.service then
-        local seconds = upstream.time(0, ngx.var.request_completion ~= "OK", native.milliseconds, self.guard)
-        if seconds then
-            self.client:report({ service = completion.service }, seconds * 1000)
-        end
+        self.client:report_upstream({ service = completion.service }, self.guard)
     end
 end
 

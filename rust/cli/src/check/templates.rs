@@ -7,8 +7,18 @@ use ratelimitly_config::{Value, Variable, is_ours, quoted};
 use crate::input::{Loaded, Origin, variables_in};
 
 /// The settings that may be templates.
-const SETTINGS: [&str; 9] =
-    ["bucket", "key", "rate", "local_rate", "cost", "final_cost", "service", "threshold", "label"];
+const SETTINGS: [&str; 10] = [
+    "bucket",
+    "key",
+    "rate",
+    "local_rate",
+    "cost",
+    "final_cost",
+    "service",
+    "threshold",
+    "fair",
+    "label",
+];
 
 pub struct Template {
     pub place: String,

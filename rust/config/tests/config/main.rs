@@ -12,6 +12,7 @@ mod properties;
 mod rendering;
 mod scopes;
 mod secrets;
+mod shedding;
 mod strangers;
 mod support;
 mod tokens;

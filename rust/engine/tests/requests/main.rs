@@ -4,6 +4,7 @@ mod delays;
 mod embedded;
 mod fallback;
 mod final_costs;
+mod probes;
 mod quota;
 mod scopes;
 mod support;

@@ -32,6 +32,7 @@ pub struct Request {
     pub sent: Vec<Vec<Name>>,
     /// How long after the first moment it comes.
     pub after: Duration,
+    pub reports_to: Vec<Id>,
     /// Of the latest scope.
     pub delay: Option<Duration>,
 }
@@ -110,7 +111,9 @@ impl Request {
         servers: Servers,
     ) -> Decision {
         let (now, mut request) = (self.now(), ratelimitly_proto::Request::default());
-        let check = engine.begin(&mut plan(rules), options, &self.state, now);
+        let mut plan = plan(rules);
+        plan.reports_to.clone_from(&self.reports_to);
+        let check = engine.begin(&mut plan, options, &self.state, now);
         while let Some(call) = engine.poll_call(&mut request) {
             let zones = request.blocks.resources.iter().map(zone_of);
             self.sent.push(zones.chain(request.blocks.guards.iter().map(|_| G)).collect());

@@ -89,7 +89,8 @@ pub fn translate(
     hazards::find(&blocks, findings);
     redirects::find(&blocks, &routers, &variables, findings);
     let key = secrets::key(document, &blocks)?;
-    let summary = vec![format!("protocol {protocol}: {reason}")];
+    let mut summary = vec![format!("protocol {protocol}: {reason}")];
+    summary.extend(settings::shedding_note(&blocks));
     Ok(Moved { settings, scopes: limits_by_name(&blocks), key, summary })
 }
 

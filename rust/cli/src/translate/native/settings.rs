@@ -59,6 +59,7 @@ pub fn extract(
                 writer.line(0, format!("ratelimitly_auth_key_file {KEY};").as_bytes())
             }
             b"ratelimitly_protocol" => {}
+            b"ratelimitly_guard" => writer.guard(directive),
             // Lua cannot read nginx's resolver, so it stands in both files.
             name if is_ours(name) || name == b"resolver" => writer.copy(0, directive),
             _ => {}
@@ -74,6 +75,20 @@ pub fn extract(
     let directives = blocks.iter().flat_map(|block| &block.directives);
     directives.filter(|directive| is_ours(directive.name())).for_each(|ours| sources.remove(ours));
     writer.text
+}
+
+/// What the user may want to change, if any guard is given `shed=all`.
+pub fn shedding_note(blocks: &Blocks) -> Option<String> {
+    let note = "guards have shed=all, as in rl-nginx; without it, they shed only what the backend cannot serve";
+    blocks
+        .http()
+        .all("ratelimitly_guard")
+        .any(|guard| !chooses_shedding(guard))
+        .then(|| note.into())
+}
+
+fn chooses_shedding(guard: &Directive) -> bool {
+    guard.arguments().iter().any(|word| word.starts_with(b"shed=") || word.starts_with(b"fair="))
 }
 
 /// The scopes directly inside each, or inside none.
@@ -94,6 +109,15 @@ impl Writer<'_> {
             }
             self.scopes_in(Some(name), inner, depth + 1);
             self.line(depth, b"}");
+        }
+    }
+
+    /// rl-nginx's guards shed all or nothing.
+    fn guard(&mut self, guard: &Directive) {
+        let text = &self.document.files[guard.file].text[guard.span.clone()];
+        match text.strip_suffix(b";").filter(|_| !chooses_shedding(guard)) {
+            Some(text) => self.line(0, &[text, b" shed=all;"].concat()),
+            None => self.line(0, text),
         }
     }
 

@@ -1,0 +1,45 @@
+//! A request's stay at a backend.
+
+use std::time::Duration;
+
+use ratelimitly_host::Key;
+use ratelimitly_proto::Id;
+use serde::{Deserialize, Serialize};
+
+/// Where a request is counted as in progress. It holds no time, so most requests have the same one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Visit {
+    pub(super) tracker: Key,
+    pub(super) tenants: Vec<Key>,
+    /// How long zones have delayed it.
+    pub(crate) delay: Duration,
+}
+
+/// How a request went.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timing {
+    /// How long ago it began.
+    pub age: Duration,
+    /// How long the backend took, without what its client added, if that is known.
+    pub backend: Option<Duration>,
+    /// The backend never ended the wait: the client left, or nothing connected.
+    pub is_cut_short: bool,
+    /// What the tracker is told.
+    pub reported: Option<Duration>,
+}
+
+impl Visit {
+    /// For a caller that keeps no state between a request's check and its end.
+    pub fn new(tracker: Id, tenant: Option<u64>) -> Self {
+        let tenants = tenant.map(|tenant| tenant_key(tracker.0, tenant)).into_iter().collect();
+        Self { tracker: tracker.0, tenants, delay: Duration::ZERO }
+    }
+
+    pub fn delay(&self) -> Duration {
+        self.delay
+    }
+}
+
+pub(super) fn tenant_key(tracker: Key, tenant: u64) -> Key {
+    (u128::from_le_bytes(tracker) ^ u128::from(tenant)).to_le_bytes()
+}
