@@ -18,6 +18,8 @@ MODULES := $(shell cd lua && find resty kong apisix -name "*.lua")
 GIT_URL ?= file://$(CURDIR)
 ROCKS   ?= build/rocks
 SCM     := lua-resty-ratelimitly-scm-1.rockspec
+# Its floods need the whole machine.
+ALONE   := t/http/crowds_spec.lua
 SCRIPTS := .ci/run $(wildcard scripts/*)
 
 .PHONY: build install stage optimized demo run test specs packages soak gateways bench lint format rock rockspec clean
@@ -58,9 +60,9 @@ test:
 specs: stage
 	@scripts/need test
 ifndef SPECS
-	$(STAGED) scripts/specs t/http/*_spec.lua
+	$(STAGED) scripts/specs $(filter-out $(ALONE),$(wildcard t/http/*_spec.lua))
 endif
-	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),t/command)
+	$(STAGED) scripts/luajit t/run.lua $(or $(SPECS),$(ALONE) t/command)
 
 # PACKAGES takes any arguments of busted.
 packages: stage

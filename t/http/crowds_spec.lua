@@ -109,8 +109,8 @@ describe("a flood of requests, under fail open and the default policy,", functio
         end, { 1, 2, 3, 4 })
         for i, nginx in ipairs(hosts) do
             -- A server has a machine of its own, so the floods must not keep it from the processor.
-            system.run("renice 19 " .. table.concat(nginx:workers(), " "))
-            floods[i] = world.spawn("nice -n 19 " .. faults.h2load(nginx, "/one", 38400, 3200))
+            system.run("renice 5 " .. table.concat(nginx:workers(), " "))
+            floods[i] = world.spawn("nice -n 5 " .. faults.h2load(nginx, "/one", 38400, 3200))
         end
         for _, load in ipairs(floods) do
             while load:alive() do

@@ -66,6 +66,7 @@ describe("on a host of eight workers,", function()
         it("a debt tells the same wait everywhere, after reloads and kills, with " .. name, function()
             local nginx = start(reach(), "rate=1000r/100h final_cost=$arg_used")
             assert.equal("200 allowed", nginx:result("/api?used=5000"))
+            nginx:await_result("/api", "429 limited")
             for _, disturb in ipairs({ tostring, nginx.reload, nginx.reload, kill_all }) do
                 disturb(nginx)
                 for _ = 1, 16 do

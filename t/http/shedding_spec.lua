@@ -122,6 +122,27 @@ describe("a gradual guard", function()
         end)
     end
 
+    it("does not take the wait for far servers, or a zone's delay, for the backend's time", function()
+        local nginx = world.nginx({
+            directives = world.reach(world.relay(world.responder(), 60)) .. [[
+                ratelimitly_tracker backend service=shop;
+                ratelimitly_guard   brisk   tracker=backend threshold=30ms;
+                scope api { ratelimitly guard=brisk; ratelimitly_report backend; }
+            ]],
+        })
+        assert.same({ ["200 allowed"] = 120 }, (nginx:tally("/api", 120, 20)))
+        nginx:reload({
+            directives = [[
+                ratelimitly_server embedded;
+                ratelimitly_zone    paced   bucket=all rate=100r/s burst=100 delay=0;
+                ratelimitly_tracker backend service=shop max_samples=8;
+                ratelimitly_guard   brisk   tracker=backend threshold=30ms;
+                scope api { ratelimitly zone=paced guard=brisk; ratelimitly_report backend; }
+            ]],
+        })
+        assert.same({ ["200 allowed"] = 120 }, (nginx:tally("/api", 120, 40)))
+    end)
+
     it("works in the library", function()
         local site = traffic.start({
             init = 'client = assert(require("resty.ratelimitly.client").new { server = "embedded" })',

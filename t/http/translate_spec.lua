@@ -321,7 +321,7 @@ http {
             })
             :start()
         assert_has(run.output, "guards have shed=all, as in rl-nginx")
-        local written = system.read(run.nginx.dir .. "/ratelimitly.conf")
+        local written = run:read("ratelimitly.conf")
         assert.matches("ratelimitly_guard g [^\n]* shed=all;\n", written)
         assert.matches("threshold=1s shed=gradual;\n", written)
         assert.matches("^200", run:ask("/"))

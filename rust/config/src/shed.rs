@@ -1,7 +1,9 @@
 //! `shed` and `fair`: how a guard sheds.
 
+use std::collections::HashSet;
+
 use crate::definitions::Definitions;
-use crate::model::Scope;
+use crate::model::{Scope, TrackerDef};
 use crate::problem::Problem;
 use crate::value::Field;
 
@@ -28,26 +30,23 @@ impl Shed {
 
 /// Gives each guard its default, and marks the trackers whose requests the host must count.
 pub(crate) fn settle(defined: &mut Definitions, scopes: &[Scope]) -> Result<(), Problem> {
-    let trackers = &mut defined.trackers.0;
-    let reported: indexmap::IndexSet<usize> =
-        scopes.iter().filter_map(|scope| scope.report).collect();
+    // Trackers with equal settings are one on the servers, whatever they are called.
+    let identity = |tracker: &TrackerDef| (tracker.service.clone(), tracker.settings);
+    let (trackers, mut gradual) = (&mut defined.trackers.0, HashSet::new());
+    let reported: HashSet<_> =
+        scopes.iter().filter_map(|scope| Some(identity(&trackers[scope.report?].0))).collect();
     for (guard, place) in defined.guards.0.values_mut() {
-        // Trackers with equal settings are one on the servers, whatever they are called.
-        let is_same = |&other: &usize| {
-            let [own, other] = [guard.tracker, other].map(|index| &trackers[index].0);
-            (&own.service, own.settings) == (&other.service, other.settings)
-        };
-        let feeders: Vec<_> = reported.iter().copied().filter(is_same).collect();
-        if guard.fair.is_some() && feeders.is_empty() {
-            return Err(Problem::new(
-                place,
-                "fair needs a scope that reports to the guard's tracker",
-            ));
+        let tracker = identity(&trackers[guard.tracker].0);
+        let is_reported = reported.contains(&tracker);
+        if guard.fair.is_some() && !is_reported {
+            let why = "fair needs a scope that reports to the guard's tracker";
+            return Err(Problem::new(place, why));
         }
-        let default = if feeders.is_empty() { Shed::All } else { Shed::Gradual };
-        if *guard.shed.get_or_insert(default) == Shed::Gradual {
-            feeders.into_iter().for_each(|index| trackers[index].0.is_counted = true);
-        }
+        let shed = *guard.shed.get_or_insert(if is_reported { Shed::Gradual } else { Shed::All });
+        gradual.extend((shed == Shed::Gradual && is_reported).then_some(tracker));
+    }
+    for (tracker, _) in trackers.values_mut() {
+        tracker.is_counted = gradual.contains(&identity(tracker));
     }
     Ok(())
 }

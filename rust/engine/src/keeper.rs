@@ -35,6 +35,7 @@ pub(crate) struct PendingCheck {
     /// Its calls that have not come back.
     pub outstanding: usize,
     pub ticks_ready: u8,
+    began: Moment,
     claims: Claims,
     admission: Admission,
 }
@@ -51,6 +52,7 @@ impl Keeper {
 
     /// Decides what it can of a new check. What stays open is for the servers.
     pub fn begin(&mut self, check: &mut PendingCheck, now: Moment) {
+        check.began = now;
         check.admission = match Shedder::concerns(&check.plan) {
             true => self.shedder.admit(&self.host, &mut check.plan, !check.options.dry_run, now),
             false => Admission::default(),
@@ -77,7 +79,7 @@ impl Keeper {
 
     /// Leaves the request counted as in progress only if it goes on, by the `state` that has concluded it.
     pub fn end(&mut self, check: &mut PendingCheck, state: &mut RequestState, now: Moment) {
-        let PendingCheck { plan, admission, delay, options, .. } = check;
+        let PendingCheck { plan, admission, delay, options, began, .. } = check;
         if state.is_refused() {
             admission.visits.extend(state.visit.take());
             return self.shedder.withdraw(&self.host, plan, admission, now);
@@ -85,8 +87,8 @@ impl Keeper {
         if let Some(visit) = admission.visits.pop() {
             state.visit = Some(visit);
         }
-        if let Some((visit, delay)) = state.visit.as_mut().zip(delay.filter(|_| !options.dry_run)) {
-            visit.delay += delay;
+        if let Some(visit) = &mut state.visit {
+            visit.note_wait(now - *began + delay.filter(|_| !options.dry_run).unwrap_or_default());
         }
     }
 

@@ -52,14 +52,14 @@ impl Layout {
             Area { offset, size: size & !63 }
         };
         Self {
-            words: (18 * percent - 64) / 64 * 8,
+            words: (24 * percent - 64) / 64 * 8,
             buckets: area(buckets),
-            accounts: area(53 * percent),
+            accounts: area(50 * percent),
             sweeps: area(percent),
-            trackers: area(8 * percent),
+            trackers: area(7 * percent),
             gates: area(5 * percent),
-            tenants: area(4 * percent),
-            reservations: area(7 * percent),
+            tenants: area(3 * percent),
+            reservations: area(6 * percent),
             servers: area(3 * percent),
             health: area(percent),
         }

@@ -65,7 +65,7 @@ pub struct Usage {
 }
 
 /// The settings that, with a service name, define a latency tracker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TrackerSettings {
     pub ttl_ms: u32,
     pub max_samples: u32,

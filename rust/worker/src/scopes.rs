@@ -103,8 +103,8 @@ impl Scopes {
             return has_queued;
         };
         let (tracker, visit) = (&config.trackers[index], self.state.visit());
-        let delay = visit.map(Visit::delay).unwrap_or_default();
-        let timing = times.timing(tracker.source, self.thresholds.0[index], delay);
+        let held = visit.map(Visit::waited).unwrap_or_default();
+        let timing = times.timing(tracker.source, self.thresholds.0[index], held);
         if let Some(visit) = visit {
             worker.session(session).engine.leave(visit, tracker.settings, &timing, Moment::now());
         }

@@ -19,9 +19,9 @@ pub struct Times {
 }
 
 impl Times {
-    /// `greatest_ms` is the threshold that fails all of the tracker's guards, if it has any. `delay`
-    /// is how long zones have held the request.
-    pub fn timing(&self, source: Source, greatest_ms: Option<u32>, delay: Duration) -> Timing {
+    /// `greatest_ms` is the threshold that fails all of the tracker's guards, if it has any. The request
+    /// was `held` here for so long.
+    pub fn timing(&self, source: Source, greatest_ms: Option<u32>, held: Duration) -> Timing {
         // The servers read the least sample, so a short wait would let a client stop the shedding by hanging up.
         let fails_all = |waited: &Duration| match greatest_ms {
             Some(threshold) => waited.as_millis() >= threshold.into(),
@@ -33,7 +33,7 @@ impl Times {
         };
         let backend = match (self.upstream, source) {
             (Some(_), _) => self.backend,
-            (None, Source::Request) => self.backend.map(|time| time.saturating_sub(delay)),
+            (None, Source::Request) => self.backend.map(|time| time.saturating_sub(held)),
             (None, Source::Upstream) => None,
         };
         Timing { age: self.request, backend, is_cut_short: self.is_cut_short, reported }

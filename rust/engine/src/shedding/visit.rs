@@ -6,13 +6,12 @@ use ratelimitly_host::Key;
 use ratelimitly_proto::Id;
 use serde::{Deserialize, Serialize};
 
-/// Where a request is counted as in progress. It holds no time, so most requests have the same one.
+/// Where a request is counted as in progress. It does not say since when, so most requests have the same one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Visit {
     pub(super) tracker: Key,
     pub(super) tenants: Vec<Key>,
-    /// How long zones have delayed it.
-    pub(crate) delay: Duration,
+    waited_ms: u32,
 }
 
 /// How a request went.
@@ -32,11 +31,18 @@ impl Visit {
     /// For a caller that keeps no state between a request's check and its end.
     pub fn new(tracker: Id, tenant: Option<u64>) -> Self {
         let tenants = tenant.map(|tenant| tenant_key(tracker.0, tenant)).into_iter().collect();
-        Self { tracker: tracker.0, tenants, delay: Duration::ZERO }
+        Self { tracker: tracker.0, tenants, waited_ms: 0 }
     }
 
-    pub fn delay(&self) -> Duration {
-        self.delay
+    /// How long the request was held here: for its decisions, and by zones with a `delay`.
+    pub fn waited(&self) -> Duration {
+        Duration::from_millis(self.waited_ms.into())
+    }
+
+    /// It is rounded up, so that most requests still have the same visit.
+    pub(crate) fn note_wait(&mut self, wait: Duration) {
+        let ms = wait.as_micros().div_ceil(4000) * 4;
+        self.waited_ms = self.waited_ms.saturating_add(ms.try_into().unwrap_or(u32::MAX));
     }
 }
 
