@@ -8,6 +8,8 @@ local DIRECTIVES = [[
     ratelimitly_guard   brisk   tracker=backend threshold=200ms %s;
     ratelimitly_guard   alive   tracker=backend threshold=2s;
     scope api      { ratelimitly guard=brisk; ratelimitly_report backend; }
+    scope guarded  { ratelimitly guard=brisk; }
+    scope reported { ratelimitly_report backend; }
     scope checkout { ratelimitly guard=alive; ratelimitly_report backend; }
 ]]
 
@@ -81,6 +83,23 @@ describe("a gradual guard", function()
         assert_keeps_serving(loud, 0.5)
     end)
 
+    it("does the same where the guard and the report are in different scopes", function()
+        local sites = {}
+        for i, order in ipairs({ { "guarded", "reported" }, { "reported", "guarded" } }) do
+            local server = ([[
+                location = /two { access_by_lua_block { rl.access("%s") } try_files /none @then; }
+                location @then { access_by_lua_block { rl.access("%s") } proxy_pass http://127.0.0.1:{{backend}}; }
+            ]]):format(unpack(order))
+            local clients = { { path = "/two?who=quiet", rate = 15 }, { path = "/two?who=loud", rate = 250 } }
+            sites[i] = run(start(STORES.embedded(), { guard = "fair=$arg_who", server = server }), clients, 6, 3)
+        end
+        for _, site in ipairs(sites) do
+            local quiet, loud = unpack(site:results())
+            assert.is_true(quiet.served > 0.85, quiet.served)
+            assert_keeps_serving(loud, 0.5)
+        end
+    end)
+
     it("is not stopped by cheap requests, or by clients that hang up", function()
         local patient = { path = "/api", rate = 200 }
         local cheap = run(start(STORES.embedded()), { patient, { path = "/api?cheap", rate = 300 } }, 6, 3)
@@ -92,12 +111,18 @@ describe("a gradual guard", function()
     -- Each comes far more often than the other clients, and the tracker is told of few samples.
     for name, others in pairs({
         ["slow readers"] = { path = "/api?cheap&big", stays = 0.5 },
+        ["slow readers with no upstream"] = { path = "/big", stays = 0.5 },
         ["idle streams"] = { path = "/api?cheap&stream", stays = 1.5 },
         ["slow uploads"] = { path = "/api?cheap", upload = 0.5 },
         ["slow uploads that are passed on as they come"] = { path = "/unbuffered?cheap", upload = 0.5 },
-        ["uploads that are passed on and never end"] = { path = "/unbuffered?cheap", upload = 0.1, stalls = true },
+        ["uploads that are passed on and never end"] = {
+            path = "/unbuffered?cheap",
+            upload = 0.1,
+            stalls = true,
+            served = 0,
+        },
         ["slow uploads with no upstream"] = { path = "/local", upload = 0.5 },
-        ["clients that hang up"] = { path = "/api", patience = 0.005 },
+        ["clients that hang up"] = { path = "/api", patience = 0.005, served = 0 },
         ["requests that miss log()"] = { path = "/unlogged?cheap" },
     }) do
         it("sheds nothing from a healthy backend for " .. name, function()
@@ -106,10 +131,12 @@ describe("a gradual guard", function()
                 others.rate = 60
                 sites[i] = start(STORES.embedded(), {
                     tracker = tracker,
+                    listen = "sndbuf=16k",
                     server = [[
                         access_by_lua_block { rl.access("api") }
                         location = /unbuffered { proxy_request_buffering off; proxy_pass http://127.0.0.1:{{backend}}; }
                         location = /unlogged { log_by_lua_block { return } proxy_pass http://127.0.0.1:{{backend}}; }
+                        location = /big { content_by_lua_block { ngx.print(("x"):rep(2 ^ 20)) } }
                         location = /local { content_by_lua_block { ngx.req.read_body() ngx.print("ok") } }
                     ]],
                 })
@@ -118,6 +145,7 @@ describe("a gradual guard", function()
             for _, site in ipairs(sites) do
                 local results = site:results()
                 assert.same({ 1, 0 }, { results[1].served, results[2].refused })
+                assert.is_true(results[2].served >= (others.served or 1))
             end
         end)
     end

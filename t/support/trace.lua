@@ -17,9 +17,9 @@ local CAST = [[
     ratelimitly_zone bad  bucket=bad  rate=$request_method;
     ratelimitly_tracker t service=t max_samples=1;
     ratelimitly_tracker u service=u max_samples=2;
-    ratelimitly_guard g    tracker=t threshold=1ms;
-    ratelimitly_guard h    tracker=u threshold=2ms;
-    ratelimitly_guard slow tracker=t threshold=3ms;
+    ratelimitly_guard g    tracker=t threshold=1ms shed=all;
+    ratelimitly_guard h    tracker=u threshold=2ms shed=all;
+    ratelimitly_guard slow tracker=t threshold=3ms shed=all;
     scope mark { ratelimitly zone=mark; }
 ]]
 local ZONES, GUARDS, TRACKERS = { "a", "b", "c", "full", "lost", "mark" }, { "g", "h", "slow" }, { "t", "u" }

@@ -14,6 +14,7 @@ http {
     access_log off;
     {{temp_paths}}
     lua_socket_log_errors off;
+    lua_http10_buffering off;
     init_by_lua_block { traffic = dofile("{{dir}}/traffic.lua") }
     server {
         listen 127.0.0.1:{{port}} backlog=4096;
@@ -47,7 +48,7 @@ function _M.start(options, count)
     local hosts = {}
     for i = 1, count or 1 do
         local own = tablex.update({ workers = 2, values = { backend = backend.port } }, options)
-        own.server, own.listen = (options.server or "") .. PROXY, "reuseport backlog=4096"
+        own.server, own.listen = (options.server or "") .. PROXY, "reuseport backlog=4096 " .. (options.listen or "")
         hosts[i] = world.nginx(own):allow_log("ratelimitly: shed")
     end
     return setmetatable({ backend = backend, hosts = hosts }, Traffic)

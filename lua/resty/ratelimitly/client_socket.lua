@@ -21,7 +21,8 @@ local request_pointer =
 ---@type any
 local socket = ffi.new("struct { int fd; short events, revents; }", { events = POLLRDHUP })
 ---@type any
-local tcp_info = ffi.new("struct { uint8_t before[52]; uint32_t last_data_recv_ms; }")
+local tcp_info =
+    ffi.new("struct { uint8_t before[52]; uint32_t last_data_recv_ms; uint8_t between[112]; uint64_t busy_time_us; }")
 ---@type any
 local size = ffi.new("uint32_t[1]")
 
@@ -43,11 +44,13 @@ function _M.has_left()
     return ffi.C.ratelimitly_poll(socket, 1, 0) > 0
 end
 
----@return number? seconds since the client last sent a byte; absent unless the socket is TCP
-function _M.silence()
+---Both are absent unless the socket is TCP.
+---@return number? silent the seconds since the client last sent a byte
+---@return number? sending the seconds that the connection has ever spent sending to it
+function _M.times()
     size[0] = ffi.sizeof(tcp_info)
     if ffi.C.ratelimitly_getsockopt(request().connection.fd, IPPROTO_TCP, TCP_INFO, tcp_info, size) == 0 then
-        return tcp_info.last_data_recv_ms / 1000
+        return tcp_info.last_data_recv_ms / 1e3, tonumber(tcp_info.busy_time_us) / 1e6
     end
 end
 

@@ -27,18 +27,23 @@ end
 
 ---@param seconds number
 ---@param is_upstream boolean
----@return number? seconds absent if the client's share cannot be told
-local function without_client(seconds, is_upstream)
+---@param is_answered boolean whether an upstream sent a header
+---@return number seconds
+local function without_client(seconds, is_upstream, is_answered)
     if seconds <= TICK then
         return seconds
-    elseif ngx.status == ngx.HTTP_REQUEST_TIMEOUT or ngx.status == ngx.HTTP_BAD_REQUEST then
+    elseif ngx.status == ngx.HTTP_REQUEST_TIMEOUT or (ngx.status == ngx.HTTP_BAD_REQUEST and not is_answered) then
         -- The request never came whole.
         return 0
-    elseif not is_upstream and tonumber(var.bytes_sent) > SOCKET_BUFFER then
-        return nil
     end
-    local silence = client_socket.silence()
-    return silence and silence + TICK < seconds and includes_upload(is_upstream) and silence or seconds
+    local silent, sending = client_socket.times()
+    if silent and silent + TICK < seconds and includes_upload(is_upstream) then
+        seconds = silent
+    end
+    if not is_upstream and tonumber(var.bytes_sent) > SOCKET_BUFFER then
+        return math.max(seconds - (sending or seconds), 0)
+    end
+    return seconds
 end
 
 ---For the log phase. The core knows these five as `Times`.
@@ -56,7 +61,8 @@ function _M.measure(upstreams_before)
     end
     local waited, is_cut_short = upstream.time(upstreams_before, client_left)
     local seconds = waited or not client_left and request
-    return request, client_left, waited, is_cut_short, seconds and without_client(seconds, waited ~= nil) or nil
+    local backend = seconds and without_client(seconds, waited ~= nil, waited ~= nil and not is_cut_short)
+    return request, client_left, waited, is_cut_short, backend or nil
 end
 
 return _M

@@ -42,6 +42,9 @@ pub(crate) fn settle(defined: &mut Definitions, scopes: &[Scope]) -> Result<(), 
             let why = "fair needs a scope that reports to the guard's tracker";
             return Err(Problem::new(place, why));
         }
+        if guard.fair.as_ref().is_some_and(|fair| fair.fixed().is_some()) {
+            return Err(Problem::new(place, "fair has no variable, so all would be one tenant"));
+        }
         let shed = *guard.shed.get_or_insert(if is_reported { Shed::Gradual } else { Shed::All });
         gradual.extend((shed == Shed::Gradual && is_reported).then_some(tracker));
     }

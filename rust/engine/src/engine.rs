@@ -120,7 +120,7 @@ impl Engine {
         if !options.peek {
             state.recall(&mut check.plan, &options);
         }
-        self.keeper.begin(&mut check, now);
+        self.keeper.begin(&mut check, state, now);
         if let Some(accounts) = &mut self.keeper.accounts {
             self.calls.queue_payments(accounts, Some(id));
         }

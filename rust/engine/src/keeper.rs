@@ -51,10 +51,16 @@ impl Keeper {
     }
 
     /// Decides what it can of a new check. What stays open is for the servers.
-    pub fn begin(&mut self, check: &mut PendingCheck, now: Moment) {
+    pub fn begin(&mut self, check: &mut PendingCheck, state: &RequestState, now: Moment) {
         check.began = now;
         check.admission = match Shedder::concerns(&check.plan) {
-            true => self.shedder.admit(&self.host, &mut check.plan, !check.options.dry_run, now),
+            true => self.shedder.admit(
+                &self.host,
+                &mut check.plan,
+                &state.visit,
+                !check.options.dry_run,
+                now,
+            ),
             false => Admission::default(),
         };
         self.decide(check, now);
@@ -81,14 +87,13 @@ impl Keeper {
     pub fn end(&mut self, check: &mut PendingCheck, state: &mut RequestState, now: Moment) {
         let PendingCheck { plan, admission, delay, options, began, .. } = check;
         if state.is_refused() {
-            admission.visits.extend(state.visit.take());
+            admission.visit.join(std::mem::take(&mut state.visit));
             return self.shedder.withdraw(&self.host, plan, admission, now);
         }
-        if let Some(visit) = admission.visits.pop() {
-            state.visit = Some(visit);
-        }
-        if let Some(visit) = &mut state.visit {
-            visit.note_wait(now - *began + delay.filter(|_| !options.dry_run).unwrap_or_default());
+        state.visit.join(std::mem::take(&mut admission.visit));
+        if !state.visit.is_empty() {
+            let delay = delay.filter(|_| !options.dry_run).unwrap_or_default();
+            state.visit.note_wait(now - *began + delay);
         }
     }
 

@@ -27,8 +27,7 @@ pub struct RequestState {
     counted: Vec<(usize, Outcome)>,
     standing: Standing,
     report: Option<Report>,
-    /// Present while the request is counted as in progress for the report's tracker.
-    pub(crate) visit: Option<Visit>,
+    pub(crate) visit: Visit,
     quotas: ShownQuotas,
     charges: Vec<PendingCharge>,
 }
@@ -85,8 +84,8 @@ impl RequestState {
     }
 
     /// What to give [`crate::Engine::leave`] with that report.
-    pub fn visit(&self) -> Option<&Visit> {
-        self.visit.as_ref()
+    pub fn visit(&self) -> &Visit {
+        &self.visit
     }
 
     pub(crate) fn is_refused(&self) -> bool {

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use mlua::serde::de::{Deserializer, Options};
+use mlua::{FromLuaMulti, Lua, MultiValue};
 use ratelimitly_config::{Config, Problem, Value, Variables};
 use ratelimitly_worker::Times;
 use serde_path_to_error::Segment;
@@ -74,12 +75,22 @@ fn explain(error: &mlua::Error) -> String {
     }
 }
 
-/// What `timing.measure` returns, in seconds.
-pub type Measured = (Option<f64>, bool, Option<f64>, bool, Option<f64>);
+/// What `timing.measure` returns, as a function's last arguments. `None` if there are none.
+pub struct Measured(pub Option<Times>);
 
-pub fn times((request, client_left, upstream, is_cut_short, backend): Measured) -> Option<Times> {
-    let (upstream, backend) = (upstream.map(duration), backend.map(duration));
-    Some(Times { request: duration(request?), client_left, upstream, is_cut_short, backend })
+impl FromLuaMulti for Measured {
+    fn from_lua_multi(values: MultiValue, lua: &Lua) -> mlua::Result<Self> {
+        let (request, client_left, upstream, is_cut_short, backend) = lua.unpack_multi(values)?;
+        let [request, upstream, backend] =
+            [request, upstream, backend].map(|seconds: Option<f64>| seconds.map(duration));
+        Ok(Self(request.map(|request| Times {
+            request,
+            client_left,
+            upstream,
+            is_cut_short,
+            backend,
+        })))
+    }
 }
 
 /// Rounded to microseconds, so that nginx's whole milliseconds stay whole.

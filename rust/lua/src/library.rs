@@ -14,7 +14,7 @@ use ratelimitly_host::Moment;
 use ratelimitly_proto::{Guard, Rate, Resource};
 use ratelimitly_worker::{Next, SessionHandle, Worker};
 
-use crate::convert::{self, value};
+use crate::convert::{self, Measured, value};
 use crate::describe::{self, list};
 use crate::export::{Exporter, no_such_check};
 
@@ -96,9 +96,10 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
     })?;
     core.define(
         "report_upstream",
-        |worker, lua, (client, tracker, threshold, a, b, c, d, e): (ClientRef, _, BString, _, _, _, _, _)| {
-            let (times, threshold_ms) = (convert::times((a, b, c, d, e)), parse_duration(&threshold));
-            let timing = times.unwrap_or_default().timing(Source::Upstream, threshold_ms.ok(), Duration::ZERO);
+        |worker, lua, (client, tracker, threshold, Measured(times)): (ClientRef, _, BString, _)| {
+            let (times, threshold_ms) =
+                (times.unwrap_or_default(), parse_duration(&threshold).ok());
+            let timing = times.timing(Source::Upstream, threshold_ms, Duration::ZERO);
             describe::result(lua, report(worker, &client, tracker, timing))
         },
     )?;

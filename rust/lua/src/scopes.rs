@@ -10,7 +10,7 @@ use ratelimitly_engine::{CheckId, Decision, Report, RequestState, ScopeOptions};
 use ratelimitly_host::Moment;
 use ratelimitly_worker::{Next, Scopes, Times, Worker};
 
-use crate::convert::{self, Values};
+use crate::convert::{self, Measured, Values};
 use crate::decisions::Decisions;
 use crate::describe::{self, from_one, list};
 use crate::export::{Exporter, no_such_check};
@@ -99,8 +99,8 @@ impl Handle {
             waiter.inspect(|&waiter| this.scopes.state.forget(waiter));
             this.finish(lua, check, Moment::now())
         })?;
-        handle.define("complete", |this, lua, (state, status, a, b, c, d, e)| {
-            this.with(state).complete(lua, status, convert::times((a, b, c, d, e)))
+        handle.define("complete", |this, lua, (state, status, Measured(times))| {
+            this.with(state).complete(lua, status, times)
         })?;
         handle.define("abandon", |this, _, state| {
             let Self { worker, scopes: Scopes { session, state, .. }, .. } = this.with(state);

@@ -2,9 +2,7 @@
 
 use ratelimitly_common::Cause;
 use ratelimitly_config::{Config, GuardDef, Renderer, Scratch, Thresholds, Variables, quoted};
-use ratelimitly_engine::{
-    CheckId, Decision, Fail, Name, Plan, Report, RequestState, ScopeOptions, Visit,
-};
+use ratelimitly_engine::{CheckId, Decision, Fail, Name, Plan, Report, RequestState, ScopeOptions};
 use ratelimitly_host::{Counter, Moment};
 
 use crate::metrics::{self, Series};
@@ -103,11 +101,8 @@ impl Scopes {
             return has_queued;
         };
         let (tracker, visit) = (&config.trackers[index], self.state.visit());
-        let held = visit.map(Visit::waited).unwrap_or_default();
-        let timing = times.timing(tracker.source, self.thresholds.0[index], held);
-        if let Some(visit) = visit {
-            worker.session(session).engine.leave(visit, tracker.settings, &timing, Moment::now());
-        }
+        let timing = times.timing(tracker.source, self.thresholds.0[index], visit.waited());
+        worker.session(session).engine.leave(visit, tracker.settings, &timing, Moment::now());
         match timing.reported.map(|latency| (renderer.tracker(tracker), latency)) {
             Some((Ok(tracker), latency)) => has_queued |= worker.report(session, tracker, latency),
             Some((Err(why), _)) => problems.push((Cause::Report, why.to_string())),

@@ -45,6 +45,7 @@ fn what_could_not_work_is_refused() {
         ("fair=", "empty"),
         ("shed=all fair=$tenant", "needs gradual shedding"),
         ("fair=$tenant", "needs a scope that reports to the guard's tracker"),
+        ("fair=tenant; scope s { ratelimitly_report t; } ratelimitly_fail open", "has no variable"),
     ] {
         file_refused(
             &format!("{STORE} ratelimitly_guard g tracker=t threshold=1s {settings};"),

@@ -78,14 +78,13 @@ impl Gate {
             self.probes.note_report(is_misleading, ttl, now);
         }
         // A wait that was cut short shows only that the backend is at least that slow.
-        if let Some(time) = timing.backend.filter(|&time| time >= threshold || !timing.is_cut_short)
+        if let Some(latency) =
+            timing.backend.filter(|&time| time >= threshold || !timing.is_cut_short)
         {
-            self.limit.learn(
-                Ended { latency: time, age: timing.age, count },
-                threshold,
-                settings,
-                now,
-            );
+            let (age, is_abandoned) = (timing.age, timing.is_cut_short);
+            let ended =
+                Ended { latency, age, is_abandoned, count, in_progress: self.running.count(time) };
+            self.limit.learn(ended, threshold, settings, now);
         }
     }
 }

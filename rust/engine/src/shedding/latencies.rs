@@ -3,16 +3,18 @@
 use bytemuck::{Pod, Zeroable};
 use smallvec::SmallVec;
 
+/// The most and the fewest samples that make a typical one.
 const KEPT: usize = 12;
+const FEW: usize = 4;
 /// So many slow requests in a row are no chance, even where every second request is slow.
 const STREAK: u32 = 16;
-/// So many are enough where there has been no other, or where they show a queue that is building up.
-const FEWEST: u32 = 8;
-/// A request that is answered sooner has stood in no queue that matters. Such requests are counted
-/// and not kept, so that a flood of them cannot crowd out the others.
-pub(super) const CHEAP: f32 = 0.2;
-/// The start of a streak is the mean of so many samples.
-const FIRST: u32 = 4;
+/// So many are enough where there has been no other, or where the latency has doubled among them.
+const SHORT_STREAK: u32 = 8;
+/// A queue comes and goes by chance at any busy backend, but is not this deep, nor lasts this long.
+const DEEP: f32 = 1.5;
+const LONG: f32 = 8.0;
+/// A request that is answered sooner has stood in no queue that matters.
+const CHEAP: f32 = 0.2;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -24,6 +26,7 @@ pub(super) struct Sample {
     pub rest: f32,
 }
 
+/// Cheap requests are counted and not kept, so that they cannot crowd out the others.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Latencies {
@@ -31,17 +34,13 @@ pub(super) struct Latencies {
     samples: [Sample; KEPT],
     next: u16,
     kept: u16,
-    streak: Streak,
-}
-
-/// The slow samples since the latest that was neither slow nor cheap.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Streak {
+    /// The slow samples in a row, and the mean of the first few.
+    streak: u32,
     start: Sample,
-    length: u32,
-    /// The cheap requests that have ended among them.
-    cheap: u32,
+    /// These two are moving means.
+    cheap_share: f32,
+    gap: f32,
+    padding: u32,
 }
 
 impl Sample {
@@ -60,79 +59,79 @@ impl Sample {
 }
 
 impl Latencies {
-    pub fn add(&mut self, sample: Sample) {
-        let Streak { start, length, cheap } = &mut self.streak;
+    pub fn new() -> Self {
+        Self { gap: 1.0, ..Self::zeroed() }
+    }
+
+    /// `gap` is the time since the previous sample that was not cheap.
+    pub fn add(&mut self, sample: Sample, gap: f32) {
+        self.cheap_share += (f32::from(sample.is_cheap()) - self.cheap_share) / STREAK as f32;
         if sample.is_cheap() {
-            return *cheap = cheap.saturating_add((*length > 0).into());
+            return;
         }
+        self.gap += (gap.max(1e-6) - self.gap) / SHORT_STREAK as f32;
         self.samples[usize::from(self.next)] = sample;
         (self.next, self.kept) = ((self.next + 1) % KEPT as u16, (self.kept + 1).min(KEPT as u16));
         if !sample.is_slow() {
-            return self.streak = Streak::zeroed();
+            return (self.streak, self.start) = (0, Sample::zeroed());
         }
-        if *length < FIRST {
-            start.latency += sample.latency / FIRST as f32;
-            start.count += sample.count / FIRST as f32;
+        if self.streak < FEW as u32 {
+            self.start.latency += sample.latency / FEW as f32;
+            self.start.count += sample.count / FEW as f32;
         }
-        *length = length.saturating_add(1);
+        self.streak = self.streak.saturating_add(1);
     }
 
-    /// Whether all but the cheap requests have lately been slow, and at least `fewest` of them.
-    /// Samples are a `gap` apart.
-    pub fn is_slow(&self, fewest: u32, gap: f32) -> bool {
-        let length = self.streak.length;
-        let is_all = length == self.kept.into() && usize::from(self.kept) < KEPT;
-        length >= fewest.max(FEWEST)
-            && (length >= STREAK || is_all || self.has_grown(self.typical(gap)))
+    /// The mean time between samples that are not cheap.
+    pub fn gap(&self) -> f32 {
+        self.gap
     }
 
-    /// For a backend that [is slow](Self::is_slow): whether it has a queue, and more of one than comes
-    /// and goes by chance at any busy backend.
-    pub fn is_overloaded(&self, gap: f32) -> bool {
-        let typical = self.typical(gap);
-        let is_lasting = typical.latency >= 1.5 || self.streak.length as f32 * gap >= 8.0;
-        is_lasting && self.has_a_queue(typical)
+    /// Whether so many requests are cheap that the others do not speak for the backend.
+    pub fn is_mixed(&self) -> bool {
+        self.cheap_share > 0.25
     }
 
-    pub fn has_turned_slow(&self) -> bool {
-        self.streak.length >= FIRST && self.streak.is_undiluted()
+    /// Whether the latest few samples were slow.
+    pub fn is_turning_slow(&self) -> bool {
+        self.streak >= FEW as u32
     }
 
-    /// For a backend that [is slow](Self::is_slow): whether that is for want of capacity. Where many
-    /// of its requests are cheap, the others may be slow by nature.
-    pub fn has_a_queue(&self, typical: Sample) -> bool {
-        self.streak.is_undiluted() || self.has_grown(typical)
-    }
-
-    /// Of about the latest threshold's time, if samples are a `gap` apart. There must be one. It goes
-    /// by the quickest quarter, so that a long tail does not count.
-    pub fn typical(&self, gap: f32) -> Sample {
-        let recent = (gap.recip() as usize).clamp(FIRST as usize, KEPT).min(self.kept.into());
-        let samples =
-            (1..=recent).map(|back| self.samples[(usize::from(self.next) + KEPT - back) % KEPT]);
-        let (quarter, half) = ((recent / 4).min(2), (recent / 2).min(5));
-        let at = |rank: usize, value: fn(Sample) -> f32| {
-            let mut values: SmallVec<[f32; KEPT]> = samples.clone().map(value).collect();
-            *values.select_nth_unstable_by(rank, f32::total_cmp).1
+    /// Whether too many in a row were slow for chance, and at least `fewest`.
+    pub fn is_slow(&self, fewest: u32) -> bool {
+        let is_all = self.streak == self.kept.into() && usize::from(self.kept) < KEPT;
+        let is_building = || {
+            let (start, now) = (self.start, self.typical());
+            now.latency >= 2.0 * start.latency && now.count >= 1.5 * start.count
         };
-        let latency = at(quarter, |it| it.latency);
-        // While the count climbs, its median must not be taken for that of the quick ones.
-        let rest = at(quarter, |it| it.rest);
-        let at_that_latency =
-            (latency + rest) / at(quarter, |it| (it.latency + it.rest) / it.count);
-        Sample { latency, rest, count: at(half, |it| it.count).min(at_that_latency) }
+        self.streak >= fewest.max(SHORT_STREAK)
+            && (self.streak >= STREAK || is_all || is_building())
     }
 
-    /// Whether requests have turned slower as more came, since the streak began.
-    fn has_grown(&self, typical: Sample) -> bool {
-        let start = self.streak.start;
-        typical.latency >= 2.0 * start.latency && typical.count >= 1.5 * start.count
+    /// Whether that is more than a queue that chance has made.
+    pub fn is_overloaded(&self, fewest: u32) -> bool {
+        !self.is_mixed()
+            && self.is_slow(fewest)
+            && (self.streak as f32 * self.gap >= LONG || self.typical().latency >= DEEP)
     }
-}
 
-impl Streak {
-    /// Whether five in six of all requests were slow.
-    fn is_undiluted(self) -> bool {
-        self.cheap <= self.length / 5
+    /// Of about the latest threshold's time. There must be a sample. It goes by the quickest quarter,
+    /// so that a long tail does not count.
+    pub fn typical(&self) -> Sample {
+        let recent = (self.gap.recip() as usize).clamp(FEW, KEPT).min(self.kept.into());
+        let places = (1..=recent).map(|back| (usize::from(self.next) + KEPT - back) % KEPT);
+        let ranked = |rank: usize, value: fn(Sample) -> f32| {
+            let values = places.clone().map(|place| value(self.samples[place]));
+            *values
+                .collect::<SmallVec<[f32; KEPT]>>()
+                .select_nth_unstable_by(rank, f32::total_cmp)
+                .1
+        };
+        let [quartile, median] = [4, 2].map(|parts| (recent / parts).min(KEPT / parts - 1));
+        let (latency, rest) = (ranked(quartile, |it| it.latency), ranked(quartile, |it| it.rest));
+        // While the count climbs, the quick requests had less than its median.
+        let time_for_each = ranked(quartile, |it| (it.latency + it.rest) / it.count);
+        let count = ranked(median, |it| it.count).min((latency + rest) / time_for_each);
+        Sample { latency, count, rest }
     }
 }

@@ -3,6 +3,7 @@
 //! A plan goes through [`Shedder::admit`] before anything else is asked, and through
 //! [`Shedder::probe`] once the servers have answered. [`Shedder::leave`] takes a request's latency.
 
+mod ceiling;
 mod gate;
 mod latencies;
 mod limit;
@@ -41,7 +42,7 @@ pub(crate) struct Shedder {
 /// What [`Shedder::admit`] has done for one check.
 #[derive(Default)]
 pub(crate) struct Admission {
-    pub visits: SmallVec<[Visit; 1]>,
+    pub visit: Visit,
     /// The servers' previous answer to one of its guards was that it fails.
     was_failing: bool,
     is_probe: bool,
@@ -67,15 +68,23 @@ impl Shedder {
     }
 
     /// Denies each guard that is at its limit. Unless that `stops` the request, it is counted from now,
-    /// or a crowd would pass while the servers were asked.
-    pub fn admit(&self, host: &Host, plan: &mut Plan, stops: bool, now: Moment) -> Admission {
+    /// or a crowd would pass while the servers were asked. `earlier` is what its other scopes have counted.
+    pub fn admit(
+        &self,
+        host: &Host,
+        plan: &mut Plan,
+        earlier: &Visit,
+        stops: bool,
+        now: Moment,
+    ) -> Admission {
         let (memory, time) = (&mut host.lock(now), time(host, now));
         let mut admission = Admission::default();
         for item in plan.items.iter_mut().filter(|item| item.state() == State::Open) {
             let Some((guard, gradual)) = gradual_guard(item) else { continue };
             let index = self.gate(memory, &guard, gradual.name, now);
             admission.was_failing |= self.gates.get(memory, index).probes.is_failing();
-            if !self.has_room(memory, index, &guard, gradual, time) {
+            let is_counted = earlier.trackers.contains(&guard.tracker.id.0);
+            if !self.has_room(memory, index, tenant_of(&guard, gradual), is_counted, time) {
                 self.refuse(memory, index, item, By::Host, now);
             }
         }
@@ -85,20 +94,18 @@ impl Shedder {
                 return admission;
             }
         }
+        let Visit { trackers, tenants, .. } = &mut admission.visit;
         for tracker in &plan.reports_to {
             self.each_gate(memory, tracker.0, |gate| gate.running.enter(time));
-            let mut visit = Visit::new(*tracker, None);
-            for (guard, gradual) in plan.items.iter().filter_map(gradual_guard) {
-                let key = gradual.tenant.map(|tenant| tenant_key(tracker.0, tenant));
-                let is_new =
-                    |key: &Key| guard.tracker.id == *tracker && !visit.tenants.contains(key);
-                if let Some(key) = key.filter(is_new) {
-                    let threshold = Duration::from_millis(guard.threshold_ms.into());
-                    self.tenants.enter(memory, key, threshold, time);
-                    visit.tenants.push(key);
-                }
+            trackers.push(tracker.0);
+        }
+        for (guard, gradual) in plan.items.iter().filter_map(gradual_guard) {
+            let is_new = |key: &Key| !tenants.contains(key) && !earlier.tenants.contains(key);
+            if let Some(key) = tenant_of(&guard, gradual).filter(is_new) {
+                let threshold = Duration::from_millis(guard.threshold_ms.into());
+                self.tenants.enter(memory, key, threshold, time);
+                tenants.push(key);
             }
-            admission.visits.push(visit);
         }
         admission
     }
@@ -147,15 +154,17 @@ impl Shedder {
 
     /// For a request that is refused after all. If it was to be a probe, another may be.
     pub fn withdraw(&self, host: &Host, plan: &Plan, admission: &Admission, now: Moment) {
-        if admission.visits.is_empty() && !admission.is_probe {
+        let Admission { visit, is_probe, .. } = admission;
+        if visit.is_empty() && !is_probe {
             return;
         }
         let (memory, time) = (&mut host.lock(now), time(host, now));
-        for visit in &admission.visits {
-            self.each_gate(memory, visit.tracker, |gate| gate.withdraw(time));
-            visit.tenants.iter().for_each(|&key| self.tenants.leave(memory, key, now, false, time));
-        }
-        if admission.is_probe {
+        visit
+            .trackers
+            .iter()
+            .for_each(|&key| self.each_gate(memory, key, |gate| gate.withdraw(time)));
+        visit.tenants.iter().for_each(|&key| self.tenants.leave(memory, key, now, false, time));
+        if *is_probe {
             self.each_failed_gate(memory, plan, |gate| {
                 gate.probes.note_end(now, gate.threshold(), now)
             });
@@ -170,8 +179,13 @@ impl Shedder {
         timing: &Timing,
         now: Moment,
     ) {
+        if visit.is_empty() {
+            return;
+        }
         let (memory, time) = (&mut host.lock(now), time(host, now));
-        self.each_gate(memory, visit.tracker, |gate| gate.leave(timing, settings, time));
+        for &key in &visit.trackers {
+            self.each_gate(memory, key, |gate| gate.leave(timing, settings, time));
+        }
         for &key in &visit.tenants {
             self.tenants.leave(memory, key, now - timing.age, timing.is_cut_short, time);
         }
@@ -192,15 +206,15 @@ impl Shedder {
         &self,
         memory: &mut Locked,
         index: usize,
-        guard: &Guard,
-        gradual: Gradual,
+        tenant: Option<Key>,
+        is_counted: bool,
         time: Time,
     ) -> bool {
         let gate = self.gates.get(memory, index);
         let Some(limit) = gate.limit.get(time.now) else { return true };
-        let (count, busiest) = (gate.running.count(time), gate.busiest);
-        let lead = gradual.tenant.map_or(0, |tenant| {
-            let key = tenant_key(guard.tracker.id.0, tenant);
+        let (count, busiest) =
+            (gate.running.count(time).saturating_sub(is_counted.into()), gate.busiest);
+        let lead = tenant.map_or(0, |key| {
             let [own, most] = [key, busiest].map(|key| self.tenants.count(memory, key, time));
             if own > most {
                 self.gates.get_mut(memory, index).busiest = key;
@@ -265,6 +279,10 @@ fn gradual_guard(item: &Item) -> Option<(Guard, Gradual)> {
         Ask::Latency(guard) => Some((guard, item.gradual?)),
         _ => None,
     }
+}
+
+fn tenant_of(guard: &Guard, gradual: Gradual) -> Option<Key> {
+    Some(tenant_key(guard.tracker.id.0, gradual.tenant?))
 }
 
 fn time(host: &Host, now: Moment) -> Time {

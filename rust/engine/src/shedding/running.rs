@@ -60,8 +60,11 @@ impl Running {
     pub fn leave(&mut self, came: Moment, time: Time) -> Option<u32> {
         self.advance(time);
         let (oldest, own) = (self.newest + 1 - SLICES, self.slice(came).min(self.newest));
+        if own < oldest {
+            return None;
+        }
         let mut nearest_first = (own..=self.newest).chain((oldest..own).rev()).map(place);
-        let place = nearest_first.find(|&place| own >= oldest && self.counts[place] > 0)?;
+        let place = nearest_first.find(|&place| self.counts[place] > 0)?;
         self.counts[place] -= 1;
         self.total -= 1;
         // The first of a burst to end are taken to be the first that came.

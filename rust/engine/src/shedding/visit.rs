@@ -5,12 +5,13 @@ use std::time::Duration;
 use ratelimitly_host::Key;
 use ratelimitly_proto::Id;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 /// Where a request is counted as in progress. It does not say since when, so most requests have the same one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Visit {
-    pub(super) tracker: Key,
-    pub(super) tenants: Vec<Key>,
+    pub(super) trackers: SmallVec<[Key; 1]>,
+    pub(super) tenants: SmallVec<[Key; 1]>,
     waited_ms: u32,
 }
 
@@ -31,7 +32,16 @@ impl Visit {
     /// For a caller that keeps no state between a request's check and its end.
     pub fn new(tracker: Id, tenant: Option<u64>) -> Self {
         let tenants = tenant.map(|tenant| tenant_key(tracker.0, tenant)).into_iter().collect();
-        Self { tracker: tracker.0, tenants, waited_ms: 0 }
+        Self { trackers: [tracker.0].into(), tenants, waited_ms: 0 }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.trackers.is_empty() && self.tenants.is_empty()
+    }
+
+    pub(crate) fn join(&mut self, other: Self) {
+        self.trackers.extend(other.trackers);
+        self.tenants.extend(other.tenants);
     }
 
     /// How long the request was held here: for its decisions, and by zones with a `delay`.

@@ -47,7 +47,7 @@ fn after_a_second_one_request_at_a_time_goes_through() {
 
     let timing = Timing { age: Duration::from_millis(200), ..Timing::default() };
     let ended = probe.now() + timing.age;
-    engine.leave(probe.state.visit().unwrap(), guard().tracker.settings, &timing, ended);
+    engine.leave(probe.state.visit(), guard().tracker.settings, &timing, ended);
     // The second probe never ends.
     let expected = [Outcome::Allowed, Outcome::Shed, Outcome::Allowed];
     assert_eq!(outcomes(engine, [1200, 2199, 2200], FAILS), expected);
@@ -126,4 +126,16 @@ fn requests_stop_counting_when_they_are_old_or_their_worker_is_killed_but_not_at
     drop(killed);
     let _successor = worker();
     assert_eq!(in_progress(&stays, 1), 0);
+}
+
+#[test]
+fn a_request_of_any_age_can_end() {
+    let engine = &mut engine();
+    let (_, request) = ask(engine, 0, &[G], GRANT);
+    let age = Duration::from_micros(u64::MAX);
+    let timing = Timing { age, backend: Some(age), is_cut_short: false, reported: Some(age) };
+    for _ in 0..100 {
+        engine.leave(request.state.visit(), guard().tracker.settings, &timing, request.now());
+    }
+    assert_eq!(engine.load(0, request.now()), Load { in_progress: 1, limit: Some(0) });
 }

@@ -151,7 +151,10 @@ impl Run<'_> {
         }
         self.tallies[attempt.clients].admitted += usize::from(self.is_counted(attempt.first_at));
         let kind = self.world.clients[attempt.clients].kind;
-        let latency = if let Kind::Aside(time) = kind { time } else { self.serve() };
+        let latency = match kind {
+            Kind::Aside(least, most) => self.random.random_range(least..=most),
+            _ => self.serve(),
+        };
         let patience = if let Kind::HangsUp(time) = kind { time } else { self.world.patience };
         let (waited, is_cut_short) = (latency.min(patience), latency > patience);
         if !is_cut_short && self.is_counted(attempt.first_at) {
@@ -182,7 +185,7 @@ impl Run<'_> {
 
     fn end(&mut self, attempt: Try, timing: Timing) {
         let (engine, moment) = (&self.workers[attempt.worker], self.moment());
-        engine.leave(attempt.state.visit().unwrap(), SETTINGS, &timing, moment);
+        engine.leave(attempt.state.visit(), SETTINGS, &timing, moment);
         if let Some(latency) = timing.reported {
             let sample =
                 Sample { tracker: self.tracker, observed_ms: latency.as_millis().max(1) as u32 };

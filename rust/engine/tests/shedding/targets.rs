@@ -53,7 +53,7 @@ fn it_follows_a_capacity_that_halves() {
 #[test]
 fn instant_replies_do_not_hide_an_overload() {
     for hosts in HOSTS {
-        let instant = Clients::new(30.0, 0.1).of(Kind::Aside(0.001));
+        let instant = Clients::new(30.0, 0.1).of(Kind::Aside(0.001, 0.001));
         keeps_serving(
             "a twentieth instant",
             &World::new(hosts, vec![Clients::new(570.0, 0.1), instant]),

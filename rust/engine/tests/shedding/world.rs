@@ -35,8 +35,8 @@ pub struct Clients {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Plain,
-    /// It is answered in this time, outside the pool.
-    Aside(f64),
+    /// It is answered outside the pool, in any time between these two.
+    Aside(f64, f64),
     /// It reads its reply for so long.
     SlowReader(f64),
     /// Its end is never told.
