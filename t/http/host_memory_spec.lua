@@ -158,7 +158,10 @@ describe("on a host of eight workers,", function()
             server = SERVER
                 .. [[
                 location = /revoked {
-                    content_by_lua_block { ngx.print(select(2, revoked:check { resources = { { bucket = "x", rate = "1r/s", credit = 1, tokens = 2 } } })) }
+                    content_by_lua_block {
+                        local resource = { bucket = "x", rate = "1r/s", cache = "1s" }
+                        ngx.print(select(2, revoked:check { resources = { resource } }))
+                    }
                 }
             ]],
         })

@@ -184,7 +184,8 @@ describe("a gradual guard", function()
                     proxy_pass http://127.0.0.1:{{backend}};
                     log_by_lua_block {
                         local seconds = tonumber(ngx.var.upstream_response_time)
-                        if seconds then assert(client:report({ service = "shop", fair = ngx.var.arg_who }, 1000 * seconds)) end
+                        local tracker = { service = "shop", fair = ngx.var.arg_who }
+                        assert(not seconds or client:report(tracker, 1000 * seconds))
                     }
                 }
             ]],

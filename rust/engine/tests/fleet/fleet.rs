@@ -95,7 +95,7 @@ pub enum Event {
     RestartServer,
     Reload { host: usize },
     Kill { place: usize },
-    ResponseOver { pid: usize, host: usize, state: RequestState, final_cost: u32 },
+    ResponseOver { pid: usize, host: usize, state: Box<RequestState>, final_cost: u32 },
     AtServer(Box<Trip>),
     AtWorker(Box<Trip>, Option<Response>),
 }
@@ -336,7 +336,7 @@ impl Fleet {
         *in_progress += u64::from(final_cost);
         *most_in_progress = (*most_in_progress).max(*in_progress);
         self.spent += u64::from(final_cost);
-        self.schedule(over_us, Event::ResponseOver { pid, host, state, final_cost });
+        self.schedule(over_us, Event::ResponseOver { pid, host, state: state.into(), final_cost });
     }
 
     fn send_calls(&mut self, pid: usize) {

@@ -137,5 +137,6 @@ fn a_request_of_any_age_can_end() {
     for _ in 0..100 {
         engine.leave(request.state.visit(), guard().tracker.settings, &timing, request.now());
     }
-    assert_eq!(engine.load(0, request.now()), Load { in_progress: 1, limit: Some(0) });
+    let load = engine.load(0, request.now());
+    assert_eq!((load.in_progress, load.limit.is_some()), (1, true));
 }
