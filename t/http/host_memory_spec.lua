@@ -155,8 +155,7 @@ describe("on a host of eight workers,", function()
                 revoked = require("resty.ratelimitly.client").new { server = "127.0.0.1:%d", auth_key = "%s" }
                 rl.configure("ratelimitly.conf")
             ]]):format(server.port, world.keygen()),
-            server = SERVER
-                .. [[
+            server = SERVER .. [[
                 location = /revoked {
                     content_by_lua_block {
                         local resource = { bucket = "x", rate = "1r/s", cache = "1s" }
