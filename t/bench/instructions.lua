@@ -11,6 +11,7 @@ local CASES = {
     { title = "Leased", zone = "lease=10s", scope = "" },
     { title = "Waits", zone = "", scope = "" },
     { title = "Waits, and reports", zone = "", scope = "ratelimitly_report t;" },
+    { title = "The same with a gradual guard", zone = "", scope = "ratelimitly guard=g; ratelimitly_report t;" },
 }
 
 local WRAPPER = [[
@@ -28,7 +29,9 @@ local function count(case)
         headers = "",
         directives = world.reach(case.store or world.server())
             .. ("ratelimitly_zone z bucket=ip=$ratelimitly_client rate=4000000000r/s %s;"):format(case.zone)
-            .. ("ratelimitly_tracker t service=s; scope api { ratelimitly zone=z; %s }"):format(case.scope),
+            .. "ratelimitly_tracker t service=s;"
+            .. (case.scope:find("guard") and "ratelimitly_guard g tracker=t threshold=10s;" or "")
+            .. ("scope api { ratelimitly zone=z; %s }"):format(case.scope),
         server = 'location /api { access_by_lua_block { rl.access("api") } empty_gif; }',
     })
     nginx:tally("/api", WARM_UP, CONNECTIONS)

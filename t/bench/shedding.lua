@@ -45,7 +45,7 @@ local CASES = {
     {
         "The important of two classes",
         "served",
-        tablex.union(SMALL, { clients = { plain(20, { path = "/checkout" }), plain(100) }, from = 8 }),
+        tablex.update({ clients = { plain(20, { path = "/checkout" }), plain(100) }, from = 8 }, SMALL),
     },
     { "From 3 s after a spike", "served", { clients = { plain({ 100, 1000, 2, 5 }) }, from = 8, seconds = 15 } },
     {
@@ -128,7 +128,7 @@ local function sweep(draws)
         return contender.label
     end)
     print("|---|---|---|---|---|")
-    local drawn = tablex.imap(tablex.union, CONTENDERS, {})
+    local drawn = tablex.deepcopy(CONTENDERS)
     for i, load in ipairs(LOADS) do
         for j, result in ipairs(compare(load, load * CAPACITY, {})) do
             drawn[j].values = drawn[j].values or {}
@@ -146,8 +146,8 @@ local function cases()
     print("\n| Case | One host | Three hosts |\n|---|---|---|")
     local plans = {}
     for _, case in ipairs(CASES) do
-        table.insert(plans, tablex.union(case[3], { hosts = 1 }))
-        table.insert(plans, tablex.union(case[3], { hosts = 3 }))
+        table.insert(plans, tablex.update({ hosts = 1 }, case[3]))
+        table.insert(plans, tablex.update({ hosts = 3 }, case[3]))
     end
     local results = run(plans)
     for i, case in ipairs(CASES) do

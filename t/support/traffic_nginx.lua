@@ -3,6 +3,9 @@
 
 local semaphore = require("ngx.semaphore")
 
+-- Far more than any client waits for, and fewer than nginx has connections.
+local LONGEST_QUEUE = 4000
+
 local _M = {}
 
 local plan, began, pool = {}, 0, nil
@@ -30,7 +33,9 @@ end
 function _M.serve()
     ngx.req.read_body()
     local args = ngx.req.get_uri_args()
-    if not args.cheap then
+    if pool:count() < -LONGEST_QUEUE then
+        ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE)
+    elseif not args.cheap then
         local own = pool
         assert(own:wait(3600))
         ngx.sleep(math.max(math.floor(1000 * service_time() + 0.5), 1) / 1000)
