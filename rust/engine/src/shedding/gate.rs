@@ -9,6 +9,7 @@ use ratelimitly_proto::{Guard, TrackerSettings};
 use super::limit::{Ended, Limit};
 use super::probes::Probes;
 use super::running::{Running, Time};
+use super::tenants::Busiest;
 use super::visit::Timing;
 
 /// A tracker's guards share a key. Each counts all of the tracker's requests and sees all of its
@@ -21,8 +22,7 @@ pub(super) struct Gate {
     threshold_ms: u32,
     has_reports: u32,
     pub used_at: Moment,
-    /// The tenant that last had the most in progress.
-    pub busiest: Key,
+    pub busiest: Busiest,
     pub running: Running,
     pub limit: Limit,
     pub probes: Probes,

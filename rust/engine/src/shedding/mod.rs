@@ -5,6 +5,7 @@
 
 mod ceiling;
 mod gate;
+mod gates;
 mod latencies;
 mod limit;
 mod probes;
@@ -16,11 +17,12 @@ use std::hash::BuildHasher;
 use std::time::Duration;
 
 use foldhash::quality::FixedState;
-use ratelimitly_host::{Host, Key, Locked, Moment, Table};
+use ratelimitly_host::{Host, Key, Locked, Moment};
 use ratelimitly_proto::{Guard, TrackerSettings};
-use smallvec::SmallVec;
 
 use self::gate::Gate;
+use self::gates::Gates;
+pub use self::gates::Load;
 use self::running::Time;
 use self::tenants::Tenants;
 use self::visit::tenant_key;
@@ -29,13 +31,11 @@ use crate::item::{By, Item, State};
 use crate::plan::Plan;
 use crate::rule::{Ask, Gradual};
 
-/// A threshold can be a template, and each of a tracker's gates is a step for all of its requests.
-const MOST_GATES_OF_A_TRACKER: usize = 16;
 /// A shed request is told to wait from one second up to so many.
 const LONGEST_WAIT_S: f32 = 3.0;
 
 pub(crate) struct Shedder {
-    gates: Table<Gate>,
+    gates: Gates,
     tenants: Tenants,
 }
 
@@ -48,18 +48,10 @@ pub(crate) struct Admission {
     is_probe: bool,
 }
 
-/// Of one guard, over all of its trackers and thresholds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Load {
-    pub in_progress: u32,
-    /// The lowest, if any is in force.
-    pub limit: Option<u32>,
-}
-
 impl Shedder {
     pub fn new(host: &Host) -> Self {
         let (gates, tenants) = host.memory().shedding_tables();
-        Self { gates, tenants: Tenants(tenants) }
+        Self { gates: Gates(gates), tenants: Tenants(tenants) }
     }
 
     /// Whether it has a say in the plan.
@@ -81,7 +73,7 @@ impl Shedder {
         let mut admission = Admission::default();
         for item in plan.items.iter_mut().filter(|item| item.state() == State::Open) {
             let Some((guard, gradual)) = gradual_guard(item) else { continue };
-            let index = self.gate(memory, &guard, gradual.name, now);
+            let index = self.gates.find(memory, &guard, gradual.name, now);
             admission.was_failing |= self.gates.get(memory, index).probes.is_failing();
             let is_counted = earlier.trackers.contains(&guard.tracker.id.0);
             if !self.has_room(memory, index, tenant_of(&guard, gradual), is_counted, time) {
@@ -96,7 +88,7 @@ impl Shedder {
         }
         let Visit { trackers, tenants, .. } = &mut admission.visit;
         for tracker in &plan.reports_to {
-            self.each_gate(memory, tracker.0, |gate| gate.running.enter(time));
+            self.gates.change_all(memory, tracker.0, |gate| gate.running.enter(time));
             trackers.push(tracker.0);
         }
         for (guard, gradual) in plan.items.iter().filter_map(gradual_guard) {
@@ -128,7 +120,7 @@ impl Shedder {
             && plan.enforced().all(|item| !item.state().is_denied() || has_failed(item));
         for item in plan.items.iter_mut().filter(|item| item.latency().is_some()) {
             let Some((guard, gradual)) = gradual_guard(item) else { continue };
-            let index = self.gate(memory, &guard, gradual.name, now);
+            let index = self.gates.find(memory, &guard, gradual.name, now);
             let gate = self.gates.get_mut(memory, index);
             if !has_failed(item) {
                 gate.probes.note_pass();
@@ -159,11 +151,12 @@ impl Shedder {
             return;
         }
         let (memory, time) = (&mut host.lock(now), time(host, now));
-        visit
-            .trackers
-            .iter()
-            .for_each(|&key| self.each_gate(memory, key, |gate| gate.withdraw(time)));
-        visit.tenants.iter().for_each(|&key| self.tenants.leave(memory, key, now, false, time));
+        for &key in &visit.trackers {
+            self.gates.change_all(memory, key, |gate| gate.withdraw(time));
+        }
+        for &key in &visit.tenants {
+            self.tenants.leave(memory, key, now, false, time);
+        }
         if *is_probe {
             self.each_failed_gate(memory, plan, |gate| {
                 gate.probes.note_end(now, gate.threshold(), now)
@@ -184,7 +177,7 @@ impl Shedder {
         }
         let (memory, time) = (&mut host.lock(now), time(host, now));
         for &key in &visit.trackers {
-            self.each_gate(memory, key, |gate| gate.leave(timing, settings, time));
+            self.gates.change_all(memory, key, |gate| gate.leave(timing, settings, time));
         }
         for &key in &visit.tenants {
             self.tenants.leave(memory, key, now - timing.age, timing.is_cut_short, time);
@@ -192,16 +185,9 @@ impl Shedder {
     }
 
     pub fn load(&self, host: &Host, name: u64, now: Moment) -> Load {
-        let (memory, time) = (&host.lock(now), time(host, now));
-        let gates = (0..self.gates.len(memory)).map(|index| self.gates.get(memory, index));
-        gates.filter(|gate| gate.name == name).fold(Load::default(), |load, gate| Load {
-            in_progress: load.in_progress + gate.running.count(time),
-            limit: load.limit.into_iter().chain(gate.limit.get(now)).min(),
-        })
+        self.gates.load(&host.lock(now), name, time(host, now))
     }
 
-    /// A tenant may go past the limit by as many as the busiest one has more in progress than it has.
-    /// The busiest then gets no place until the count is below the limit again.
     fn has_room(
         &self,
         memory: &mut Locked,
@@ -212,20 +198,17 @@ impl Shedder {
     ) -> bool {
         let gate = self.gates.get(memory, index);
         let Some(limit) = gate.limit.get(time.now) else { return true };
-        let (count, busiest) =
-            (gate.running.count(time).saturating_sub(is_counted.into()), gate.busiest);
-        let lead = tenant.map_or(0, |key| {
-            let [own, most] = [key, busiest].map(|key| self.tenants.count(memory, key, time));
-            if own > most {
-                self.gates.get_mut(memory, index).busiest = key;
-            }
-            // One more, for the request that the busiest is being refused.
-            if own > most || key == busiest { 0 } else { most + 1 - own }
-        });
-        count < limit.saturating_add(lead.min(limit.max(2))) || {
-            let gate = self.gates.get_mut(memory, index);
-            gate.limit.take_trial(gate.threshold(), time.now)
+        let count = gate.running.count(time).saturating_sub(is_counted.into());
+        let counts = |key| [key, gate.busiest.key].map(|key| self.tenants.count(memory, key, time));
+        let tenant = tenant.map(|key| (key, counts(key)));
+
+        let gate = self.gates.get_mut(memory, index);
+        let lead = tenant.map_or(0, |(key, counts)| gate.busiest.lead(key, counts, limit));
+        let has_room = count < limit + lead || gate.limit.take_trial(gate.threshold(), time.now);
+        if let Some((key, _)) = tenant.filter(|_| !has_room) {
+            gate.busiest.note_refusal(key);
         }
+        has_room
     }
 
     fn refuse(&self, memory: &mut Locked, index: usize, item: &mut Item, by: By, now: Moment) {
@@ -235,37 +218,10 @@ impl Shedder {
         item.set_state(State::Denied { by: item.state().decided_by().unwrap_or(by), wait_s });
     }
 
-    /// Finds a guard's gate, or makes it in place of one that has long been unused.
-    fn gate(&self, memory: &mut Locked, guard: &Guard, name: u64, now: Moment) -> usize {
-        let (gates, tracker) = (&self.gates, guard.tracker.id.0);
-        let siblings = |memory| gates.find_all(memory, tracker);
-        let found = siblings(memory).find(|&index| gates.get(memory, index).is_for(guard, name));
-        if let Some(index) = found {
-            if now - gates.get(memory, index).used_at > Duration::from_secs(1) {
-                gates.get_mut(memory, index).used_at = now;
-            }
-            return index;
-        }
-        let unused = match siblings(memory).count() < MOST_GATES_OF_A_TRACKER {
-            true => {
-                gates.least_used(memory, tracker, |gate| gate.used_at.as_ms() as f64).map(|it| it.0)
-            }
-            false => siblings(memory).min_by_key(|&index| gates.get(memory, index).used_at),
-        };
-        unused.inspect(|&index| gates.remove(memory, index));
-        gates.push(memory, Gate::new(guard, name, now));
-        gates.len(memory) - 1
-    }
-
-    fn each_gate(&self, memory: &mut Locked, tracker: Key, change: impl Fn(&mut Gate)) {
-        let indexes: SmallVec<[usize; 4]> = self.gates.find_all(memory, tracker).collect();
-        indexes.into_iter().for_each(|index| change(self.gates.get_mut(memory, index)));
-    }
-
     fn each_failed_gate(&self, memory: &mut Locked, plan: &Plan, change: impl Fn(&mut Gate)) {
         let failed = plan.items.iter().filter(|item| item.fails_at_the_servers());
         for (guard, gradual) in failed.filter_map(gradual_guard) {
-            self.each_gate(memory, guard.tracker.id.0, |gate| {
+            self.gates.change_all(memory, guard.tracker.id.0, |gate| {
                 if gate.is_for(&guard, gradual.name) {
                     change(gate)
                 }

@@ -20,6 +20,33 @@ impl Record for Tenant {
     }
 }
 
+/// Of a guard that is shedding: the tenant that last had the most in progress.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Busiest {
+    pub key: Key,
+    /// How many refusals in a row have been its own.
+    refusals: u64,
+}
+
+impl Busiest {
+    /// By how many a tenant with `own` in progress may go past the `limit`, if the busiest has `most`.
+    /// The busiest then gets no place until the count is below the limit again.
+    pub fn lead(&mut self, tenant: Key, [own, most]: [u32; 2], limit: u32) -> u32 {
+        if own > most {
+            *self = Self { key: tenant, refusals: 0 };
+        }
+        // A small limit shows a flood in its refusals rather than in its count.
+        let for_a_flood = (self.refusals / 4).min(4) as u32;
+        let for_the_count = (most + 1).saturating_sub(own).min(limit.max(2));
+        if tenant == self.key { 0 } else { for_the_count.max(for_a_flood) }
+    }
+
+    pub fn note_refusal(&mut self, tenant: Key) {
+        self.refusals = if tenant == self.key { self.refusals + 1 } else { 0 };
+    }
+}
+
 /// A tenant with nothing in progress has no record, and a full table forgets one that has little.
 pub(super) struct Tenants(pub Table<Tenant>);
 

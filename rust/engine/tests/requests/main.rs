@@ -4,7 +4,7 @@ mod delays;
 mod embedded;
 mod fallback;
 mod final_costs;
-mod probes;
+mod gradual;
 mod quota;
 mod scopes;
 mod support;

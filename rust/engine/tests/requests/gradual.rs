@@ -1,4 +1,4 @@
-//! Which requests pass a gradual guard that the servers have failed.
+//! A gradual guard, one request at a time: which pass as probes, and which count as in progress.
 
 use std::time::Duration;
 
@@ -139,4 +139,14 @@ fn a_request_of_any_age_can_end() {
     }
     let load = engine.load(0, request.now());
     assert_eq!((load.in_progress, load.limit.is_some()), (1, true));
+}
+
+#[test]
+fn a_guard_whose_threshold_has_changed_counts_a_request_once() {
+    let engine = &mut engine();
+    ask(engine, 0, &[G], GRANT);
+    let ask = Ask::Latency(Guard { threshold_ms: 200, ..guard() });
+    let mut request = Request { reports_to: vec![guard().tracker.id], ..Request::after_ms(1000) };
+    request.meet_in(engine, access(0), vec![Rule { ask, ..rules(&[G]).remove(0) }], GRANT);
+    assert_eq!(in_progress(engine, 1000), 1);
 }
