@@ -143,14 +143,15 @@ describe("a reply", function()
     end)
 
     it("that comes late grants neither its own request nor the next", function()
-        -- Each request gets the grant that the one before it waited for.
-        local responder =
-            world.responder({ script = "if _G.last then reply({ id = _G.last }) end _G.last = request.id" })
+        -- Each request gets the grant that the one before it waited for. A probe has no guard, and gets none.
+        local responder = world.responder({
+            script = "if request.guards[1] then if _G.last then reply({ id = _G.last }) end _G.last = request.id end",
+        })
         local nginx =
             start(responder, "single_round unit=200ms"):allow_log("ratelimitly: timeout", "ratelimitly: no_server")
         system.await("three requests", function()
             assert.equal("429 unavailable", nginx:result("/api"))
-            return #responder:received("request") >= 3
+            return nginx:metric('ratelimitly_failures_total{cause="timeout"}') >= 3
         end)
     end)
 end)
