@@ -27,7 +27,10 @@ for _, gateway in ipairs(gateways.both) do
             local fields =
                 join(gateways.reach(responder), gateway.daily(1000), { cost_header = "X-Cost", guard = "1m" })
             local node = gateway.start({ a = { ratelimitly = fields } }, { workers = 2, snippet = true })
-            local old, slow, unfinished = node:workers(), {}, node:connect()
+            local old = system.await("both workers", function()
+                return #node:workers() == 2 and node:workers()
+            end)
+            local slow, unfinished = {}, node:connect()
             for i = 1, 10 do
                 slow[i] = node:connect():send("/a?cost=3&sleep=6")
             end
