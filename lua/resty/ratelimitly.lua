@@ -10,6 +10,7 @@ local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
 local peek = require("resty.ratelimitly.peek")
 local phases = require("resty.ratelimitly.phases")
+local reset = require("resty.ratelimitly.reset")
 
 local ngx = ngx
 
@@ -119,6 +120,15 @@ function _M.peek(name)
     local config, scope = scope_named(name)
     phases.require_yield("peek", true)
     return peek(config, scope)
+end
+
+---Forgets the usage of the request's buckets in a scope, and lifts their bans. It does not yield.
+---@param name string a scope
+---@return true?, string?
+function _M.reset(name)
+    local config, scope = scope_named(name)
+    phases.require("reset")
+    return reset(config, scope)
 end
 
 ---Charges the request's final costs, and sends its latency report if one is due.

@@ -22,7 +22,7 @@ local core = {}
 ---@field dry_run boolean
 ---@field limits_error_pages boolean
 ---@field slots integer[] the variables that it reads
----@field bucket_slots integer[] those of them that name its buckets
+---@field bucket_slots integer[] those of them that name its buckets and give their sizes
 ---@field report integer? a tracker
 
 ---@class ratelimitly.core.Tracker
@@ -132,6 +132,10 @@ function ConfigHandle.waiter_asking(state, scope) end
 function ConfigHandle.forget(state, waiter) end
 
 ---@param scope integer
+---@return string? err
+function ConfigHandle.reset(scope) end
+
+---@param scope integer
 ---@return integer? check
 ---@return boolean waits
 ---@return string? unusable present in place of the check
@@ -184,7 +188,19 @@ function core.begin(request, usable, buckets) end
 ---@param request userdata
 ---@param check integer
 ---@param decision ratelimitly.Decision
+---@return string? state if it may be settled
 function core.finish(request, check, decision) end
+
+---@param client userdata
+---@param state string
+---@param costs table<integer, integer>
+---@return boolean queued whether there is something to flush
+function core.settle(client, state, costs) end
+
+---@param client userdata
+---@param request table
+---@return true?, ratelimitly.core.Problem?
+function core.reset(client, request) end
 
 ---@param client userdata
 ---@param request table

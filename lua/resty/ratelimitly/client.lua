@@ -16,6 +16,10 @@ local ngx = ngx
 -- With this many buckets remembered for `charge`, a request or timer starts afresh.
 local MAX_REMEMBERED = 64
 
+-- What `settle` needs to know of each decision that it has not been given yet.
+---@type table<ratelimitly.Decision, string>
+local unsettled = setmetatable({}, { __mode = "k" })
+
 ---What a client may be told of one resource.
 ---@class ratelimitly.ResourceQuota
 ---@field name string
@@ -137,6 +141,7 @@ end
 ---@param prepared ratelimitly.core.Prepared
 ---@param buckets string[]? one for each resource, in place of those that it was prepared with
 ---@return ratelimitly.Decision decision the prepared request's own, overwritten
+---@return string? state for `native.settle`
 function Client:decide(prepared, buckets)
     local session, decision = self.session, prepared.decision
     ---@cast session -nil
@@ -146,13 +151,13 @@ function Client:decide(prepared, buckets)
     elseif queued then
         pump.flush()
     end
-    native.finish(prepared.request, check, decision)
+    local state = native.finish(prepared.request, check, decision)
     if decision.cause and self.fail and not prepared.is_peek then
         log.problem(decision.cause, native.causes[decision.cause].text)
     elseif waits and not decision.cause then
         log.decided()
     end
-    return decision
+    return decision, state
 end
 
 ---@private
@@ -168,10 +173,11 @@ function Client:ask(request, is_peek)
         return nil, problem
     end
     prepared.is_peek, prepared.decision.resources, prepared.decision.guards = is_peek, {}, {}
-    local decision = self:decide(prepared)
+    local decision, state = self:decide(prepared)
     if decision.cause and (is_peek or not self.fail) then
         return nil, { text = decision.cause }
     end
+    unsettled[decision] = decision.allowed and state or nil
     return decision
 end
 
@@ -291,6 +297,46 @@ function Client:charge_admitted(request, is_local)
     end
 
     local _, problem = native.charge(self.session.client, request, admitted_locally)
+    if problem then
+        return nil, text_of(problem)
+    end
+    flush()
+    return true
+end
+
+---Gives the whole cost of each resource that a decision allowed, once, without waiting. Works in any phase of a worker.
+---@param decision ratelimitly.Decision from this client's `check`
+---@param costs table<integer, integer> by resource; one that is left out keeps its `tokens`
+---@return true?, string?
+function Client:settle(decision, costs)
+    expect(decision, "table", "decision")
+    expect(costs, "table", "costs")
+    local state, err = unsettled[decision], self:prepare_to_send("settle")
+    if err then
+        return nil, err
+    end
+    for index, cost in pairs(costs) do
+        if not decision.quotas[index] or type(cost) ~= "number" or cost % 1 ~= 0 or cost < 0 or cost >= 2 ^ 32 then
+            return nil, "costs: each must belong to a resource, and be a whole number from 0 to 4294967295"
+        end
+    end
+    unsettled[decision] = nil
+    if state and native.settle(self.session.client, state, costs) then
+        flush()
+    end
+    return true
+end
+
+---Forgets the usage of buckets and lifts their bans, without waiting. Works in any phase of a worker.
+---@param request { resources: table[] }
+---@return true?, string?
+function Client:reset(request)
+    expect(request, "table", "request")
+    local err = self:prepare_to_send("reset")
+    if err then
+        return nil, err
+    end
+    local _, problem = native.reset(self.session.client, request)
     if problem then
         return nil, text_of(problem)
     end

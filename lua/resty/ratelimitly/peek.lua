@@ -9,6 +9,8 @@ local waiters = require("resty.ratelimitly.waiters")
 ---@field limit integer
 ---@field remaining integer
 ---@field window integer in seconds
+---@field used integer? for a zone with a `quota`, like `reset`
+---@field reset integer? the seconds until its period ends
 
 ---Yields.
 ---@param config ratelimitly.Config

@@ -26,6 +26,10 @@ local RULES = {
         phases = IN_A_REQUEST,
         complaint = "enforce() belongs in the access, precontent or content phase, not in %s",
     },
+    reset = {
+        phases = set_of("set server_rewrite rewrite access precontent content header_filter body_filter log"),
+        complaint = "reset() reads a request's variables, which the %s phase does not have; use resty.ratelimitly.client",
+    },
     -- In the access phase, returning would open a `satisfy any` location.
     limit_req = {
         phases = set_of("server_rewrite rewrite"),
@@ -36,7 +40,7 @@ local RULES = {
 local _M = {}
 
 ---Raises, for the caller's caller, in a phase that does not allow the call.
----@param call "access"|"enforce"|"limit_req"
+---@param call "access"|"enforce"|"limit_req"|"reset"
 function _M.require(call)
     local phase = get_phase()
     if not RULES[call].phases[phase] then

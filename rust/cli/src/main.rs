@@ -1,14 +1,15 @@
 //! The `ratelimitly` command. It exits with 0 when all is fine, 1 when the thing examined is
 //! wrong, and 2 on wrong usage.
 
+mod backup;
 mod check;
+mod control;
 mod dns;
 mod doctor;
 mod handler;
 mod input;
 mod keys;
 mod paths;
-mod peek;
 mod rewrites;
 mod serve;
 mod terminal;
@@ -19,7 +20,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use ratelimitly_proto::Protocol;
 
-/// Keys, checks and a local server for lua-resty-ratelimitly.
+/// Keys, checks, controls and a local server for lua-resty-ratelimitly.
 ///
 /// Keys come from --key-file or RATELIMITLY_AUTH_KEY, never from an argument.
 #[derive(Parser)]
@@ -41,8 +42,18 @@ enum Command {
     Check(check::Check),
     /// Try the key, DNS and each server with real exchanges, and say what is wrong
     Doctor(doctor::Doctor),
-    /// Show a bucket's used and remaining tokens, and charge nothing
-    Peek(peek::Peek),
+    /// Show a bucket's used and remaining tokens, and any ban or override
+    Peek(control::Target),
+    /// Forget a bucket's usage, and lift its ban
+    Reset(control::Target),
+    /// Add tokens to a bucket; a quota keeps them until its period ends
+    Grant(control::Grant),
+    /// Block a bucket, let it through or give it another rate, for a while
+    Override(control::Override),
+    /// List the overrides and bans in force
+    Overrides(input::Input),
+    /// Copy a server's state file while it runs
+    Backup(backup::Backup),
     /// Turn an nginx.conf that uses rl-nginx or limit_req into one that runs on this project
     Translate(translate::Translate),
 }
@@ -68,7 +79,12 @@ fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
         Command::Doctor(doctor) => doctor.run(),
-        Command::Peek(peek) => peek.run(),
+        Command::Peek(target) => target.peek(),
+        Command::Reset(target) => target.reset(),
+        Command::Grant(grant) => grant.run(),
+        Command::Override(change) => change.run(),
+        Command::Overrides(input) => control::list(&input),
+        Command::Backup(backup) => backup.run(),
         Command::Translate(translate) => translate.run(),
     };
     match result {

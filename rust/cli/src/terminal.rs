@@ -16,7 +16,12 @@ pub fn print(line: impl Display) -> io::Result<()> {
 /// Writes one line to standard error, with any key hidden. A log that nobody reads any more, or on
 /// a full disk, is no reason to stop.
 pub fn eprint(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", escape(&redact(&line.to_string())));
+    eprint_whole(redact(&line.to_string()));
+}
+
+/// The same for a line with a bucket's ID, which can look like part of a key.
+pub fn eprint_whole(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", escape(&line.to_string()));
 }
 
 fn escape(text: &str) -> String {

@@ -51,6 +51,11 @@ impl Store {
             Self::Servers(connection) => Some(connection),
         }
     }
+
+    /// Whether it may be sent operations. A server that discovery has found never is.
+    pub fn is_our_own(&self) -> bool {
+        self.connection().is_none_or(|it| !matches!(it.servers, Servers::Discovered { .. }))
+    }
 }
 
 impl Servers {
@@ -105,11 +110,10 @@ impl ConnectionConfig {
             request.label.clear();
         }
         let (quotas, blocks) = (&self.key.quotas, &request.blocks);
-        let mut windows = blocks.resources.iter().map(|resource| resource.rate.window_ms);
         let mut buffers = blocks.guards.iter().map(|guard| guard.tracker.settings.buffer_size);
         if request.size() > self.key.auth.max_pdu() {
             Err(Cause::TooLarge)
-        } else if !windows.all(|window_ms| quotas.allows_window(window_ms))
+        } else if !blocks.resources.iter().all(|resource| quotas.allows(resource))
             || !buffers.all(|size| quotas.allows_buffer(size))
         {
             Err(Cause::OverQuota)

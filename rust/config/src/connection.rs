@@ -11,6 +11,7 @@ use crate::grammar::{self, Address};
 use crate::keys;
 use crate::problem::Problem;
 use crate::resolvers::Resolvers;
+use crate::terms::StoreKind;
 use crate::value::Field;
 
 const NO_STORE: &str = "needs a key: set auth_key, auth_key_file or auth_key_env; or set server to \
@@ -111,6 +112,14 @@ impl ConnectionDraft {
 
     pub fn is_embedded(&self) -> bool {
         matches!(self.server, Some(Address::Embedded))
+    }
+
+    pub fn store_kind(&self) -> StoreKind {
+        match self.server {
+            Some(Address::Embedded) => StoreKind::Embedded,
+            Some(_) => StoreKind::OwnServer,
+            None => StoreKind::Service,
+        }
     }
 
     /// The key whose quotas hold. `embedded` may be given one, for the day that it is left out.

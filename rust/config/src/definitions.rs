@@ -7,11 +7,12 @@ use ratelimitly_proto::{ApiKey, Protocol, Resource, Tracker, TrackerSettings};
 use crate::burst::{read_burst, read_delay};
 use crate::grammar;
 use crate::mode::{ModeDraft, read_guard_mode};
-use crate::model::{GuardDef, Invalid, MAX_NAME, Source, TrackerDef, Zone};
+use crate::model::{GuardDef, Invalid, Limit, MAX_NAME, Source, TrackerDef, Zone};
 use crate::problem::{Problem, quoted, suggestion};
 use crate::shed::Shed;
 use crate::template::{Dynamic, Template, Variable};
-use crate::value::{Field, Value};
+use crate::terms::{self, Quota, read_terms};
+use crate::value::Field;
 
 #[derive(Default)]
 pub(crate) struct Definitions {
@@ -44,26 +45,36 @@ pub(crate) const TRACKER_SETTINGS: [&str; 5] =
 
 impl Definitions {
     pub fn zone(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
-        field.only(&[&ZONE_SETTINGS[..], &ModeDraft::SETTINGS].concat())?;
+        field.only(&[&ZONE_SETTINGS[..], &ModeDraft::SETTINGS, &terms::SETTINGS].concat())?;
         let mode = ModeDraft::read(field)?;
         let known = &mut self.variables;
         let bucket = read_name(&field.require("bucket")?, known)?;
-        let rate = Dynamic::read(&field.require("rate")?, grammar::rate, known)?;
-        let final_cost = field.optional("final_cost", |cost| read_cost(cost, known))?;
-        let cost = field.optional("cost", |cost| match read_cost(cost, known)? {
-            Dynamic::Fixed(0) if final_cost.is_none() => {
-                Err(cost.problem("must be at least 1, unless the zone has a final_cost"))
-            }
-            read => Ok(read),
-        })?;
+        let limit = match Quota::read(field, Some(known))? {
+            Some(quota) => Limit::Quota(quota),
+            None => Limit::Rate(Dynamic::read(&field.require("rate")?, grammar::rate, known)?),
+        };
+        let final_cost =
+            field.optional("final_cost", |cost| Dynamic::read_number(cost, Some(known)))?;
+        if let Some(refund) =
+            field.get("refund").filter(|_| mode.finish(0).refunds && final_cost.is_none())
+        {
+            return Err(refund.problem("needs a final_cost, which says how much was really used"));
+        }
+        let cost =
+            field.optional("cost", |cost| match Dynamic::read_number(cost, Some(known))? {
+                Dynamic::Fixed(0) if final_cost.is_none() => {
+                    Err(cost.problem("must be at least 1, unless the zone has a final_cost"))
+                }
+                read => Ok(read),
+            })?;
         let cost = cost.unwrap_or(Dynamic::Fixed(1));
         let local_rate =
             field.optional("local_rate", |rate| Dynamic::read(rate, grammar::rate, known))?;
         let key = field.optional("key", |key| key.nonempty().and(Template::read(key, known)))?;
-        let rates = [rate.fixed(), local_rate.as_ref().and_then(Dynamic::fixed)];
+        let rates = [limit.fixed_rate(), local_rate.as_ref().and_then(Dynamic::fixed)];
         let burst = read_burst(field, rates.into_iter().flatten())?;
         let is_plain = key.is_none() && burst.is_none();
-        let fixed = || Some(Resource::new(bucket.fixed()?, rate.fixed()?, cost.fixed()?));
+        let fixed = || Some(Resource::new(bucket.fixed()?, limit.fixed_rate()?, cost.fixed()?));
         let zone = Zone {
             name: name.into(),
             fixed: fixed().filter(|_| is_plain),
@@ -71,9 +82,10 @@ impl Definitions {
             invalid: field.optional("invalid", |invalid| invalid.choice(&Invalid::NAMES))?,
             dry_run: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
             mode: mode.finish(0),
+            terms: read_terms(field, mode.finish(0))?,
             bucket,
             key,
-            rate,
+            limit,
             local_rate,
             burst,
             cost,
@@ -197,15 +209,6 @@ pub(crate) fn new_tracker(
     match protocol {
         Some(_) => Tracker::new(service, settings),
         None => Tracker::in_both(service, settings),
-    }
-}
-
-fn read_cost(field: &Field, known: &mut IndexSet<Variable>) -> Result<Dynamic<u32>, Problem> {
-    match field.value {
-        Value::Text(text) if text.contains(&b'$') => {
-            Template::read(field, known).map(Dynamic::Rendered)
-        }
-        _ => field.number(0..=u32::MAX).map(Dynamic::Fixed),
     }
 }
 

@@ -82,8 +82,14 @@ impl Draft {
             self.connection.check_usable(&self.scopes.0[user].1)?;
         }
 
-        for ((zone, _), mode) in self.defined.zones.0.values_mut().zip(&self.defined.zone_modes) {
+        for ((zone, place), mode) in self.defined.zones.0.values_mut().zip(&self.defined.zone_modes)
+        {
             zone.mode = mode.finish(self.cache_ms);
+            let (is_quota, ban_ms) =
+                (zone.limit.quota().is_some(), zone.terms.map_or(0, |it| it.ban_ms));
+            if let Some(why) = self.connection.store_kind().refusal(is_quota, ban_ms, zone.mode) {
+                return Err(Problem::new(place, why));
+            }
         }
 
         let (protocol, key) = (self.connection.protocol, self.connection.key_in_use());

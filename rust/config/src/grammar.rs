@@ -51,9 +51,15 @@ pub(crate) fn rate_or_zero(text: &[u8]) -> Result<Rate, &'static str> {
 
 /// A duration in milliseconds, as nginx reads one.
 pub fn duration(text: &[u8]) -> Result<u32, &'static str> {
-    milliseconds(text)
-        .filter(|&ms| ms > 0)
+    (long_duration(text).ok().and_then(|ms| ms.try_into().ok()))
         .ok_or("a duration such as 250ms, 30s or 1m30s (from 1ms to 4294967295ms)")
+}
+
+/// The same, of up to ten years.
+pub fn long_duration(text: &[u8]) -> Result<u64, &'static str> {
+    milliseconds(text)
+        .filter(|ms| (1..=3650 * u64::from(DAY)).contains(ms))
+        .ok_or("a duration such as 30m, 12h or 7d (from 1ms to 3650d)")
 }
 
 /// The size of host memory in bytes, as nginx reads a size.
@@ -80,8 +86,12 @@ pub(crate) fn cost(text: &[u8]) -> Result<u32, &'static str> {
     tokens(text).ok().filter(|&cost| cost > 0).ok_or("a whole number above 0")
 }
 
-pub(crate) fn final_cost(text: &[u8]) -> Result<u32, &'static str> {
-    if text.is_empty() { Ok(0) } else { tokens(text) }
+pub(crate) fn final_cost(text: &[u8]) -> Result<Option<u32>, &'static str> {
+    (!text.is_empty()).then(|| tokens(text)).transpose()
+}
+
+pub(crate) fn quota(text: &[u8]) -> Result<u32, &'static str> {
+    decimal(text).ok_or("a whole number from 0 to 4294967295")
 }
 
 pub(crate) fn schedule(text: &[u8]) -> Result<Schedule, &'static str> {
@@ -155,10 +165,10 @@ fn parse<T: FromStr>(text: &[u8]) -> Option<T> {
     text.to_str().ok()?.parse().ok()
 }
 
-fn milliseconds(mut text: &[u8]) -> Option<u32> {
+fn milliseconds(mut text: &[u8]) -> Option<u64> {
     const UNITS: [(&str, u32); 6] =
         [("ms", 1), ("s", SECOND), ("m", MINUTE), ("h", HOUR), ("d", DAY), ("w", 7 * DAY)];
-    let (mut total, mut previous) = (0u32, u32::MAX);
+    let (mut total, mut previous) = (0u64, u32::MAX);
     while !text.is_empty() {
         let (digits, rest) = text.split_at(text.iter().take_while(|b| b.is_ascii_digit()).count());
         let (scale, rest) = match UNITS.iter().find(|(unit, _)| rest.starts_with_str(unit)) {
@@ -168,7 +178,7 @@ fn milliseconds(mut text: &[u8]) -> Option<u32> {
             None if previous > SECOND && rest.iter().all(|&b| b == b' ') => (SECOND, rest),
             _ => return None,
         };
-        total = total.checked_add(decimal::<u32>(digits)?.checked_mul(scale)?)?;
+        total = total.checked_add(decimal::<u64>(digits)?.checked_mul(scale.into())?)?;
         previous = scale;
         text = &rest[rest.iter().take_while(|&&b| b == b' ').count()..];
     }

@@ -6,6 +6,7 @@
 mod address;
 mod assumptions;
 mod burst;
+mod calendar;
 mod connection;
 mod definitions;
 mod directives;
@@ -26,23 +27,27 @@ mod shed;
 pub mod syntax;
 mod table;
 mod template;
+mod terms;
 mod thresholds;
 mod value;
 mod warnings;
 
 pub use assumptions::Assumptions;
+pub use calendar::{Start, Unit};
 pub use directives::is_ours;
 pub use grammar::{
-    Address, duration as parse_duration, rate as parse_rate, server as parse_server,
+    Address, duration as parse_duration, long_duration as parse_long_duration, rate as parse_rate,
+    server as parse_server,
 };
 pub use keys::{read_key_file, read_key_variable};
 pub use model::{
-    Config, ErrorPages, GuardDef, Invalid, MAX_NAME, Scope, Source, Status, TrackerDef, Zone,
+    Config, ErrorPages, GuardDef, Invalid, Limit, MAX_NAME, Scope, Source, Status, TrackerDef, Zone,
 };
 pub use notes::NEWER_KEY;
 pub use problem::{Problem, printable, quoted, suggestion};
 pub use render::{Renderer, Scratch, Unusable};
 pub use shed::Shed;
 pub use template::{Dynamic, Template, Variable, Variables};
+pub use terms::Quota;
 pub use thresholds::Thresholds;
 pub use value::Value;

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+use jiff::Timestamp;
 use ratelimitly_common::{Cause, Store};
 use ratelimitly_engine::{Ask, Fail, Gradual, Mode, Name, Rule, Visit};
 use ratelimitly_proto::{ApiKey, Guard, Protocol, Resource, Tracker};
@@ -15,6 +16,7 @@ use crate::mode::{ModeDraft, read_guard_mode};
 use crate::model::{MAX_LABEL, MAX_NAME};
 use crate::problem::{Problem, printable};
 use crate::shed::Shed;
+use crate::terms::{self, Quota, StoreKind, read_terms, with_terms};
 use crate::value::{Field, Value};
 
 const RESOURCE_SETTINGS: [&str; 9] =
@@ -52,12 +54,17 @@ pub fn read_settings(table: &Value, folder: &Path) -> Result<Settings, Problem> 
 /// not be at hand.
 pub fn validate(settings: &Value, request: &Value) -> Result<(), Problem> {
     let (draft, _) = read_draft(&Field::table(settings), Path::new(""))?;
-    let request = read_request(draft.protocol, draft.key_in_use(), &Field::table(request))?;
+    let request = read_request(
+        draft.protocol,
+        draft.key_in_use(),
+        draft.store_kind(),
+        &Field::table(request),
+    )?;
     let Some(key) = draft.key_in_use() else { return Ok(()) };
     draft.check_usable("the client")?;
-    let windows = request.rules.iter().filter_map(Rule::resource).map(|asked| asked.rate.window_ms);
-    match (windows.enumerate().find(|&(_, ms)| !key.quotas.allows_window(ms)), key.quotas.window_ms)
-    {
+    let mut resources = request.rules.iter().filter_map(Rule::resource).enumerate();
+    let too_long = resources.find(|(_, asked)| !key.quotas.allows(asked));
+    match (too_long.map(|(index, asked)| (index, asked.rate.window_ms)), key.quotas.window_ms) {
         (Some((index, window)), Some(quota)) => Err(Problem::new(
             format_args!("resources[{}].rate", index + 1),
             format!("the window of {window}ms exceeds the key's quota of {quota}ms"),
@@ -68,33 +75,34 @@ pub fn validate(settings: &Value, request: &Value) -> Result<(), Problem> {
 
 /// Reads `{ resources, guards, label }`.
 pub fn read_check(store: &Store, table: &Value) -> Result<Prepared, Problem> {
-    let (protocol, key) = terms(store);
-    read_request(protocol, key, &Field::table(table))
+    let (protocol, key) = wire_of(store);
+    read_request(protocol, key, StoreKind::of(store), &Field::table(table))
 }
 
 /// Reads `{ resources }`, whose tokens may be 0.
-fn read_resources(table: &Value) -> Result<Vec<Rule>, Problem> {
+fn read_resources(store: &Store, table: &Value) -> Result<Vec<Rule>, Problem> {
     let table = Field::table(table);
     table.only(&["resources"])?;
     let resources = table.require("resources")?;
-    resources.items()?.enumerate().map(|(index, field)| resource(index, &field, 0)).collect()
+    let read = |(index, field)| resource(index, &field, 0, StoreKind::of(store));
+    resources.items()?.enumerate().map(read).collect()
 }
 
 /// Reads `{ resources }`, each of which the key must be able to pay for.
 pub fn read_charges(store: &Store, table: &Value) -> Result<Vec<(Resource, Mode)>, Problem> {
-    let rules = read_resources(table)?.into_iter();
+    let rules = read_resources(store, table)?.into_iter();
     let charges: Vec<_> = rules.filter_map(|rule| Some((rule.resource()?, rule.mode))).collect();
-    let allows = |key: &ApiKey| {
-        charges.iter().all(|(asked, _)| key.quotas.allows_window(asked.rate.window_ms))
-    };
-    let is_allowed = terms(store).1.is_none_or(allows);
+    let allows = |key: &ApiKey| charges.iter().all(|(asked, _)| key.quotas.allows(asked));
+    let is_allowed = wire_of(store).1.is_none_or(allows);
     if is_allowed { Ok(charges) } else { Err(Cause::OverQuota.into()) }
 }
 
-/// Reads `{ resources }`, for a peek at each bucket.
-pub fn read_peeks(table: &Value) -> Result<Prepared, Problem> {
-    let resources = read_resources(table)?.into_iter().filter_map(|rule| rule.resource());
-    let peek = |(index, resource)| Rule::zone(index, Resource { tokens: 0, ..resource });
+/// Reads `{ resources }`, to peek at each bucket or to reset it.
+pub fn read_peeks(store: &Store, table: &Value) -> Result<Prepared, Problem> {
+    let resources = read_resources(store, table)?.into_iter().filter_map(|rule| rule.resource());
+    let peek = |(index, resource): (_, Resource)| {
+        Rule::zone(index, Resource { tokens: 0, ..resource.without_ban() })
+    };
     let rules: Vec<_> = resources.enumerate().map(peek).collect();
     Ok(Prepared { names: vec![String::new(); rules.len()], rules, label: Vec::new() })
 }
@@ -103,12 +111,12 @@ pub fn read_peeks(table: &Value) -> Result<Prepared, Problem> {
 pub fn read_report(store: &Store, table: &Value) -> Result<(Tracker, Visit), Problem> {
     let table = Field::table(table);
     table.only(&[&TRACKER_SETTINGS[..], &["fair"]].concat())?;
-    let (protocol, key) = terms(store);
+    let (protocol, key) = wire_of(store);
     let tracker = tracker(protocol, key, &table)?;
     Ok((tracker, Visit::new(tracker.id, tenant(&table)?)))
 }
 
-fn terms(store: &Store) -> (Option<Protocol>, Option<&ApiKey>) {
+fn wire_of(store: &Store) -> (Option<Protocol>, Option<&ApiKey>) {
     store
         .connection()
         .map_or((None, None), |connection| (connection.protocol, Some(&connection.key)))
@@ -133,13 +141,14 @@ fn read_draft(table: &Field, folder: &Path) -> Result<(ConnectionDraft, Option<F
 fn read_request(
     protocol: Option<Protocol>,
     key: Option<&ApiKey>,
+    kind: StoreKind,
     table: &Field,
 ) -> Result<Prepared, Problem> {
     table.only(&["resources", "guards", "label"])?;
     let (mut rules, mut names) = (Vec::new(), Vec::new());
     if let Some(resources) = table.get("resources") {
         for field in resources.items()? {
-            rules.push(resource(names.len(), &field, 1)?);
+            rules.push(resource(names.len(), &field, 1, kind)?);
             names.push(name(&field)?);
         }
     }
@@ -158,19 +167,37 @@ fn read_request(
     Ok(Prepared { rules, names, label: label.unwrap_or_default() })
 }
 
-fn resource(index: usize, field: &Field, least_tokens: u32) -> Result<Rule, Problem> {
-    field.only(&RESOURCE_SETTINGS)?;
+fn resource(
+    index: usize,
+    field: &Field,
+    least_tokens: u32,
+    kind: StoreKind,
+) -> Result<Rule, Problem> {
+    field.only(&[&RESOURCE_SETTINGS[..], &terms::SETTINGS].concat())?;
     let bucket = field.require("bucket")?;
     let bucket = sized(&bucket, 1..=MAX_NAME)?;
-    let rate = field.require("rate")?.parse(grammar::rate_or_zero)?;
-    let scaled = read_burst(field, [rate])?.and_then(|burst| rate.with_burst(burst));
-    let tokens = field.optional("tokens", |tokens| tokens.number(least_tokens..=u32::MAX))?;
-    Ok(Rule {
-        written_rate: scaled.and(Some(rate)),
-        mode: ModeDraft::read(field)?.finish(0),
-        dry_run: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
-        ..Rule::zone(index, Resource::new(bucket, scaled.unwrap_or(rate), tokens.unwrap_or(1)))
-    })
+    let (mut resource, written_rate) = match Quota::read(field, None)? {
+        Some(quota) => {
+            let (size, start) =
+                quota.size.fixed().zip(quota.start.fixed()).expect("it has no templates");
+            (quota.resource(bucket, size, &start, Timestamp::now(), 1), None)
+        }
+        None => {
+            let rate = field.require("rate")?.parse(grammar::rate_or_zero)?;
+            let scaled = read_burst(field, [rate])?.and_then(|burst| rate.with_burst(burst));
+            (Resource::new(bucket, scaled.unwrap_or(rate), 1), scaled.and(Some(rate)))
+        }
+    };
+    resource.tokens =
+        field.optional("tokens", |it| it.number(least_tokens..=u32::MAX))?.unwrap_or(1);
+    let mode = ModeDraft::read(field)?.finish(0);
+    let dry_run = field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false);
+    let resource = with_terms(resource, read_terms(field, mode)?);
+    if let Some(why) = kind.refusal(resource.periods().is_some(), resource.ban_ms(), mode) {
+        return Err(field.problem(why));
+    }
+    let rule = Rule::zone(index, if dry_run { resource.without_ban() } else { resource });
+    Ok(Rule { written_rate, mode, dry_run, ..rule })
 }
 
 /// Nothing tells whether the caller will report, so the default waits until it has.

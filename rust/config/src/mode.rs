@@ -15,6 +15,7 @@ pub(crate) struct ModeDraft {
     lease_ms: u32,
     credit: u16,
     has_final_cost: bool,
+    refunds: bool,
 }
 
 impl ModeDraft {
@@ -26,15 +27,16 @@ impl ModeDraft {
             lease_ms: zone.optional("lease", |lease| lease.duration())?.unwrap_or(0),
             credit: zone.optional("credit", |credit| credit.number(1..=u16::MAX))?.unwrap_or(0),
             has_final_cost: zone.get("final_cost").is_some(),
+            refunds: zone.optional("refund", |refund| refund.flag())?.unwrap_or(false),
         })
     }
 
     /// `top_cache_ms` is the top level's `cache`.
     pub fn finish(self, top_cache_ms: u32) -> Mode {
-        let Self { cache_ms, lease_ms, credit, has_final_cost } = self;
+        let Self { cache_ms, lease_ms, credit, has_final_cost, refunds } = self;
         let implied = top_cache_ms == 0 && (lease_ms > 0 || credit > 0);
         let inherited = if implied { IMPLIED_CACHE_MS } else { top_cache_ms };
-        Mode { cache_ms: cache_ms.unwrap_or(inherited), lease_ms, credit, has_final_cost }
+        Mode { cache_ms: cache_ms.unwrap_or(inherited), lease_ms, credit, has_final_cost, refunds }
     }
 }
 

@@ -6,12 +6,13 @@ use bstr::{BStr, BString};
 use indexmap::IndexSet;
 use ratelimitly_common::{ConnectionConfig, Store};
 use ratelimitly_engine::{Fail, Gradual, Headers, Mode, Name, Refusal, RetryAfter};
-use ratelimitly_proto::{Rate, Resource, Tracker, TrackerSettings};
+use ratelimitly_proto::{Rate, Resource, Terms, Tracker, TrackerSettings};
 
 use crate::burst;
 use crate::problem::Problem;
 use crate::shed::Shed;
 use crate::template::{Dynamic, Template, Variable};
+use crate::terms::Quota;
 
 /// The most bytes in a bucket or a service.
 pub const MAX_NAME: usize = 1024;
@@ -74,7 +75,9 @@ pub struct Zone {
     pub bucket: Template,
     /// Follows the bucket, at any length. If it renders empty, the zone does not apply.
     pub key: Option<Template>,
-    pub rate: Dynamic<Rate>,
+    pub limit: Limit,
+    /// Present if only our own stores can decide it.
+    pub terms: Option<Terms>,
     pub burst: Option<u32>,
     pub delay: Option<u32>,
     pub cost: Dynamic<u32>,
@@ -85,6 +88,12 @@ pub struct Zone {
     pub mode: Mode,
     /// The block, worked out once, if nothing in it varies and it has no key or burst.
     pub fixed: Option<Resource>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Limit {
+    Rate(Dynamic<Rate>),
+    Quota(Quota),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -151,8 +160,7 @@ impl Config {
     pub fn slots(&self, scope: &Scope) -> IndexSet<usize> {
         let zones = scope.zones.iter().map(|&zone| &self.zones[zone]).flat_map(|zone| {
             let local_rate = zone.local_rate.as_ref().and_then(Dynamic::template);
-            let key = zone.key.as_ref();
-            [Some(&zone.bucket), key, zone.rate.template(), zone.cost.template(), local_rate]
+            zone.bucket_templates().into_iter().chain([zone.cost.template(), local_rate])
         });
         let guards = scope.guards.iter().map(|&guard| &self.guards[guard]).flat_map(|guard| {
             let service = &self.trackers[guard.tracker].service;
@@ -171,20 +179,47 @@ impl Config {
     /// The slots of those that name the buckets of `scope`.
     pub fn bucket_slots(&self, scope: &Scope) -> IndexSet<usize> {
         let zones = scope.zones.iter().map(|&zone| &self.zones[zone]);
-        let templates =
-            zones.flat_map(|zone| [Some(&zone.bucket), zone.key.as_ref(), zone.rate.template()]);
+        let local_rates = zones.clone().map(|zone| zone.local_rate.as_ref()?.template());
+        let templates = zones.flat_map(Zone::bucket_templates).chain(local_rates);
         templates.flatten().flat_map(Template::slots).collect()
     }
 }
 
 impl Zone {
-    /// The bucket on the wire, unless the rate is a template.
+    /// Those that name its bucket and give its size.
+    pub fn bucket_templates(&self) -> [Option<&Template>; 4] {
+        let [size, start] = self.limit.templates();
+        [Some(&self.bucket), self.key.as_ref(), size, start]
+    }
+
+    /// The bucket on the wire, if it has a rate that is no template.
     pub fn wire_rate(&self) -> Option<Rate> {
-        burst::scale(self.rate.fixed()?, self.burst)
+        burst::scale(self.limit.fixed_rate()?, self.burst)
     }
 
     pub fn final_cost_slots(&self) -> impl Iterator<Item = usize> {
         self.final_cost.iter().filter_map(Dynamic::template).flat_map(Template::slots)
+    }
+}
+
+impl Limit {
+    pub fn rate(&self) -> Option<&Dynamic<Rate>> {
+        if let Self::Rate(rate) = self { Some(rate) } else { None }
+    }
+
+    pub fn quota(&self) -> Option<&Quota> {
+        if let Self::Quota(quota) = self { Some(quota) } else { None }
+    }
+
+    pub fn fixed_rate(&self) -> Option<Rate> {
+        self.rate()?.fixed()
+    }
+
+    pub(crate) fn templates(&self) -> [Option<&Template>; 2] {
+        match self {
+            Self::Rate(rate) => [rate.template(), None],
+            Self::Quota(quota) => quota.templates(),
+        }
     }
 }
 

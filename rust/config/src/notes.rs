@@ -40,7 +40,13 @@ pub(crate) fn notes(
     let mut counts = HashMap::new();
     for (zone, place) in defined.zones.0.values() {
         // Zones that differ in cost or delay are the way to draw on one count in two ways.
-        let count = (&zone.bucket, &zone.key, &zone.rate, zone.burst);
+        let count = (
+            &zone.bucket,
+            &zone.key,
+            zone.limit.rate(),
+            zone.burst,
+            zone.limit.quota().map(|it| it.unit),
+        );
         let first =
             *counts.entry((count, &zone.cost, &zone.final_cost, zone.delay)).or_insert(zone);
         note(place, (first.name != zone.name).then(|| shares_a_count(first)));
@@ -61,14 +67,16 @@ pub(crate) fn notes(
 
 fn shares_a_count(first: &Zone) -> String {
     format!(
-        "has the bucket and the rate of zone {}, so they share one count; put a word of its own in \
+        "has the bucket and the {} of zone {}, so they share one count; put a word of its own in \
          each bucket, or use one zone",
+        if first.limit.quota().is_some() { "period" } else { "rate" },
         quoted(&first.name)
     )
 }
 
 fn never_passes(zone: &Zone) -> Option<String> {
-    let size = zone.burst.map(|burst| burst + 1).or(zone.rate.fixed().map(|rate| rate.limit))?;
+    let size =
+        zone.burst.map(|burst| burst + 1).or(zone.limit.fixed_rate().map(|rate| rate.limit))?;
     let cost = zone.cost.fixed().filter(|&cost| cost > size)?;
     Some(format!(
         "a request costs {cost} and the bucket holds {size}, so none can ever pass; use a longer \
@@ -77,7 +85,7 @@ fn never_passes(zone: &Zone) -> Option<String> {
 }
 
 fn is_rounded(zone: &Zone) -> Option<String> {
-    let (written, wire) = (zone.rate.fixed()?.per_second(), zone.wire_rate()?.per_second());
+    let (written, wire) = (zone.limit.fixed_rate()?.per_second(), zone.wire_rate()?.per_second());
     ((wire / written - 1.0).abs() > 0.01).then(|| {
         format!(
             "the window is rounded to whole milliseconds, so the bucket refills at {wire:.1} a \
@@ -110,7 +118,8 @@ fn escape_variable<'a>(
     let mut templates: Vec<Option<&Template>> = Vec::new();
     for (zone, _) in scope.zones.iter().map(|&zone| &defined.zones.0[zone]) {
         if !zone.dry_run && zone.invalid.unwrap_or(scope.invalid) == Invalid::Fail {
-            templates.extend([Some(&zone.bucket), zone.rate.template()]);
+            templates.push(Some(&zone.bucket));
+            templates.extend(zone.limit.templates());
         }
     }
     if scope.invalid == Invalid::Fail {

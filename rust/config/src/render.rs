@@ -6,12 +6,16 @@ use ratelimitly_engine::{Ask, Fail, Gradual, LocalRate, Name, Plan, Rule};
 use ratelimitly_proto::{Guard, Rate, Resource, Tracker};
 
 use crate::burst::{self, TOO_SLOW};
+use crate::calendar::Start;
 use crate::definitions::new_tracker;
 use crate::grammar::{self, Grammar};
-use crate::model::{Config, GuardDef, Invalid, MAX_LABEL, MAX_NAME, Scope, TrackerDef, Zone};
+use crate::model::{
+    Config, GuardDef, Invalid, Limit, MAX_LABEL, MAX_NAME, Scope, TrackerDef, Zone,
+};
 use crate::problem::quoted;
 use crate::recent::RecentBuckets;
 use crate::template::{Dynamic, Template, Variables};
+use crate::terms::{Quota, with_terms};
 
 /// Renders for one request.
 pub struct Renderer<'a, V> {
@@ -62,7 +66,7 @@ impl<'a, V: Variables> Renderer<'a, V> {
             let zone = &self.config.zones[index];
             let invalid = zone.invalid.unwrap_or(scope.invalid);
             let (dry_run, mode, retry_after) = (zone.dry_run, zone.mode, scope.retry_after);
-            self.zone(index, invalid, |rule| {
+            self.zone(index, invalid, !(dry_run || scope.dry_run), |rule| {
                 plan.push(Rule { dry_run, mode, retry_after, ..rule })
             });
         }
@@ -99,7 +103,11 @@ impl<'a, V: Variables> Renderer<'a, V> {
             let invalid = zone.invalid.unwrap_or(scope.invalid);
             match self.bucket(zone, invalid, 0) {
                 Ok(Some((resource, written_rate))) => {
-                    plan.push(Rule { written_rate, ..Rule::zone(index, resource) })
+                    let ask = Ask::Tokens {
+                        resource: resource.without_ban(),
+                        local_rate: self.local_rate(zone),
+                    };
+                    plan.push(Rule { written_rate, ..Rule::new(name, ask) })
                 }
                 Ok(None) => {}
                 Err(_) if invalid == Invalid::Skip => {}
@@ -109,11 +117,19 @@ impl<'a, V: Variables> Renderer<'a, V> {
         Ok(())
     }
 
-    /// 0 for a zone that has none.
-    pub fn final_cost(&mut self, zone: &'a Zone) -> Result<u32, Unusable<'a>> {
-        let Some(cost) = &zone.final_cost else { return Ok(0) };
-        self.value(cost, grammar::final_cost)
-            .map_err(|fault| fault.of("the final cost of zone", &zone.name))
+    /// The bucket of one zone, for a control. `None` if its key is empty.
+    pub fn resource(&mut self, zone: &'a Zone) -> Result<Option<Resource>, Unusable<'a>> {
+        Ok(self.bucket(zone, Invalid::Fail, 0)?.map(|(resource, _)| resource.without_ban()))
+    }
+
+    /// `None` if it is empty, or the zone has none.
+    pub fn final_cost(&mut self, zone: &'a Zone) -> Result<Option<u32>, Unusable<'a>> {
+        match &zone.final_cost {
+            Some(Dynamic::Rendered(cost)) => self
+                .rendered(cost, grammar::final_cost)
+                .map_err(|fault| fault.of("the final cost of zone", &zone.name)),
+            fixed => Ok(fixed.as_ref().and_then(Dynamic::fixed)),
+        }
     }
 
     pub fn tracker(&mut self, tracker: &'a TrackerDef) -> Result<Tracker, Unusable<'a>> {
@@ -127,12 +143,12 @@ impl<'a, V: Variables> Renderer<'a, V> {
     }
 
     /// Gives `add` the zone's rule, and a second one if its cost is unusable and was taken to be 1.
-    fn zone(&mut self, index: usize, invalid: Invalid, mut add: impl FnMut(Rule)) {
+    fn zone(&mut self, index: usize, invalid: Invalid, may_ban: bool, mut add: impl FnMut(Rule)) {
         let (name, zone) = (Name::Zone(index), &self.config.zones[index]);
         let grammar = if zone.final_cost.is_some() { grammar::tokens } else { grammar::cost };
         let cost = self.value(&zone.cost, grammar);
         let rendered = match zone.fixed {
-            Some(fixed) => Ok(Some((fixed, None))),
+            Some(fixed) => Ok(Some((with_terms(fixed, zone.terms), None))),
             None => self.bucket(zone, invalid, *cost.as_ref().unwrap_or(&1)),
         };
         let (resource, written_rate) = match rendered {
@@ -147,11 +163,15 @@ impl<'a, V: Variables> Renderer<'a, V> {
                 return;
             }
         }
-        // A local rate that does not render gives way to the rate.
-        let local_rate = zone.local_rate.as_ref().and_then(|rate| self.rate(rate, zone).ok());
-        let local_rate = local_rate.map(|(written, bucket)| LocalRate { written, bucket });
-        let rule = Rule::new(name, Ask::Tokens { resource, local_rate });
+        let resource = if may_ban { resource } else { resource.without_ban() };
+        let rule = Rule::new(name, Ask::Tokens { resource, local_rate: self.local_rate(zone) });
         add(Rule { written_rate, delay: zone.delay, ..rule })
+    }
+
+    /// One that does not render is as if there were none.
+    fn local_rate(&mut self, zone: &Zone) -> Option<LocalRate> {
+        let (written, bucket) = self.rate(zone.local_rate.as_ref()?, zone).ok()?;
+        Some(LocalRate { written, bucket })
     }
 
     /// The zone's block, and its written rate if the block has another. `None` if its key is empty.
@@ -167,27 +187,59 @@ impl<'a, V: Variables> Renderer<'a, V> {
                 return Ok(None);
             }
         }
-        let of = |part| move |fault: Fault| fault.of(part, &zone.name);
-        let (written, rate) = self.wire_rate(zone).map_err(of("the rate of zone"))?;
-        let named = self.name(&zone.bucket, invalid != Invalid::Fail);
-        // A rate of zero refuses whatever the bucket, so spoiling that is no way past it.
-        if rate.limit > 0 || invalid != Invalid::Fail {
-            named.map_err(of("the bucket of zone"))?;
-        }
+        let rate = match &zone.limit {
+            Limit::Rate(rate) => self.wire_rate(rate, zone),
+            Limit::Quota(quota) => {
+                return self.quota(zone, quota, invalid, tokens).map(|it| Some((it, None)));
+            }
+        };
+        let (written, rate) = rate.map_err(|fault| fault.of("the rate of zone", &zone.name))?;
+        self.bucket_text(zone, invalid, rate.limit)?;
+        let resource = self.scratch.recent.resource(&self.scratch.text, rate, tokens);
+        Ok(Some((with_terms(resource, zone.terms), zone.burst.and(Some(written)))))
+    }
 
-        let Scratch { text, key, recent } = &mut *self.scratch;
-        if zone.key.is_some() {
-            text.extend_from_slice(key);
+    fn quota(
+        &mut self,
+        zone: &'a Zone,
+        quota: &Quota,
+        invalid: Invalid,
+        tokens: u32,
+    ) -> Result<Resource, Unusable<'a>> {
+        let of = |part| move |fault: Fault| fault.of(part, &zone.name);
+        let size = self.value(&quota.size, grammar::quota).map_err(of("the quota of zone"))?;
+        let start =
+            self.value(&quota.start, Start::parse).map_err(of("the period_start of zone"))?;
+        self.bucket_text(zone, invalid, size)?;
+        let resource =
+            quota.resource(&self.scratch.text, size, &start, self.variables.now(), tokens);
+        Ok(with_terms(resource, zone.terms))
+    }
+
+    /// Renders the bucket into `scratch`, followed by the key that is there.
+    fn bucket_text(
+        &mut self,
+        zone: &'a Zone,
+        invalid: Invalid,
+        limit: u32,
+    ) -> Result<(), Unusable<'a>> {
+        let named = self.name(&zone.bucket, invalid != Invalid::Fail);
+        // A limit of zero refuses whatever the bucket, so spoiling that is no way past it.
+        if limit > 0 || invalid != Invalid::Fail {
+            named.map_err(|fault| fault.of("the bucket of zone", &zone.name))?;
         }
-        Ok(Some((recent.resource(text, rate, tokens), zone.burst.and(Some(written)))))
+        if zone.key.is_some() {
+            self.scratch.text.extend_from_slice(&self.scratch.key);
+        }
+        Ok(())
     }
 
     /// Like [`Self::rate`], for the servers. A fixed rate over the key's quota has had a warning at load.
-    fn wire_rate(&mut self, zone: &Zone) -> Result<(Rate, Rate), Fault> {
-        let (written, Rate { limit, window_ms }) = self.rate(&zone.rate, zone)?;
+    fn wire_rate(&mut self, rate: &Dynamic<Rate>, zone: &Zone) -> Result<(Rate, Rate), Fault> {
+        let (written, Rate { limit, window_ms }) = self.rate(rate, zone)?;
         let quotas = self.config.connection().map(|connection| &connection.key.quotas);
         let is_allowed = quotas.is_none_or(|quotas| quotas.allows_window(window_ms));
-        if is_allowed || limit == 0 || zone.rate.fixed().is_some() {
+        if is_allowed || limit == 0 || rate.fixed().is_some() {
             Ok((written, Rate { limit, window_ms }))
         } else {
             Err(Fault::OverQuota { window_ms })
@@ -226,17 +278,17 @@ impl<'a, V: Variables> Renderer<'a, V> {
         }
     }
 
-    fn value<T: Copy>(&mut self, value: &Dynamic<T>, grammar: Grammar<T>) -> Result<T, Fault> {
+    fn value<T: Clone>(&mut self, value: &Dynamic<T>, grammar: Grammar<T>) -> Result<T, Fault> {
         match value {
-            Dynamic::Fixed(value) => Ok(*value),
-            Dynamic::Rendered(template) => {
-                template.render(&mut self.variables, &mut self.scratch.text);
-                grammar(&self.scratch.text).map_err(|expected| Fault::Grammar {
-                    text: self.scratch.text.clone(),
-                    expected,
-                })
-            }
+            Dynamic::Fixed(value) => Ok(value.clone()),
+            Dynamic::Rendered(template) => self.rendered(template, grammar),
         }
+    }
+
+    fn rendered<T>(&mut self, template: &Template, grammar: Grammar<T>) -> Result<T, Fault> {
+        template.render(&mut self.variables, &mut self.scratch.text);
+        grammar(&self.scratch.text)
+            .map_err(|expected| Fault::Grammar { text: self.scratch.text.clone(), expected })
     }
 }
 

@@ -3,11 +3,12 @@
 use std::fmt;
 
 use indexmap::IndexSet;
+use jiff::Timestamp;
 
 use crate::address;
 use crate::grammar::Grammar;
 use crate::problem::{Problem, quoted};
-use crate::value::Field;
+use crate::value::{Field, Value};
 
 /// Something that only nginx can evaluate.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -22,6 +23,11 @@ pub enum Variable {
 pub trait Variables {
     /// Appends the variable's bytes, or nothing if it has no value.
     fn append(&mut self, slot: usize, out: &mut Vec<u8>);
+
+    /// The request's time, which says what period a quota is in.
+    fn now(&self) -> Timestamp {
+        Timestamp::now()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -86,6 +92,13 @@ impl Template {
             Part::Text(_) => None,
             Part::Variable(slot) | Part::Client(slot) => Some(*slot),
         })
+    }
+
+    /// That of the `$remote_addr` behind its `$ratelimitly_client`.
+    pub fn client_slot(&self) -> Option<usize> {
+        self.0
+            .iter()
+            .find_map(|part| if let Part::Client(slot) = part { Some(*slot) } else { None })
     }
 
     /// The fewest bytes this can render to.
@@ -159,10 +172,10 @@ impl Template {
     }
 }
 
-impl<T: Copy> Dynamic<T> {
+impl<T: Clone> Dynamic<T> {
     pub fn fixed(&self) -> Option<T> {
         match self {
-            Self::Fixed(value) => Some(*value),
+            Self::Fixed(value) => Some(value.clone()),
             Self::Rendered(_) => None,
         }
     }
@@ -182,6 +195,21 @@ impl<T: Copy> Dynamic<T> {
         match Template::read(field, known)? {
             template if template.fixed().is_none() => Ok(Self::Rendered(template)),
             _ => field.parse(grammar).map(Self::Fixed),
+        }
+    }
+}
+
+impl Dynamic<u32> {
+    /// With no `known` variables, it cannot be a template.
+    pub(crate) fn read_number(
+        field: &Field,
+        known: Option<&mut IndexSet<Variable>>,
+    ) -> Result<Self, Problem> {
+        match (field.value, known) {
+            (Value::Text(text), Some(known)) if text.contains(&b'$') => {
+                Template::read(field, known).map(Self::Rendered)
+            }
+            _ => field.number(0..=u32::MAX).map(Self::Fixed),
         }
     }
 }

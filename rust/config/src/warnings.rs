@@ -1,6 +1,6 @@
 //! Warnings: what is accepted at load but can be seen there to fail later.
 
-use ratelimitly_proto::{ApiKey, Blocks, Guard, Rate, Request, Resource, Tracker};
+use ratelimitly_proto::{Action, ApiKey, Guard, Id, Operation, Rate, Request, Resource, Tracker};
 
 use crate::connection::ConnectionDraft;
 use crate::definitions::{Definitions, Registry};
@@ -71,15 +71,15 @@ fn too_large(defined: &Definitions, scope: &Scope, key: &ApiKey) -> Option<Strin
         Guard::new(Tracker::new(b"", tracker.settings), 1)
     });
     // A zone in a dry run has a datagram of its own.
-    let resources = scope.zones.iter().filter(|&&zone| !defined.zones.0[zone].0.dry_run).count();
-    let guards = scope.guards.len();
-    let mut smallest = Request {
-        blocks: Blocks {
-            guards: guard.map_or_else(Vec::new, |guard| vec![guard; guards]),
-            resources: vec![Resource::new(b"", Rate { limit: 1, window_ms: 1 }, 1); resources],
-        },
-        label: Vec::new(),
-    };
+    let mut zones =
+        scope.zones.iter().map(|&zone| &defined.zones.0[zone].0).filter(|zone| !zone.dry_run);
+    let (resources, guards) = (zones.clone().count(), scope.guards.len());
+    let mut smallest = Request::new(
+        guard.map_or_else(Vec::new, |guard| vec![guard; guards]),
+        vec![Resource::never_granted(); resources],
+    );
+    let operation = Operation { id: Id([0; 16]), action: Action::Charge };
+    smallest.operation = zones.any(|zone| zone.terms.is_some()).then_some(operation);
     let counts = format!("a request with {resources} resources and {guards} guards");
     if smallest.size() > key.auth.max_pdu() {
         return Some(format!("{counts} is too large for a datagram; what does not fit will fail"));

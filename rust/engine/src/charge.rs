@@ -1,8 +1,9 @@
-//! What a request may still owe a zone with a `final_cost`, once its response is over.
+//! What a request may still owe a zone with a `final_cost`, or get back, once its response is over.
 
-use ratelimitly_proto::{Id, Rate, Resource};
+use ratelimitly_store::Bucket;
 use serde::{Deserialize, Serialize};
 
+use crate::count::Count;
 use crate::item::{By, Item, State};
 use crate::reservations::Reservation;
 use crate::rule::{Mode, Name};
@@ -16,9 +17,11 @@ pub(crate) struct PendingCharge {
     pub reservation: Option<Reservation>,
     /// What the request was charged when it was admitted.
     pub cost: u32,
-    bucket: [u8; 16],
-    /// The limit and the window, of the local rate if the creditor is the host.
-    rate: (u32, u32),
+    /// The creditor's, so at the local rate if that is the host.
+    pub count: Count,
+    /// With terms, the servers are told by an adjustment of `recorded`. Without, the host owes them a debt.
+    pub has_terms: bool,
+    pub recorded: Option<Count>,
 }
 
 /// Who admitted a request, and so gets its final cost.
@@ -34,26 +37,29 @@ impl PendingCharge {
         let (Name::Zone(zone), resource) = (item.name, item.resource()?) else { return None };
         let creditor = match item.state() {
             State::Granted(By::Local(_)) if item.was_charged_locally() => return None,
-            State::Granted(By::Local(_)) => Creditor::Host,
+            State::Granted(By::Local(_)) if resource.periods().is_none() => Creditor::Host,
             State::Granted(_) | State::Unanswered(_) => Creditor::Servers,
             _ => return None,
         };
-        let (mode, reservation) = (item.mode, item.reservation());
-        let rate = (resource.rate.limit, resource.rate.window_ms);
         Some(Self {
             zone,
             creditor,
-            mode,
-            reservation,
+            mode: item.mode,
+            reservation: item.reservation(),
             cost: resource.tokens,
-            bucket: resource.id.0,
-            rate,
+            count: Count::of(resource, item.usage().and_then(|usage| usage.status)),
+            has_terms: resource.terms.is_some(),
+            recorded: item.recorded(),
         })
     }
 
-    /// The bucket, with the tokens that are still to be charged for this final cost.
-    pub fn excess(&self, final_cost: u32) -> Resource {
-        let rate = Rate { limit: self.rate.0, window_ms: self.rate.1 };
-        Resource { id: Id(self.bucket), rate, tokens: final_cost.saturating_sub(self.cost) }
+    /// The tokens that this final cost adds to `count`. A refund is negative.
+    pub fn change(&self, count: Count, final_cost: u32) -> i64 {
+        match final_cost.checked_sub(self.cost) {
+            Some(more) if count.period.is_some() => more.into(),
+            Some(more) => Bucket::capped_final_cost(count.rate, more).into(),
+            None if self.mode.refunds => -i64::from(self.cost - final_cost),
+            None => 0,
+        }
     }
 }

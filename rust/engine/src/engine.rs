@@ -9,10 +9,12 @@ use foldhash::HashMap;
 use ratelimitly_common::Cause;
 use ratelimitly_host::{Host, Moment};
 use ratelimitly_proto::{ApiKey, Id, Request, Resource, Response, Sample, TrackerSettings};
+use ratelimitly_store::Bucket;
 
 use crate::accounts::Accounts;
 use crate::calls::{Calls, Outgoing, Purpose};
 use crate::charge::Creditor;
+use crate::count::Count;
 use crate::decision::Decision;
 use crate::delay::Delays;
 use crate::item::{By, State};
@@ -20,7 +22,7 @@ use crate::keeper::{Keeper, PendingCheck};
 use crate::options::{Fail, ScopeOptions};
 use crate::plan::{Part, Plan};
 use crate::request::{RequestState, Waiter};
-use crate::rule::Mode;
+use crate::rule::{Ask, Mode};
 use crate::shedding::{Load, Timing, Visit};
 
 /// Names a plan while it is being decided. It is unique in the process.
@@ -31,6 +33,8 @@ const MAX_SPARE: usize = 1024;
 /// nginx may kill a request while it waits. So a check that is ready and has not been finished is
 /// dropped after this many ticks. Unlike seconds, they do not pass while the process is stopped.
 const TICKS_TO_FINISH: u8 = 8;
+/// After a top-up, a debt takes a few payments to clear.
+const MAX_REVIEWS: u8 = 4;
 const TICK: Duration = Duration::from_millis(200);
 
 /// Decides plans. The caller brings the clock, the network and the host's memory.
@@ -60,7 +64,7 @@ const TICK: Duration = Duration::from_millis(200);
 /// let check = engine.begin(&mut plan, ScopeOptions::default(), &state, now);
 /// let call = engine.poll_call(&mut Request::default()).unwrap();
 /// // The server says that five tokens are used, and one is missing.
-/// let response = Response { usages: vec![resource.answer(5, 1)], guards: vec![] };
+/// let response = Response::new(vec![], vec![resource.answer(5, 1)]);
 /// engine.handle_reply(call.tag, Ok(&response), now);
 /// assert_eq!(engine.poll_ready(), Some(check));
 ///
@@ -97,6 +101,12 @@ impl Engine {
         Self::of(host, Some(accounts), key.auth.max_pdu())
     }
 
+    /// For servers that may be our own. It then sends operations for plain zones too, once a control has touched them.
+    pub fn with_controls(mut self) -> Self {
+        self.keeper.accounts.as_mut().map(Accounts::allow_controls);
+        self
+    }
+
     /// It decides everything in host memory, and makes no calls.
     pub fn embedded(host: Rc<Host>) -> Self {
         Self::of(host, None, 0)
@@ -115,16 +125,13 @@ impl Engine {
         let mut check = self.spare.pop().unwrap_or_default();
         std::mem::swap(&mut check.plan, plan);
         plan.clear();
-        (check.options, check.delay, check.outstanding, check.ticks_ready) = (options, None, 0, 0);
+        (check.options, check.delay, check.reviews, check.ticks_ready) = (options, None, 0, 0);
 
         if !options.peek {
             state.recall(&mut check.plan, &options);
         }
         self.keeper.begin(&mut check, state, now);
-        if let Some(accounts) = &mut self.keeper.accounts {
-            self.calls.queue_payments(accounts, Some(id));
-        }
-        check.outstanding = self.calls.queue_parts(id, &check.plan);
+        check.outstanding = queue_calls(&mut self.calls, &mut self.keeper, id, &check);
         self.checks.insert(id, check);
         id
     }
@@ -141,16 +148,26 @@ impl Engine {
 
     /// Replaces the contents of `request` with the next thing to ask the servers.
     pub fn poll_call(&mut self, request: &mut Request) -> Option<Outgoing> {
-        self.calls.poll(request, |id| self.checks.get(&id).map(|check| &check.plan))
+        self.calls
+            .poll(request, &self.keeper.host, |id| self.checks.get(&id).map(|check| &check.plan))
     }
 
     /// A response has its blocks in the order of the request.
     pub fn handle_reply(&mut self, tag: usize, reply: Result<&Response, Cause>, now: Moment) {
-        match self.calls.end(tag) {
-            Purpose::Payment(payment, _) => {
-                if let Some(mut ledger) = self.keeper.ledger(now) {
-                    ledger.handle_payment(payment, reply.ok());
-                }
+        let is_awaited = |id| self.checks.contains_key(&id);
+        let Some((purpose, charge)) = self.calls.end(tag, reply, is_awaited) else { return };
+        let is_wanted =
+            reply.is_ok() && !matches!(purpose, Purpose::Part(id, _) if !is_awaited(id));
+        if let Some(charge) = charge.filter(|_| !is_wanted) {
+            self.keeper.ledger(now).map(|mut it| it.cancel(charge.operation, charge.resources));
+        }
+        let mut pay =
+            |payment| self.keeper.ledger(now).map(|mut it| it.handle_payment(payment, reply.ok()));
+        match purpose {
+            Purpose::Payment(payment, _) => drop(pay(payment)),
+            Purpose::Repayment(payment, id) => {
+                pay(payment);
+                self.handle_repayment(id, reply.ok(), now);
             }
             Purpose::Part(id, part) => self.handle_part(id, part, reply, now),
         }
@@ -180,12 +197,10 @@ impl Engine {
             check.plan.close(State::Unanswered(Cause::Timeout));
             self.keeper.settle(&mut check, now);
         }
+        let decided_by = check.plan.decided_by().filter(|_| !check.options.peek);
+        let is_local = check.plan.has_failures() && self.keeper.fall_back(&mut check, now);
         let PendingCheck { plan, options, delay, .. } = &mut *check;
-        let Keeper { host, accounts, counts, reservations, .. } = &mut self.keeper;
-        let decided_by = plan.decided_by().filter(|_| !options.peek);
-        if let Some(cause) = plan.reopen_locally(options.fail) {
-            *delay = counts.decide(&mut host.lock(now), reservations, plan, By::Local(cause));
-        } else if decided_by.is_some() && accounts.is_some() {
+        if !is_local && decided_by.is_some() && self.keeper.accounts.is_some() {
             *delay = self.delays.of(plan, now);
         }
         state.conclude(plan, options, &mut self.decision);
@@ -199,6 +214,7 @@ impl Engine {
                 self.decision.failure.is_some_and(|cause| !cause.blames_the_request());
         }
         self.keeper.end(&mut check, state, now);
+        self.queue_payments();
         self.spare.truncate(MAX_SPARE);
         self.spare.push(check);
         let check = self.spare.last()?;
@@ -206,24 +222,26 @@ impl Engine {
     }
 
     /// Charges the final costs of a request that has ended with this HTTP status. `final_cost` gives
-    /// that of a zone. A refused request owes nothing, but still gives back what it reserved.
+    /// that of a zone, if it has one. That of a refused request is 0.
     pub fn complete(
         &mut self,
         state: &mut RequestState,
         status: u16,
-        mut final_cost: impl FnMut(usize) -> u32,
+        mut final_cost: impl FnMut(usize) -> Option<u32>,
         now: Moment,
     ) {
         let (charges, is_refused) = state.take_charges(status);
         for charge in charges {
-            let excess = charge.excess(if is_refused { 0 } else { final_cost(charge.zone) });
-            self.charge(excess, charge.mode, Some(charge.creditor), now);
+            if let Some(final_cost) = if is_refused { Some(0) } else { final_cost(charge.zone) } {
+                self.keeper.complete(&charge, final_cost, now);
+            }
             // Only now, or another worker could take the same token.
             let Keeper { host, reservations, .. } = &mut self.keeper;
             charge
                 .reservation
                 .map(|reservation| reservations.release(&mut host.lock(now), reservation));
         }
+        self.queue_payments();
     }
 
     /// For a request that has ended: releases what it still has reserved, and returns whether it had
@@ -251,11 +269,28 @@ impl Engine {
         let Keeper { host, accounts, counts, reservations, .. } = &mut self.keeper;
         let guess = || self.has_fallen_back && counts.has(&host.lock(now), resource);
         let is_local = creditor.map_or_else(guess, |creditor| creditor == Creditor::Host);
-        match accounts {
-            Some(accounts) if !is_local => {
-                accounts.open(host, reservations, now).owe(resource, mode)
+        let (count, is_local) = (Count::of(resource, None), is_local || accounts.is_none());
+        let tokens = match count.period {
+            Some(_) => resource.tokens,
+            None => Bucket::capped_final_cost(resource.rate, resource.tokens),
+        };
+        if is_local {
+            counts.adjust(&mut host.lock(now), count, tokens.into());
+        }
+        match accounts.as_mut().map(|accounts| accounts.open(host, reservations, now)) {
+            Some(mut ledger) if resource.terms.is_some() => ledger.adjust(count, tokens.into()),
+            Some(mut ledger) if !is_local => ledger.owe(resource, mode),
+            _ => {}
+        }
+        self.queue_payments();
+    }
+
+    /// Forgets the usage of the plan's buckets, and lifts their bans. It is only for our own stores.
+    pub fn reset(&mut self, plan: &Plan, now: Moment) {
+        for item in plan.items() {
+            if let Ask::Tokens { resource, local_rate } = item.ask {
+                self.keeper.reset(resource, local_rate, now);
             }
-            _ => counts.owe(&mut host.lock(now), resource),
         }
         self.queue_payments();
     }
@@ -287,17 +322,19 @@ impl Engine {
                 check.ticks_ready += u8::from(check.outstanding == 0);
                 check.ticks_ready >= TICKS_TO_FINISH
             });
-            for mut item in unclaimed.flat_map(|(_, check)| check.plan.items) {
-                reservations.take_back(&mut host.lock(now), &mut item);
-            }
+            unclaimed.for_each(|(_, check)| self.keeper.drop_unclaimed(check.plan, now));
         }
         self.queue_payments();
     }
 
     /// From now on it buys no lease, gives no credit, and leaves the host's debts to other workers.
-    pub fn close(&mut self) {
+    /// What it has leased from our own servers goes back.
+    pub fn close(&mut self, now: Moment) {
         self.keeper.host.note_leaving();
-        self.keeper.accounts.as_mut().map(Accounts::close);
+        if let Keeper { host, accounts: Some(accounts), reservations, .. } = &mut self.keeper {
+            accounts.close(host, reservations, now);
+        }
+        self.queue_payments();
     }
 
     /// Offers what the buckets can pay of the host's debts, in case no other worker is left to.
@@ -308,14 +345,14 @@ impl Engine {
         self.queue_payments();
     }
 
-    /// Whether a payment of a debt awaits its reply. If the worker ended now, another would pay it again.
+    /// Whether it awaits a reply that it should stay for. Another worker would pay a debt again.
     pub fn is_repaying(&self) -> bool {
         self.keeper.accounts.as_ref().is_some_and(Accounts::is_repaying)
     }
 
-    /// Whether the host may owe its servers anything.
+    /// Whether the host may owe its servers anything, or has anything still to tell them.
     pub fn has_debts(&mut self, now: Moment) -> bool {
-        self.keeper.ledger(now).is_some_and(|ledger| ledger.has_debts())
+        self.keeper.ledger(now).is_some_and(|ledger| ledger.has_business())
     }
 
     /// Whether it has no check, no call and no reservation.
@@ -369,9 +406,36 @@ impl Engine {
         }
     }
 
-    fn queue_payments(&mut self) {
-        if let Some(accounts) = &mut self.keeper.accounts {
-            self.calls.queue_payments(accounts, None);
+    /// A status in the response shows a control, so the debt may be gone or about to be paid.
+    fn handle_repayment(&mut self, id: CheckId, response: Option<&Response>, now: Moment) {
+        let Some(check) = self.checks.get_mut(&id) else { return };
+        check.outstanding -= 1;
+        if response.is_some_and(|it| it.usages.iter().any(|usage| usage.status.is_some()))
+            && check.outstanding == 0
+        {
+            self.keeper.review(check, now);
+            check.outstanding = queue_calls(&mut self.calls, &mut self.keeper, id, check);
+        }
+        if check.outstanding == 0 {
+            self.ready.push_back(id);
         }
     }
+
+    fn queue_payments(&mut self) {
+        if let Some(accounts) = &mut self.keeper.accounts {
+            self.calls.queue_payments(accounts, None, false);
+        }
+    }
+}
+
+/// Returns how many of them the check waits for.
+///
+/// Only a reply can show that a control has lifted a debt. So a request that is refused for one
+/// waits for any payment that it has set off.
+fn queue_calls(calls: &mut Calls, keeper: &mut Keeper, id: CheckId, check: &PendingCheck) -> usize {
+    let Some(accounts) = &mut keeper.accounts else { return 0 };
+    let may_wait = accounts.has_controls()
+        && check.reviews < MAX_REVIEWS
+        && check.plan.is_refused_from_memory();
+    calls.queue_payments(accounts, Some(id), may_wait) + calls.queue_parts(id, &check.plan)
 }

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use ratelimitly_common::Cause;
 use ratelimitly_host::Locked;
-use ratelimitly_proto::{Guard, Id, Resource};
-use ratelimitly_store::{Answer, Buckets, charge};
+use ratelimitly_proto::{Action, Guard, Id, Resource, Usage};
+use ratelimitly_store::{Answer, Charged, Tables, apply, charge};
 
+use crate::count::Count;
 use crate::delay::delay_of;
 use crate::item::{By, Item, Latency, State};
 use crate::plan::{Part, Plan};
@@ -42,24 +43,32 @@ impl HostCounts {
     }
 
     /// Gives each zone its usage, and charges nothing.
-    pub fn peek(&self, memory: &Locked, plan: &mut Plan) {
+    pub fn peek(&self, memory: &mut Locked, plan: &mut Plan) {
         for (_, item) in plan.open_mut(Part::Enforced) {
             if let Some(resource) = item.resource() {
-                let used = memory.get(&self.stored(resource)).map_or(0, |bucket| bucket.used());
-                item.set_usage(resource.answer(used, 0));
+                item.set_usage(apply(memory, &Action::Read, &resource).usage);
             }
             item.set_state(State::Skipped);
         }
     }
 
-    /// Charges a final cost, whether or not it fits.
-    pub fn owe(&self, memory: &mut Locked, resource: Resource) {
-        memory.spend(self.stored(resource));
+    /// Takes tokens whether or not they fit, or with a negative number gives them back.
+    pub fn adjust(&self, memory: &mut Locked, count: Count, tokens: i64) {
+        let action = if tokens > 0 {
+            Action::Spend
+        } else {
+            Action::Refund { generation: count.generation }
+        };
+        apply(memory, &action, &self.stored(count.resource(tokens.unsigned_abs() as u32)));
+    }
+
+    pub fn reset(&self, memory: &mut Locked, resource: Resource) {
+        apply(memory, &Action::Reset, &self.stored(resource));
     }
 
     /// Whether the bucket has lately been charged here.
     pub fn has(&self, memory: &Locked, resource: Resource) -> bool {
-        memory.get(&self.stored(resource)).is_some_and(|bucket| bucket.used() > 0)
+        memory.bucket(self.stored(resource).id).is_some_and(|bucket| bucket.used() > 0)
     }
 
     fn decide_part(
@@ -83,7 +92,8 @@ impl HostCounts {
         }
         let has_room =
             memory.can_reserve(self.asked.iter().filter(|asked| asked.tokens == 0).count());
-        let fits = charge(memory, &self.asked, guards_pass && has_room, &mut self.answers);
+        let fits = charge(memory, &self.asked, guards_pass && has_room, &mut self.answers)
+            == Charged::Fits;
         let state = match (fits && guards_pass, has_room) {
             (true, true) => State::Granted(by),
             (true, false) => State::Unanswered(Cause::Overload),
@@ -94,9 +104,9 @@ impl HostCounts {
         for (_, item) in plan.open_mut(part) {
             item.set_state(state);
             let Some(resource) = to_charge(item) else { continue };
-            let Some(&Answer { usage, bucket, .. }) = answers.next() else { continue };
-            let used = bucket.map_or(0.0, |bucket| bucket.used_exactly());
-            item.set_usage(resource.answer(usage.used, usage.deficit));
+            let Some(answer @ &Answer { usage, .. }) = answers.next() else { continue };
+            let used = answer.bucket().map_or(0.0, |bucket| bucket.used_exactly());
+            item.set_usage(Usage { id: resource.id, ..usage });
             if usage.deficit > 0 {
                 // A bucket that is named twice must hold both costs. Reservations may yet take nothing.
                 let same = self.asked.iter().filter(|other| other.id == usage.id);
@@ -115,7 +125,7 @@ impl HostCounts {
     /// The counts of `fail local` are apart from those of `embedded`, and each local rate has its own.
     fn stored(&self, resource: Resource) -> Resource {
         let rate = u128::from(resource.rate.limit) << 32 | u128::from(resource.rate.window_ms);
-        let salt = if self.is_embedded { 0 } else { rate << 64 };
+        let salt = if self.is_embedded { 0 } else { rate };
         Resource { id: Id((u128::from_le_bytes(resource.id.0) ^ salt).to_le_bytes()), ..resource }
     }
 }

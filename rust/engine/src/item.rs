@@ -3,9 +3,10 @@
 use std::ops::Deref;
 
 use ratelimitly_common::Cause;
-use ratelimitly_proto::{Guard, Rate, Resource, Usage};
+use ratelimitly_proto::{Guard, Rate, Resource, Restriction, Status, Terms, Usage};
 use serde::{Deserialize, Serialize};
 
+use crate::count::Count;
 use crate::options::Fail;
 use crate::outcome::Outcome;
 use crate::reservations::Reservation;
@@ -21,6 +22,7 @@ pub struct Item {
     recalled: bool,
     charged_locally: bool,
     reservation: Option<Reservation>,
+    recorded: Option<Count>,
 }
 
 /// The answer to a guard.
@@ -68,14 +70,19 @@ pub enum By {
 }
 
 impl Item {
-    /// A zone whose rate is zero is denied from the start, since the wire has no such rate.
+    /// A zone whose rate is zero is denied from the start, since the wire has no such rate. A quota
+    /// of zero may have been topped up.
     #[inline]
     pub(crate) fn new(rule: Rule) -> Self {
         let (state, usage) = match rule.ask {
-            Ask::Tokens { resource, .. } if resource.rate.limit == 0 => (
-                State::Denied { by: By::Size, wait_s: resource.rate.window_ms / 1000 },
-                Some(resource.answer(0, resource.tokens.max(1))),
-            ),
+            Ask::Tokens { resource, .. }
+                if resource.rate.limit == 0 && resource.periods().is_none() =>
+            {
+                (
+                    State::Denied { by: By::Size, wait_s: resource.rate.window_ms / 1000 },
+                    Some(resource.answer(0, resource.tokens.max(1))),
+                )
+            }
             Ask::Tokens { .. } | Ask::Latency(_) => (State::Open, None),
             Ask::Nothing => (State::Skipped, None),
             Ask::Unusable { deny, .. } => (State::Unusable { deny }, None),
@@ -88,6 +95,7 @@ impl Item {
             recalled: false,
             charged_locally: false,
             reservation: None,
+            recorded: None,
         }
     }
 
@@ -105,21 +113,32 @@ impl Item {
         self.latency
     }
 
+    /// What our own stores have said of a zone's bucket.
+    pub fn status(&self) -> Option<Status> {
+        self.usage?.status
+    }
+
+    /// That of the rule, unless an override or a top-up has changed it.
+    pub fn shown_rate(&self) -> Option<Rate> {
+        let asked = self.resource()?.rate;
+        self.status().map(|it| it.rate).filter(|&rate| rate != asked).or(self.rule.shown_rate())
+    }
+
     /// The tokens that a zone's bucket has left, if that is known.
     pub fn remaining(&self) -> Option<u32> {
-        Some(self.resource()?.rate.limit.saturating_sub(self.usage()?.used))
+        Some(self.usage?.remaining(self.resource()?.rate.limit))
     }
 
     /// The seconds until a zone's bucket is full, if its usage is known.
     pub fn full_in_s(&self) -> Option<u32> {
-        Some(refill_s(self.resource()?.rate, self.usage()?.used.into()).ceil() as u32)
+        Some(self.seconds_until(|_, used| used.into())?.max(self.blocked_s()))
     }
 
     /// The seconds until a zone has one more token to give, if its usage is known.
     pub fn more_in_s(&self) -> Option<u32> {
-        let (rate, used) = (self.resource()?.rate, self.usage()?.used);
-        let debt = used.saturating_sub(rate.limit);
-        let seconds = refill_s(rate, f64::from(debt) + f64::from(used.min(1))).ceil() as u32;
+        let debt_and_one =
+            |limit, used: u32| f64::from(used.saturating_sub(limit)) + f64::from(used.min(1));
+        let seconds = self.seconds_until(debt_and_one)?.max(self.blocked_s());
         // An account knows the fraction of a token that the usage rounds away.
         Some(if self.state.is_denied() { seconds.min(self.state.wait_s()) } else { seconds })
     }
@@ -159,6 +178,15 @@ impl Item {
         self.reservation
     }
 
+    /// For a zone with terms: the count on the servers that its cost has gone to, or is on its way to.
+    pub(crate) fn recorded(&self) -> Option<Count> {
+        self.recorded
+    }
+
+    pub(crate) fn set_recorded(&mut self, count: Option<Count>) {
+        self.recorded = count;
+    }
+
     /// Takes the state in which an earlier scope left it. Unless that `stands`, it is decided anew.
     pub(crate) fn recall(&mut self, earlier: State, stands: bool) {
         if stands {
@@ -168,14 +196,24 @@ impl Item {
         }
     }
 
-    /// Opens it again, at the rate that holds under `fail local`.
-    pub(crate) fn reopen_locally(&mut self) {
+    /// Opens it again, at the rate that holds under `fail local`. A quota that has none passes.
+    pub(crate) fn reopen_locally(&mut self, cause: Cause) {
         (self.state, self.usage) = (State::Open, None);
-        if let Ask::Tokens { resource, local_rate } = &mut self.rule.ask
-            && let Some(LocalRate { written, bucket }) = *local_rate
-        {
+        let Ask::Tokens { resource, local_rate } = &mut self.rule.ask else { return };
+        if let Some(LocalRate { written, bucket }) = *local_rate {
             resource.rate = bucket;
+            resource.terms = resource.terms.map(|terms| Terms { periods: None, ..terms });
             self.rule.written_rate = self.rule.written_rate.and(Some(written));
+        } else if resource.periods().is_some() {
+            self.state = State::Granted(By::Local(cause));
+        }
+    }
+
+    /// Opens what an account has refused, or has skipped for that.
+    pub(crate) fn reopen_after_the_accounts(&mut self) {
+        let is_undone = matches!(self.state, State::Skipped | State::Denied { by: By::Cache, .. });
+        if is_undone && self.is_fresh() && self.ask != Ask::Nothing {
+            (self.state, self.usage, self.latency) = (State::Open, None, None);
         }
     }
 
@@ -218,15 +256,34 @@ impl Item {
     pub(crate) fn deny(&mut self, by: By, missing: f64) {
         let Some(Resource { rate, tokens, .. }) = self.resource() else { return };
         // No wait gives a bucket more than it can hold.
-        let missing = missing - f64::from(tokens.saturating_sub(rate.limit));
-        let seconds = match self.retry_after {
-            RetryAfter::Window => {
-                (missing / f64::from(rate.limit.max(1))).ceil().max(1.0)
+        let to_refill = missing - f64::from(tokens.saturating_sub(rate.limit));
+        let seconds = match (self.status().filter(|it| it.overrules_the_rate()), self.retry_after) {
+            (Some(Status { wait_ms: 0, left_ms, .. }), _) if missing > 0.0 => {
+                f64::from(left_ms) / 1000.0
+            }
+            (Some(Status { wait_ms, .. }), _) => f64::from(wait_ms) / 1000.0,
+            (None, RetryAfter::Window) => {
+                (to_refill / f64::from(rate.limit.max(1))).ceil().max(1.0)
                     * refill_s(rate, rate.limit.into())
             }
-            RetryAfter::Refill => refill_s(rate, missing),
+            (None, RetryAfter::Refill) => refill_s(rate, to_refill),
         };
         self.state = State::Denied { by, wait_s: (seconds.ceil() as u32).max(1) };
+    }
+
+    /// Until so many `tokens` are back, given the limit and what is used. A quota's all come at once.
+    fn seconds_until(&self, tokens: impl FnOnce(u32, u32) -> f64) -> Option<u32> {
+        let (rate, used) = match self.status() {
+            Some(status) if status.is_quota() => return Some(status.left_ms.div_ceil(1000)),
+            Some(status) => (status.rate, status.used),
+            None => (self.resource()?.rate, self.usage?.used),
+        };
+        Some(refill_s(rate, tokens(rate.limit, used)).ceil() as u32)
+    }
+
+    fn blocked_s(&self) -> u32 {
+        let blocked = self.status().filter(|status| status.restriction == Restriction::Blocked);
+        blocked.map_or(0, |status| status.wait_ms.div_ceil(1000))
     }
 }
 

@@ -5,14 +5,18 @@ use std::time::Duration;
 
 use ratelimitly_common::Cause;
 use ratelimitly_host::{Host, Moment};
+use ratelimitly_proto::Resource;
 
 use crate::accounts::{Accounts, Claims, Ledger};
+use crate::charge::{Creditor, PendingCharge};
+use crate::count::Count;
 use crate::host_counts::HostCounts;
-use crate::item::{By, State};
+use crate::item::{By, Item, State};
 use crate::options::{Fail, ScopeOptions};
 use crate::plan::Plan;
 use crate::request::RequestState;
 use crate::reservations::Reservations;
+use crate::rule::LocalRate;
 use crate::shedding::{Admission, Shedder};
 
 /// What the engine has in host memory.
@@ -35,6 +39,8 @@ pub(crate) struct PendingCheck {
     /// Its calls that have not come back.
     pub outstanding: usize,
     pub ticks_ready: u8,
+    /// How often it has been decided anew, because the payment of a debt has met a control.
+    pub reviews: u8,
     began: Moment,
     claims: Claims,
     admission: Admission,
@@ -97,11 +103,91 @@ impl Keeper {
         }
     }
 
+    /// Decides anew a check that an account has refused.
+    pub fn review(&mut self, check: &mut PendingCheck, now: Moment) {
+        check.reviews += 1;
+        check.plan.items.iter_mut().for_each(Item::reopen_after_the_accounts);
+        self.decide(check, now);
+        self.probe(check, now);
+    }
+
+    /// Applies the fail policy to what got no answer, and returns whether that was `fail local`.
+    /// What then goes on is recorded for the servers, if its zone has terms.
+    pub fn fall_back(&mut self, check: &mut PendingCheck, now: Moment) -> bool {
+        let PendingCheck { plan, options, delay, .. } = check;
+        let is_unrecorded = |item: &&mut Item| {
+            item.has_terms() && item.is_fresh() && item.state().failure().is_some()
+        };
+        for item in plan.items.iter_mut().filter(is_unrecorded) {
+            item.set_recorded(item.resource().map(|resource| Count::of(resource, None)));
+        }
+        let cause = plan.reopen_locally(options.fail);
+        if let Some(cause) = cause {
+            let memory = &mut self.host.lock(now);
+            *delay = self.counts.decide(memory, &mut self.reservations, plan, By::Local(cause));
+        }
+        let goes_on = plan.goes_on(options.fail) && !options.dry_run && !options.peek;
+        for item in plan.items.iter_mut().filter(is_unrecorded) {
+            let count =
+                item.recorded().filter(|_| goes_on && !item.dry_run && !item.was_charged_locally());
+            item.set_recorded(count);
+            if let (Some(count), Some(resource), Some(mut ledger)) =
+                (count, item.resource(), self.ledger(now))
+            {
+                ledger.record_unanswered(count, resource.tokens);
+            }
+        }
+        cause.is_some()
+    }
+
+    /// Charges a request's final cost, or gives back what that falls short by.
+    pub fn complete(&mut self, charge: &PendingCharge, final_cost: u32, now: Moment) {
+        let Self { host, accounts, counts, reservations, .. } = self;
+        let change = charge.change(charge.count, final_cost);
+        if change == 0 {
+            return;
+        } else if accounts.is_none() || charge.creditor == Creditor::Host {
+            counts.adjust(&mut host.lock(now), charge.count, change);
+        }
+        let Some(mut ledger) = accounts.as_mut().map(|it| it.open(host, reservations, now)) else {
+            return;
+        };
+        if let Some(count) = charge.recorded {
+            ledger.adjust(count, charge.change(count, final_cost));
+        } else if !charge.has_terms && charge.creditor == Creditor::Servers {
+            ledger.owe(
+                Resource::of(charge.count.bucket, charge.count.rate, change as u32),
+                charge.mode,
+            );
+        }
+    }
+
+    /// Gives back what a check has taken whose request was killed while it waited.
+    pub fn drop_unclaimed(&mut self, plan: Plan, now: Moment) {
+        for mut item in plan.items {
+            self.reservations.take_back(&mut self.host.lock(now), &mut item);
+            let taken = item.recorded().filter(|_| matches!(item.state(), State::Granted(_)));
+            if let (Some(count), Some(resource), Some(mut ledger)) =
+                (taken, item.resource(), self.ledger(now))
+            {
+                ledger.adjust(count, -i64::from(resource.tokens));
+            }
+        }
+    }
+
+    /// Forgets a bucket's usage and lifts its ban: here, under `fail local`, and on the servers.
+    pub fn reset(&mut self, resource: Resource, local_rate: Option<LocalRate>, now: Moment) {
+        let rate =
+            local_rate.filter(|_| self.accounts.is_some()).map_or(resource.rate, |it| it.bucket);
+        self.counts.reset(&mut self.host.lock(now), Resource::of(resource.id, rate, 0));
+        self.ledger(now).map(|mut ledger| ledger.reset(resource));
+    }
+
     fn decide(&mut self, check: &mut PendingCheck, now: Moment) {
         let PendingCheck { plan, options, claims, delay, .. } = check;
         let Self { host, accounts, counts, reservations, .. } = self;
         match accounts {
-            None if options.peek => counts.peek(&host.lock(now), plan),
+            None if options.peek => counts.peek(&mut host.lock(now), plan),
             None => *delay = counts.decide(&mut host.lock(now), reservations, plan, By::Server),
             Some(_) if options.offline => plan.close(State::Unanswered(Cause::NotRunning)),
             Some(_) if options.peek => {}

@@ -5,6 +5,7 @@
 mod accounts;
 mod calls;
 mod charge;
+mod count;
 mod decision;
 mod delay;
 mod engine;

@@ -18,6 +18,8 @@ pub struct ScopeOptions {
     pub report: Option<Report>,
     /// The plan only reads its buckets, whose tokens are 0. The servers are always asked.
     pub peek: bool,
+    /// Any zone may be given a final cost, whatever its mode says.
+    pub takes_final_costs: bool,
     /// It counts in [`crate::Engine::take_decided`].
     pub is_counted: bool,
     /// No reply could reach the caller, so the fail policy decides at once.

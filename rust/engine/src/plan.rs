@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 
 use ratelimitly_common::Cause;
-use ratelimitly_proto::{Id, Quotas, Request, Resource, Response, Verdict};
+use ratelimitly_proto::{Id, KeyQuotas, Operation, Request, Resource, Response, Verdict};
 use smallvec::SmallVec;
 
+use crate::count::Count;
 use crate::item::{By, Item, State};
 use crate::options::Fail;
 use crate::rule::{Ask, Name, Rule};
@@ -55,6 +56,22 @@ impl Plan {
     /// The items that make the outcome.
     pub(crate) fn enforced(&self) -> impl Iterator<Item = &Item> {
         self.items.iter().filter(|item| !item.dry_run)
+    }
+
+    pub(crate) fn has_failures(&self) -> bool {
+        self.items.iter().any(|item| item.state().failure().is_some())
+    }
+
+    /// Whether none of it refuses the request.
+    pub(crate) fn goes_on(&self, fail: Fail) -> bool {
+        self.enforced().all(|item| item.outcome(fail).refusal().is_none())
+    }
+
+    /// Whether an account has refused the request in this scope, with no server asked.
+    pub(crate) fn is_refused_from_memory(&self) -> bool {
+        self.enforced().any(|item| {
+            item.is_fresh() && matches!(item.state(), State::Denied { by: By::Cache, .. })
+        })
     }
 
     /// The parts that can be asked for now.
@@ -107,11 +124,12 @@ impl Plan {
             };
             let Some(&usage) = usages.next() else { continue };
             item.set_usage(usage);
+            item.set_recorded(own.terms.filter(|_| granted).map(|_| Count::of(own, usage.status)));
             if usage.deficit > 0 {
                 // A bucket that is named twice must hold both costs.
                 let same = asked.iter().filter(|other| other.id == own.id);
                 let wanted: f64 = same.map(|other| f64::from(other.tokens)).sum();
-                let missing = wanted - f64::from(own.rate.limit.saturating_sub(usage.used));
+                let missing = wanted - f64::from(usage.remaining(own.rate.limit));
                 item.deny(By::Server, missing.max(usage.deficit.into()));
             }
         }
@@ -137,15 +155,16 @@ impl Plan {
 
     /// Leaves unanswered each item that no datagram under the key can carry, so that the others are
     /// still decided. It is for `fail open`: the other policies lift no limit when a request fails whole.
-    pub(crate) fn leave_out_unsendable(&mut self, quotas: &Quotas, max_pdu: usize) {
+    pub(crate) fn leave_out_unsendable(&mut self, quotas: &KeyQuotas, max_pdu: usize) {
         // Zones that cost nothing have a datagram of their own, and a closing resource in it.
-        let room = max_pdu - Request::EMPTY_SIZE;
-        let (mut for_free, mut for_others) = (room - Resource::SIZE, room);
+        let (room, resource_size) = match self.open(Part::Enforced).any(|item| item.has_terms()) {
+            true => (max_pdu - Request::EMPTY_SIZE - Operation::SIZE, Operation::RESOURCE_SIZE),
+            false => (max_pdu - Request::EMPTY_SIZE, Resource::SIZE),
+        };
+        let (mut for_free, mut for_others) = (room - resource_size, room);
         for (_, item) in self.open_mut(Part::Enforced) {
             let (allowed, size) = match &item.ask {
-                Ask::Tokens { resource, .. } => {
-                    (quotas.allows_window(resource.rate.window_ms), Resource::SIZE)
-                }
+                Ask::Tokens { resource, .. } => (quotas.allows(resource), resource_size),
                 Ask::Latency(guard) => {
                     (quotas.allows_buffer(guard.tracker.settings.buffer_size), guard.size())
                 }
@@ -197,7 +216,7 @@ impl Plan {
         if self.open(Part::Enforced).next().is_none() {
             self.items.retain(|item| item.name != Name::Label);
         }
-        if self.enforced().any(|item| item.outcome(fail).refusal().is_some()) {
+        if !self.goes_on(fail) {
             self.close(State::Skipped);
         }
     }
@@ -209,7 +228,9 @@ impl Plan {
         let cause = cause.filter(|&cause| fail.after(cause) == Fail::Local)?;
         let unanswered =
             self.items.iter_mut().filter(|item| item.state() == State::Unanswered(cause));
-        unanswered.filter(|item| !item.dry_run && item.is_fresh()).for_each(Item::reopen_locally);
+        unanswered
+            .filter(|item| !item.dry_run && item.is_fresh())
+            .for_each(|item| item.reopen_locally(cause));
         Some(cause)
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::charge::{Creditor, PendingCharge};
 use crate::decision::{Decision, Denial, Standing};
 use crate::item::{Item, State};
-use crate::options::{Fail, Report, ScopeOptions};
+use crate::options::{Report, ScopeOptions};
 use crate::outcome::Outcome;
 use crate::plan::{Plan, worst};
 use crate::reservations::Reservation;
@@ -158,7 +158,7 @@ impl RequestState {
             decision.counted = self.count(options.scope, decision.outcome);
             decision.headers_changed = self.quotas.record(plan, options);
             self.report = self.report.or(options.report);
-            self.add_charges(plan, options.fail);
+            self.add_charges(plan, options);
             decision.reserves = plan.items.iter().any(|item| item.reservation().is_some());
             plan.items.iter().for_each(|item| self.record(item, options));
         }
@@ -178,14 +178,15 @@ impl RequestState {
     }
 
     /// A dry run charges only what would have gone on.
-    fn add_charges(&mut self, plan: &Plan, fail: Fail) {
-        let items = || plan.items.iter().filter(|item| item.mode.has_final_cost && item.is_fresh());
+    fn add_charges(&mut self, plan: &Plan, options: &ScopeOptions) {
+        let may_owe = |item: &&Item| item.mode.has_final_cost || options.takes_final_costs;
+        let items = || plan.items.iter().filter(may_owe).filter(|item| item.is_fresh());
         // A zone is decided again only after a scope that got no answer for it.
         self.charges.retain(|charge| {
             charge.creditor == Creditor::Host
                 || items().all(|item| item.name != Name::Zone(charge.zone))
         });
-        let goes_on = |item: &&Item| item.dry_run || item.outcome(fail).refusal().is_none();
+        let goes_on = |item: &&Item| item.dry_run || item.outcome(options.fail).refusal().is_none();
         self.charges.extend(items().filter(goes_on).filter_map(PendingCharge::of));
     }
 

@@ -72,6 +72,8 @@ pub struct Mode {
     pub lease_ms: u32,
     pub credit: u16,
     pub has_final_cost: bool,
+    /// What the final cost falls short of the cost by goes back.
+    pub refunds: bool,
 }
 
 /// How a denied zone's wait is worked out. No reply says when a bucket refills.
@@ -101,6 +103,11 @@ impl Rule {
             Ask::Tokens { resource, .. } => Some(resource),
             _ => None,
         }
+    }
+
+    /// Whether it is a zone that only our own stores can decide.
+    pub fn has_terms(&self) -> bool {
+        matches!(self.ask, Ask::Tokens { resource: Resource { terms: Some(_), .. }, .. })
     }
 
     /// The rate that a zone's client is told. Where a burst makes the bucket larger than the written

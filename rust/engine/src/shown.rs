@@ -1,5 +1,6 @@
 //! Which zones a request's quota headers show, over all the scopes that it meets.
 
+use ratelimitly_proto::Status;
 use serde::{Deserialize, Serialize};
 
 use crate::headers::{Headers, Quota};
@@ -79,8 +80,10 @@ impl ShownQuotas {
 fn quota_of(name: Name, plan: &Plan) -> Option<Quota> {
     let Name::Zone(zone) = name else { return None };
     let occurrences = || plan.items.iter().filter(|item| item.name == name);
-    let lowest: &Item = occurrences().max_by_key(|item| item.usage().map(|usage| usage.used))?;
-    let (rate, tells_refill) = (lowest.shown_rate()?, lowest.retry_after == RetryAfter::Refill);
+    let lowest: &Item = occurrences().max_by_key(|item| item.remaining().map(std::cmp::Reverse))?;
+    let is_known = lowest.status().is_some_and(Status::overrules_the_rate);
+    let (rate, tells_refill) =
+        (lowest.shown_rate()?, is_known || lowest.retry_after == RetryAfter::Refill);
     Some(Quota {
         zone,
         limit: rate.limit,

@@ -1,17 +1,18 @@
-//! The buckets of `embedded` and of `fail local`.
+//! The buckets of `embedded` and of `fail local`, as tables for the store's rules.
 
 use bytemuck::{Pod, Zeroable};
-use ratelimitly_proto::{Id, Resource};
-use ratelimitly_store::{Bucket, Buckets};
+use ratelimitly_proto::{Id, Rate, Resource};
+use ratelimitly_store::{Bucket, Marks, Override, Tables};
 
 use crate::host::Locked;
 use crate::table::{Key, Record};
 
-/// Whoever asks for a bucket knows its rate, so the time at which it is full says nearly all.
+/// It keeps three quarters of its ID, so as to fit 32 bytes. The time at which it is full says nearly all.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct StoredBucket {
-    id: Key,
+    id: [u8; 12],
+    limit: u32,
     full_at_ms: u64,
     /// The units of refill that are left over in that last millisecond.
     surplus: u32,
@@ -20,46 +21,67 @@ pub(crate) struct StoredBucket {
 
 impl Record for StoredBucket {
     fn key(&self) -> Key {
-        self.id
+        let mut key = Key::default();
+        key[..self.id.len()].copy_from_slice(&self.id);
+        key
     }
 }
 
-impl Locked<'_> {
-    /// Takes a final cost, whether or not the bucket has the tokens.
-    pub fn spend(&mut self, resource: Resource) {
-        let bucket = self.get(&resource).or(Bucket::new(resource.rate, 0, self.now_ms));
-        if let Some(bucket) = bucket.filter(|_| resource.tokens > 0) {
-            self.put(
-                resource.id,
-                bucket.spend(Bucket::capped_final_cost(resource.rate, resource.tokens)),
-            );
-        }
+impl StoredBucket {
+    pub fn new(Id([id @ .., _, _, _, _]): Id, bucket: Bucket) -> Self {
+        let ((Rate { limit, window_ms }, spent, _), full_at_ms) =
+            (bucket.parts(), bucket.full_at_ms());
+        let surplus = (spent.next_multiple_of(limit.into()) - spent) as u32;
+        Self { id, limit, full_at_ms, surplus, window_ms }
+    }
+
+    /// `None` for one that is all zeros.
+    pub fn at(&self, now_ms: u64) -> Option<Bucket> {
+        let spent = self.full_at_ms.saturating_sub(now_ms).saturating_mul(self.limit.into());
+        let rate = Rate { limit: self.limit, window_ms: self.window_ms };
+        Bucket::new(rate, spent.saturating_sub(self.surplus.into()), now_ms)
     }
 }
 
-impl Buckets for Locked<'_> {
+impl Tables for Locked<'_> {
     fn now_ms(&self) -> u64 {
         self.now_ms
     }
 
-    fn get(&self, resource: &Resource) -> Option<Bucket> {
-        let stored = self.host.buckets.get(self, self.host.buckets.find(self, resource.id.0)?);
-        let left_ms = stored.full_at_ms.saturating_sub(self.now_ms);
-        let spent = left_ms.saturating_mul(resource.rate.limit.into());
-        Bucket::new(resource.rate, spent.saturating_sub(stored.surplus.into()), self.now_ms)
+    fn bucket(&self, Id([id @ .., _, _, _, _]): Id) -> Option<Bucket> {
+        let (table, key) = (&self.host.buckets, StoredBucket { id, ..Zeroable::zeroed() }.key());
+        table.get(self, table.find(self, key)?).at(self.now_ms)
     }
 
-    fn put(&mut self, id: Id, bucket: Bucket) {
-        let ((rate, spent, _), host, now_ms) = (bucket.parts(), self.host, self.now_ms);
-        let limit = u64::from(rate.limit);
-        let (full_at_ms, surplus) = (bucket.full_at_ms(), ((limit - spent % limit) % limit) as u32);
-        let stored = StoredBucket { id: id.0, full_at_ms, surplus, window_ms: rate.window_ms };
+    fn put_bucket(&mut self, id: Id, bucket: Bucket) {
+        let (host, now_ms) = (self.host, self.now_ms);
         let share_used = |other: &StoredBucket| {
             other.full_at_ms.saturating_sub(now_ms) as f64 / f64::from(other.window_ms)
         };
-        if host.buckets.put(self, stored, share_used).is_some_and(|share| share > 0.0) {
+        let forgotten = host.buckets.put(self, StoredBucket::new(id, bucket), share_used);
+        if forgotten.is_some_and(|share| share > 0.0) {
             host.note_eviction();
         }
+    }
+
+    fn marks(&self, id: Id) -> Option<Marks> {
+        self.host.controls.marks(self, id)
+    }
+
+    fn put_marks(&mut self, id: Id, marks: Marks) {
+        self.host.controls.put_marks(self, id, marks);
+    }
+
+    fn override_of(&self, id: Id) -> Option<Override> {
+        self.host.controls.override_of(self, id)
+    }
+
+    fn note_of(&self, id: Id) -> &str {
+        self.host.controls.note_of(self, id)
+    }
+
+    fn put_override(&mut self, id: Id, record: Override, note: Option<&str>) -> bool {
+        self.host.controls.put_override(self, id, record, note)
     }
 
     /// A request that costs nothing needs a token beside those that others like it have reserved.

@@ -1,11 +1,14 @@
 //! One worker's hold on the memory.
 
 use std::cell::RefCell;
+use std::hash::BuildHasher;
 use std::sync::atomic::Ordering;
 
+use ratelimitly_proto::Id;
 use ratelimitly_shm::{Seat, SeatId, Transaction};
 
 use crate::buckets::StoredBucket;
+use crate::controls::Controls;
 use crate::counters::KnownCounters;
 use crate::layout::{CLOCK, word};
 use crate::memory::Memory;
@@ -18,6 +21,7 @@ use crate::trackers::Chunk;
 pub struct Host {
     pub(crate) memory: Memory,
     pub(crate) buckets: Table<StoredBucket>,
+    pub(crate) controls: Controls,
     pub(crate) trackers: Table<Chunk>,
     pub(crate) reservations: Table<Reserved>,
     pub(crate) counters: RefCell<KnownCounters>,
@@ -40,6 +44,7 @@ impl Host {
         release_for_the_dead(memory, &reservations);
         Self {
             buckets: Table::new(layout.buckets, memory),
+            controls: Controls::new(memory),
             trackers: Table::new(layout.trackers, memory),
             reservations,
             counters: RefCell::default(),
@@ -96,6 +101,12 @@ impl Host {
         if !self.has_final_costs() {
             self.memory.word(word::HAS_FINAL_COSTS).store(1, Ordering::Relaxed);
         }
+    }
+
+    /// No other worker or host has the same.
+    pub fn new_operation_id(&self) -> Id {
+        let number = self.memory.word(word::OPERATIONS).fetch_add(1, Ordering::Relaxed);
+        Id(bytemuck::cast([self.memory.hasher.hash_one("host"), number]))
     }
 
     /// How many counts have been forgotten for room.

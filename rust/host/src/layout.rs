@@ -3,7 +3,7 @@
 use ratelimitly_shm::Region;
 
 /// Raise it with any change to this file, or to a record that lies in one of its areas.
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 
 /// The indexes of the atomic words. The counters take all from their first.
 pub(crate) mod word {
@@ -12,6 +12,9 @@ pub(crate) mod word {
     pub const EVICTIONS: usize = 2;
     pub const OLD_SIZE: usize = 3;
     pub const KILLS: usize = 4;
+    pub const OPERATIONS: usize = 5;
+    pub const RANK: usize = 6;
+    pub const SOURCE: usize = 7;
     pub const LAST_REPLIES: std::ops::Range<usize> = 8..520;
     pub const COUNTERS: usize = 520;
 }
@@ -30,7 +33,10 @@ pub struct Area {
 pub(crate) struct Layout {
     pub words: usize,
     pub buckets: Area,
+    pub marks: Area,
+    pub overrides: Area,
     pub accounts: Area,
+    pub adjustments: Area,
     pub sweeps: Area,
     pub trackers: Area,
     pub gates: Area,
@@ -54,12 +60,15 @@ impl Layout {
         Self {
             words: (24 * percent - 64) / 64 * 8,
             buckets: area(buckets),
-            accounts: area(50 * percent),
+            marks: area(5 * percent),
+            overrides: area(2 * percent),
+            accounts: area(38 * percent),
+            adjustments: area(7 * percent),
             sweeps: area(percent),
             trackers: area(7 * percent),
             gates: area(5 * percent),
             tenants: area(3 * percent),
-            reservations: area(6 * percent),
+            reservations: area(4 * percent),
             servers: area(3 * percent),
             health: area(percent),
         }

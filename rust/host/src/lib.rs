@@ -7,18 +7,20 @@
 //! ```
 //! use ratelimitly_host::{Host, Memory, Moment};
 //! use ratelimitly_proto::{Rate, Resource};
+//! use ratelimitly_store::Charged;
 //!
 //! let memory = Memory::new(Memory::MIN_SIZE, 1)?;
 //! let workers = [Host::join(&memory), Host::join(&memory)];
 //! let asked = [Resource::new(b"ip=192.0.2.1", Rate { limit: 1, window_ms: 60_000 }, 1)];
-//! let fits = workers.map(|host| {
+//! let charged = workers.map(|host| {
 //!     ratelimitly_store::charge(&mut host.lock(Moment::now()), &asked, true, &mut Vec::new())
 //! });
-//! assert_eq!(fits, [true, false]);
+//! assert_eq!(charged, [Charged::Fits, Charged::Lacks]);
 //! # std::io::Result::Ok(())
 //! ```
 
 mod buckets;
+mod controls;
 mod counters;
 mod host;
 mod last_reply;

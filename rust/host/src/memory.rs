@@ -1,10 +1,13 @@
 //! The region itself, before any worker has joined it.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::quality::FixedState;
+use ratelimitly_proto::Id;
 use ratelimitly_shm::Region;
 
 use crate::layout::{Layout, VERSION, word};
@@ -19,6 +22,8 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// What the kernel calls its descriptor.
+    pub const NAME: &str = Region::NAME;
     pub const MIN_SIZE: usize = 1 << 20;
     pub const DEFAULT_SIZE: usize = 32 << 20;
     pub const MAX_SIZE: usize = 16 << 30;
@@ -33,6 +38,12 @@ impl Memory {
         Self::of(size, seed, |words| Region::adopt(end, size, words, VERSION))
     }
 
+    /// The memory of a running nginx, through one of its processes' descriptors.
+    pub fn open(file: File) -> io::Result<Self> {
+        let size = file.metadata()?.len() as usize;
+        Self::of(size, 0, |words| Region::open(file, size, words, VERSION))
+    }
+
     pub fn size(&self) -> usize {
         self.size
     }
@@ -40,6 +51,11 @@ impl Memory {
     /// The table of accounts, and one for a few records about their sweeps. The engine defines both.
     pub fn account_tables<A: Record, S: Record>(&self) -> (Table<A>, Table<S>) {
         (Table::new(self.layout.accounts, self), Table::new(self.layout.sweeps, self))
+    }
+
+    /// The table of what is still to be told to our own servers, which the engine defines too.
+    pub fn adjustment_table<A: Record>(&self) -> Table<A> {
+        Table::new(self.layout.adjustments, self)
     }
 
     /// The tables of gradual guards and of their tenants, which the engine defines too.
@@ -58,6 +74,24 @@ impl Memory {
 
     pub fn take_resize(&self) -> Option<usize> {
         Some(self.word(word::OLD_SIZE).swap(0, Ordering::Relaxed) as usize).filter(|&size| size > 0)
+    }
+
+    /// Of a master's several memories, its workers use the one for which this is greatest.
+    pub fn rank(&self) -> (u64, usize) {
+        (self.word(word::RANK).load(Ordering::Relaxed), self.size)
+    }
+
+    pub fn set_rank(&self, rank: u64) {
+        self.word(word::RANK).store(rank, Ordering::Relaxed);
+    }
+
+    /// Notes the directive file that its nginx has loaded, so that the command can find it.
+    pub fn note_source(&self, file: &Path) {
+        self.word(word::SOURCE).store(fingerprint(file), Ordering::Relaxed);
+    }
+
+    pub fn has_source(&self, file: &Path) -> bool {
+        self.word(word::SOURCE).load(Ordering::Relaxed) == fingerprint(file)
     }
 
     pub(crate) fn word(&self, index: usize) -> &AtomicU64 {
@@ -79,4 +113,9 @@ impl Memory {
         let _ = word.compare_exchange(0, seed | 1, order, order);
         Ok(Self { hasher: FixedState::with_seed(word.load(order)), region, layout, size })
     }
+}
+
+fn fingerprint(file: &Path) -> u64 {
+    let path = file.canonicalize().unwrap_or_else(|_| file.into());
+    u128::from_le_bytes(Id::of(&path.to_string_lossy()).0) as u64
 }

@@ -59,6 +59,16 @@ impl<R: Record> Table<R> {
         self.find_all(memory, key).next()
     }
 
+    /// For a table that is mostly empty, and then costs no hash.
+    #[inline]
+    pub fn find_if_any<'a>(&self, memory: &'a Locked, key: Key) -> Option<&'a R> {
+        (self.len(memory) > 0).then(|| self.find(memory, key))?.map(|index| self.get(memory, index))
+    }
+
+    pub fn keys(&self, memory: &Locked) -> impl Iterator<Item = Key> {
+        (0..self.len(memory)).map(|index| self.get(memory, index).key())
+    }
+
     pub fn get<'a>(&self, memory: &'a Locked, index: usize) -> &'a R {
         memory.transaction.get(self.record(index))
     }

@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 use ratelimitly_host::*;
 use ratelimitly_proto::{Id, Rate, Resource, Sample, Tracker, TrackerSettings};
 use ratelimitly_store::tracker::{self, Observation};
-use ratelimitly_store::{Bucket, Buckets, charge};
+use ratelimitly_store::{Bucket, Charged, Marks, Override, Tables, charge};
 
 const HOURLY: Rate = Rate { limit: 10, window_ms: 3_600_000 };
 
@@ -22,27 +22,45 @@ fn at(ms: u64) -> Moment {
 }
 
 fn bucket(number: u64, tokens: u32) -> Resource {
-    Resource { id: Id(u128::from(number).to_le_bytes()), rate: HOURLY, tokens }
+    Resource::of(Id(u128::from(number).to_le_bytes()), HOURLY, tokens)
 }
 
 fn take(host: &Host, resource: Resource, ms: u64) -> bool {
-    charge(&mut host.lock(at(ms)), &[resource], true, &mut Vec::new())
+    charge(&mut host.lock(at(ms)), &[resource], true, &mut Vec::new()) == Charged::Fits
 }
 
 /// Keeps each bucket as the rules give it.
 struct Plain(BTreeMap<Id, Bucket>, u64);
 
-impl Buckets for Plain {
+impl Tables for Plain {
     fn now_ms(&self) -> u64 {
         self.1
     }
 
-    fn get(&self, resource: &Resource) -> Option<Bucket> {
-        self.0.get(&resource.id).copied()
+    fn bucket(&self, id: Id) -> Option<Bucket> {
+        self.0.get(&id).copied()
     }
 
-    fn put(&mut self, id: Id, bucket: Bucket) {
+    fn put_bucket(&mut self, id: Id, bucket: Bucket) {
         self.0.insert(id, bucket);
+    }
+
+    fn marks(&self, _: Id) -> Option<Marks> {
+        None
+    }
+
+    fn put_marks(&mut self, _: Id, _: Marks) {}
+
+    fn override_of(&self, _: Id) -> Option<Override> {
+        None
+    }
+
+    fn note_of(&self, _: Id) -> &str {
+        ""
+    }
+
+    fn put_override(&mut self, _: Id, _: Override, _: Option<&str>) -> bool {
+        false
     }
 }
 
@@ -60,9 +78,12 @@ fn buckets_lose_nothing_by_the_way_that_they_are_stored() {
             Resource::new(b"a", Rate { limit, window_ms }, rng.random_range(1..=limit / 300 + 1))
         });
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        granted += u32::from(charge(&mut host.lock(at(ms)), &asked, true, &mut ours));
+        granted +=
+            u32::from(charge(&mut host.lock(at(ms)), &asked, true, &mut ours) == Charged::Fits);
         charge(&mut plain, &asked, true, &mut theirs);
-        assert!(ours.iter().zip(&theirs).all(|(a, b)| (a.usage, a.bucket) == (b.usage, b.bucket)));
+        assert!(
+            ours.iter().zip(&theirs).all(|(a, b)| (a.usage, a.bucket()) == (b.usage, b.bucket()))
+        );
     }
     assert!((2000..18_000).contains(&granted), "{granted}");
 }
@@ -95,13 +116,6 @@ fn buckets_that_have_refilled_make_way_without_a_loss() {
     let host = Host::join(&memory());
     assert!((0..100_000).all(|number| take(&host, bucket(number, 1), 100 * number)));
     assert_eq!(host.evictions(), 0);
-}
-
-#[test]
-fn one_final_cost_is_at_most_ten_buckets_and_their_sum_has_no_cap() {
-    let host = Host::join(&memory());
-    (0..3).for_each(|_| host.lock(at(0)).spend(bucket(1, u32::MAX)));
-    assert_eq!(host.lock(at(0)).get(&bucket(1, 1)).map(Bucket::used), Some(300));
 }
 
 #[test]

@@ -24,12 +24,9 @@ impl Variables for Values<'_> {
     }
 }
 
-/// `source` is a table or a path. Relative paths start at `prefix`.
-pub fn config(source: mlua::Value, prefix: &Path) -> Result<Config, Problem> {
-    match source {
-        mlua::Value::String(file) => Config::from_file(&prefix.join(path(&file.as_bytes()))),
-        table => Config::from_table(&value(table)?, prefix),
-    }
+/// `source` is a table, or else names the `file`. Relative paths start at `prefix`.
+pub fn config(source: mlua::Value, file: Option<&Path>, prefix: &Path) -> Result<Config, Problem> {
+    file.map_or_else(|| Config::from_table(&value(source)?, prefix), Config::from_file)
 }
 
 pub fn value(table: mlua::Value) -> Result<Value, Problem> {

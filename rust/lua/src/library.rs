@@ -73,7 +73,28 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
         let engine = &mut worker.session(prepared.session).engine;
         let state = &mut RequestState::default();
         let finished = engine.finish(check, state, Moment::now()).ok_or_else(no_such_check)?;
-        write_decision(lua, finished, &prepared.request.names, &table)
+        write_decision(lua, finished, &prepared.request.names, &table)?;
+        let mut bytes = Vec::new();
+        Ok(state.zones_to_charge().map(|_| {
+            state.write(&mut bytes);
+            BString::from(bytes)
+        }))
+    })?;
+    core.define("settle", |worker, _, (client, bytes, costs): (ClientRef, BString, Table)| {
+        let (mut state, now) = (RequestState::default(), Moment::now());
+        state.read(&bytes);
+        let final_cost = |index: usize| costs.raw_get(index + 1).ok().flatten();
+        worker.session(*client.session).engine.complete(&mut state, 0, final_cost, now);
+        Ok(worker.send_calls(*client.session, now))
+    })?;
+    core.define("reset", |worker, lua, (client, request): (ClientRef, _)| {
+        let request = value(request)
+            .and_then(|table| library::read_peeks(worker.store(*client.session), &table));
+        let mut plan = Plan::default();
+        request.iter().try_for_each(|request| fill(&mut plan, request, None))?;
+        let reset =
+            |_| worker.reset(*client.session, &plan).map_err(|why| Problem::new("server", why));
+        describe::result(lua, request.and_then(reset).map(|()| true))
     })?;
 
     core.define("charge", |worker, lua, (client, request, is_local): (ClientRef, _, Table)| {
@@ -126,22 +147,28 @@ fn prepare(
 ) -> Result<std::result::Result<Table, Table>> {
     let (session, fail) = (*client.session, if peek { Fail::Close } else { client.fail });
     let request = value(request).and_then(|table| match peek {
-        true => library::read_peeks(&table),
+        true => library::read_peeks(worker.store(session), &table),
         false => library::read_check(worker.store(session), &table),
     });
     let request = match describe::result(lua, request)? {
         Ok(request) => request,
         Err(problem) => return Ok(Err(problem)),
     };
-    let named = request.rules.iter().zip(&request.names);
-    let rates =
-        named.filter_map(|(rule, name)| Some((&name[..], rule.shown_rate()?, rule.dry_run)));
+    let resources =
+        request.rules.iter().zip(&request.names).filter(|(rule, _)| rule.resource().is_some());
     let quotas = list(
         lua,
-        rates,
-        |(name, Rate { limit, window_ms }, dry_run)| table!(lua, { name: name, limit: limit, window: window_ms / 1000, dry_run: dry_run }),
+        resources,
+        |(rule, name)| table!(lua, { name: &name[..], dry_run: rule.dry_run }),
     )?;
-    let options = ScopeOptions { fail, peek, is_counted, ..ScopeOptions::default() };
+    // The plugins, which alone are counted, keep no state for `settle`.
+    let options = ScopeOptions {
+        fail,
+        peek,
+        is_counted,
+        takes_final_costs: !peek && !is_counted,
+        ..ScopeOptions::default()
+    };
     let request = lua.create_any_userdata(ReusableCheck { session, options, request })?;
     table!(lua, { decision: table!(lua, { quotas: quotas })?, request: request }).map(Ok)
 }
@@ -153,7 +180,7 @@ fn fill(plan: &mut Plan, request: &library::Prepared, buckets: Option<Table>) ->
     for (index, mut rule) in request.rules.iter().cloned().enumerate() {
         if let (Ask::Tokens { resource, .. }, Some(buckets)) = (&mut rule.ask, &buckets) {
             let bucket: LuaString = buckets.raw_get(index + 1)?;
-            *resource = Resource::new(&bucket.as_bytes(), resource.rate, resource.tokens);
+            resource.id = Resource::new(&bucket.as_bytes(), resource.rate, 0).id;
         }
         if let (Ask::Latency(Guard { tracker, .. }), Some(_)) = (&rule.ask, rule.gradual)
             && !plan.reports_to.contains(&tracker.id)
@@ -186,7 +213,9 @@ fn write_decision(
     for (item, quota) in
         plan.items().iter().zip(table.raw_get::<Table>("quotas")?.sequence_values::<Table>())
     {
-        let quota = quota?;
+        let (quota, Rate { limit, window_ms }) = (quota?, item.shown_rate().unwrap_or_default());
+        quota.raw_set("limit", limit)?;
+        quota.raw_set("window", window_ms / 1000)?;
         quota.raw_set("remaining", item.remaining())?;
         quota.raw_set("reset", item.full_in_s())?;
         quota.raw_set("refill", item.more_in_s())?;
@@ -208,7 +237,7 @@ fn resource(lua: &Lua, item: &Item, asked: Resource) -> Result<Table> {
     let all_tokens = if item.state().is_denied() { asked.tokens } else { 0 };
     table!(lua, {
         deficit: item.usage().map_or(all_tokens, |usage| usage.deficit),
-        used: item.usage().map(|usage| usage.used),
+        used: item.usage().map(|usage| usage.status.map_or(usage.used, |status| status.used)),
         remaining: item.remaining(),
     })
 }

@@ -44,13 +44,17 @@ struct Handle {
 pub fn export(core: &Exporter<Worker>) -> Result<()> {
     let shared = core.value.clone();
     core.define("configure", move |worker, lua, (source, prefix): (Value, BString)| {
-        let config = match convert::config(source, convert::path(&prefix)) {
+        let file = source
+            .as_string()
+            .map(|name| convert::path(&prefix).join(convert::path(&name.as_bytes())));
+        let config = match convert::config(source, file.as_deref(), convert::path(&prefix)) {
             Ok(config) => config,
             Err(problem) => return Ok(Err(problem.to_string())),
         };
         if let Some(Err(why)) = config.memory.map(|size| worker.memory.choose(size)) {
             return Ok(Err(format!("memory: {why}")));
         }
+        worker.memory.shared().zip(file).inspect(|(memory, file)| memory.note_source(file));
         let described = describe::config(lua, &config)?;
         if let Some(store) = &config.store {
             let (session, _) = worker.join(store.clone());
@@ -124,6 +128,12 @@ impl Handle {
             this.write_state(lua)
         })?;
 
+        handle.define("reset", |this, _, scope: usize| {
+            Ok(this
+                .scopes
+                .reset(&mut this.worker.borrow_mut(), scope - 1, Values(&this.values))
+                .err())
+        })?;
         handle.define("begin_peek", |this, _, scope: usize| {
             let (worker, values) = (&mut *this.worker.borrow_mut(), Values(&this.values));
             Ok(match this.scopes.begin_peek(worker, scope - 1, values) {
@@ -186,7 +196,10 @@ impl Handle {
             return Ok(Err(cause.name()));
         }
         let quotas = list(lua, finished.plan.items(), |item| {
+            let quota = item.status().filter(|status| status.is_quota());
             table!(lua, {
+                used: quota.map(|quota| quota.used),
+                reset: quota.and(item.full_in_s()),
                 zone: self.scopes.config.name_of(item.name).to_owned(),
                 limit: item.shown_rate().map(|rate| rate.limit),
                 remaining: item.remaining(),

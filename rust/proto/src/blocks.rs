@@ -2,8 +2,12 @@
 
 use std::sync::LazyLock;
 
+use serde::{Deserialize, Serialize};
+
 use crate::id::Id;
 use crate::reader::{Reader, WireError};
+use crate::terms::{Periods, Terms};
+use crate::trailer::Status;
 
 /// The protocol version. Nothing on the wire names it; the two differ in a tracker's settings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,7 +24,9 @@ impl Protocol {
 }
 
 /// So many tokens in a window.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Rate {
     pub limit: u32,
     pub window_ms: u32,
@@ -46,11 +52,12 @@ impl Rate {
 }
 
 /// Tokens asked of a bucket. More than [`Self::BLOCK_TOKENS`] travel as repeated blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resource {
     pub id: Id,
     pub rate: Rate,
     pub tokens: u32,
+    pub terms: Option<Terms>,
 }
 
 /// A server's answer to a [`Resource`]. On the wire the two have the same layout.
@@ -62,6 +69,8 @@ pub struct Usage {
     pub used: u32,
     /// The tokens that were missing.
     pub deficit: u32,
+    /// From our own stores: for an operation, and for a bucket that is under any control.
+    pub status: Option<Status>,
 }
 
 /// The settings that, with a service name, define a latency tracker.
@@ -105,7 +114,38 @@ impl Resource {
 
     pub fn new(bucket: &[u8], rate: Rate, tokens: u32) -> Self {
         let id = Id::derive("ratelimitly.resource.v1", bucket, [rate.window_ms, rate.limit]);
-        Self { id, rate, tokens }
+        Self::of(id, rate, tokens)
+    }
+
+    pub fn of(id: Id, rate: Rate, tokens: u32) -> Self {
+        Self { id, rate, tokens, terms: None }
+    }
+
+    /// A quota of `limit` in each period of about `nominal_s`. Its ID leaves out the limit and when
+    /// the periods start, so that the count outlasts a change of either.
+    pub fn quota(bucket: &[u8], nominal_s: u32, limit: u32, periods: Periods, tokens: u32) -> Self {
+        let id = Id::derive("ratelimitly.quota.v1", bucket, [nominal_s]);
+        let rate = Rate { limit, window_ms: periods.current().length_ms() };
+        Self { id, rate, tokens, terms: Some(Terms { ban_ms: 0, periods: Some(periods) }) }
+    }
+
+    /// Names a bucket to a control, which finds the rest in the store.
+    pub fn by_id(id: Id, tokens: u32) -> Self {
+        Self::of(id, Rate::default(), tokens)
+    }
+
+    /// Present for a quota.
+    pub fn periods(&self) -> Option<Periods> {
+        self.terms?.periods
+    }
+
+    pub fn ban_ms(&self) -> u32 {
+        self.terms.map_or(0, |terms| terms.ban_ms)
+    }
+
+    /// For whatever is no client's request: being refused this bans nobody.
+    pub fn without_ban(self) -> Self {
+        Self { terms: self.terms.map(|terms| Terms { ban_ms: 0, ..terms }), ..self }
     }
 
     /// There is no request for zero tokens, but a denied one is charged nothing and still gets
@@ -119,7 +159,7 @@ impl Resource {
 
     /// The block that answers this one.
     pub fn answer(self, used: u32, deficit: u32) -> Usage {
-        Usage { id: self.id, window_ms: self.rate.window_ms, used, deficit }
+        Usage { id: self.id, window_ms: self.rate.window_ms, used, deficit, status: None }
     }
 
     pub(crate) fn blocks(&self) -> usize {
@@ -140,21 +180,32 @@ impl Resource {
         let id = Id(reader.array()?);
         let rate = Rate { window_ms: reader.u32()?, limit: reader.u32()? };
         let (tokens, _padding) = (reader.u16()?, reader.u16()?);
-        Ok(Self { id, rate, tokens: tokens.into() })
+        Ok(Self::of(id, rate, tokens.into()))
     }
 }
 
 impl Usage {
+    /// Of a bucket that was asked for at this `limit`.
+    pub fn remaining(self, limit: u32) -> u32 {
+        self.status.map_or(limit.saturating_sub(self.used), Status::remaining)
+    }
+
+    /// With tokens added that the store has not been told of yet.
+    pub fn with_owed(self, tokens: u32) -> Self {
+        let status = self.status.map(|it| Status { used: it.used.saturating_add(tokens), ..it });
+        Self { used: self.used.saturating_add(tokens), status, ..self }
+    }
+
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.id.0);
-        write_u32s([self.window_ms, self.used, self.deficit], out);
+        write_u32s([self.window_ms, self.used, self.deficit.min(Resource::BLOCK_TOKENS)], out);
     }
 
     pub(crate) fn read(reader: &mut Reader) -> Result<Self, WireError> {
         let id = Id(reader.array()?);
         let (window_ms, used) = (reader.u32()?, reader.u32()?);
         let (deficit, _padding) = (reader.u16()?, reader.u16()?);
-        Ok(Self { id, window_ms, used, deficit: deficit.into() })
+        Ok(Self { id, window_ms, used, deficit: deficit.into(), status: None })
     }
 }
 

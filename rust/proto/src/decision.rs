@@ -2,9 +2,10 @@
 
 use std::iter::repeat_n;
 
-use crate::blocks::{Guard, Resource};
+use crate::blocks::{Guard, Resource, Usage};
 use crate::id::Id;
-use crate::pdu::{Blocks, Response};
+use crate::pdu::Request;
+use crate::response::Response;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -21,13 +22,17 @@ pub struct Mismatch;
 
 impl Response {
     /// Puts this response's blocks in the order of `request`, one for each resource, and judges them.
-    pub fn judge(&mut self, request: &Blocks) -> Result<Verdict, Mismatch> {
-        let trackers = request.guards.iter().map(|guard| guard.tracker.id);
+    pub fn judge(&mut self, request: &Request) -> Result<Verdict, Mismatch> {
+        let resources = &request.blocks.resources;
+        let blocks = |each: &Resource| if request.operation.is_some() { 1 } else { each.blocks() };
+        let trackers = request.blocks.guards.iter().map(|guard| guard.tracker.id);
         align(&mut self.guards, trackers, |guard| guard.tracker.id)?;
-        let buckets = request.resources.iter().flat_map(|each| repeat_n(each.id, each.blocks()));
+        let buckets = resources.iter().flat_map(|each| repeat_n(each.id, blocks(each)));
         align(&mut self.usages, buckets, |usage| usage.id)?;
-        for (index, resource) in request.resources.iter().enumerate() {
-            self.merge(index, resource);
+        for (index, resource) in resources.iter().enumerate() {
+            if resource.tokens > Resource::BLOCK_TOKENS {
+                self.merge(index, resource, blocks(resource));
+            }
         }
         Ok(self.verdict())
     }
@@ -43,21 +48,19 @@ impl Response {
         }
     }
 
-    /// Makes one answer of those to a resource's repeated blocks, the first of which is at `index`.
-    fn merge(&mut self, index: usize, resource: &Resource) {
-        if resource.blocks() == 1 {
-            return;
+    /// Makes one answer of those to a large resource's `blocks`, the first of which is at `index`.
+    fn merge(&mut self, index: usize, resource: &Resource, blocks: usize) {
+        let mut merged = resource.answer(0, 0);
+        for block in self.usages.drain(index..index + blocks) {
+            let (used, deficit) = (merged.used.max(block.used), merged.deficit.max(block.deficit));
+            merged = Usage { used, deficit, status: block.status.or(merged.status), ..merged };
         }
-        let (mut used, mut deficit) = (0, 0);
-        for block in self.usages.drain(index..index + resource.blocks()) {
-            (used, deficit) = (used.max(block.used), deficit.max(block.deficit));
+        if merged.deficit > 0 {
+            // No block's deficit can be more than a block's tokens.
+            let remaining = merged.remaining(resource.rate.limit);
+            merged.deficit = merged.deficit.max(resource.tokens.saturating_sub(remaining));
         }
-        if deficit > 0 {
-            // No block's deficit can be more than its own tokens.
-            let remaining = resource.rate.limit.saturating_sub(used);
-            deficit = deficit.max(resource.tokens.saturating_sub(remaining));
-        }
-        self.usages.insert(index, resource.answer(used, deficit));
+        self.usages.insert(index, merged);
     }
 }
 

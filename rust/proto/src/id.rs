@@ -3,9 +3,10 @@
 use std::fmt;
 
 use blake2::{Blake2s256, Digest};
+use serde::{Deserialize, Serialize};
 
-/// The ID of a bucket or a tracker.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// The ID of a bucket, a tracker or an operation.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(pub [u8; 16]);
 
 impl Id {

@@ -7,6 +7,7 @@ use bech32::primitives::decode::UncheckedHrpstring;
 use bech32::{Bech32, Hrp};
 use zeroize::Zeroizing;
 
+use crate::blocks::Resource;
 use crate::reader::{Reader, WireError};
 
 /// A decoded API key. Its secret is zeroized on drop and left out of `Debug`.
@@ -15,7 +16,7 @@ pub struct ApiKey {
     pub auth: Auth,
     pub format: u8,
     pub id: u64,
-    pub quotas: Quotas,
+    pub quotas: KeyQuotas,
     /// Boxed, so that moving the key leaves no copy behind.
     secret: Box<Zeroizing<[u8; 32]>>,
 }
@@ -31,7 +32,7 @@ pub enum Auth {
 
 /// What a key's holder may use. `None` is no cap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Quotas {
+pub struct KeyQuotas {
     pub buckets: u32,
     pub services: u32,
     pub labels: u32,
@@ -54,7 +55,7 @@ pub enum KeyError {
     #[error("the key's format is not 0, 1 or 2")]
     Format,
     #[error("the key's quotas are out of range")]
-    Quotas,
+    KeyQuotas,
 }
 
 impl Hash for ApiKey {
@@ -88,8 +89,8 @@ impl ApiKey {
         let mut secret = Box::new(Zeroizing::new([0; 32]));
         secret.copy_from_slice(reader.take(32)?);
         let quotas = match format {
-            0 => Quotas::from_fields(&mut reader)?,
-            _ => Quotas::from_word(format, reader.u32()?)?,
+            0 => KeyQuotas::from_fields(&mut reader)?,
+            _ => KeyQuotas::from_word(format, reader.u32()?)?,
         };
         Ok(Self { auth, format, id, quotas, secret })
     }
@@ -132,9 +133,14 @@ impl Auth {
     }
 }
 
-impl Quotas {
+impl KeyQuotas {
     pub fn allows_window(&self, window_ms: u32) -> bool {
         self.window_ms.is_none_or(|max| u64::from(window_ms) <= max)
+    }
+
+    /// A quota has no window in this sense.
+    pub fn allows(&self, resource: &Resource) -> bool {
+        resource.periods().is_some() || self.allows_window(resource.rate.window_ms)
     }
 
     pub fn allows_buffer(&self, buffer_size: Option<u32>) -> bool {
@@ -156,12 +162,12 @@ impl Quotas {
         let bits = |first: u32, count: u32| word >> first & ((1 << count) - 1);
         let (buckets, services, horizon) = (bits(0, 5), bits(5, 5), bits(19, 8));
         if buckets > 24 || services > 24 || !(1..=200).contains(&horizon) {
-            return Err(KeyError::Quotas);
+            return Err(KeyError::KeyQuotas);
         }
         let window_ms = match (format, bits(27, 5)) {
             (_, ANY_WINDOW) => None,
             (1, exponent) => Some(1 << exponent),
-            (_, 0) => return Err(KeyError::Quotas),
+            (_, 0) => return Err(KeyError::KeyQuotas),
             (_, entry) => Some(WINDOW_SECONDS[entry as usize - 1] * 1000),
         };
         Ok(Self {

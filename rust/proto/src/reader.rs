@@ -1,5 +1,7 @@
 //! Little-endian fields, read from bytes that may be hostile.
 
+use serde::de::DeserializeOwned;
+
 /// Why a datagram was not accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum WireError {
@@ -18,6 +20,13 @@ impl<'a> Reader<'a> {
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], WireError> {
         self.take(N)?.try_into().map_err(|_| WireError::Malformed)
+    }
+
+    /// A value in postcard's encoding.
+    pub fn postcard<T: DeserializeOwned>(&mut self) -> Result<T, WireError> {
+        let value;
+        (value, self.0) = postcard::take_from_bytes(self.0).map_err(|_| WireError::Malformed)?;
+        Ok(value)
     }
 
     pub fn u8(&mut self) -> Result<u8, WireError> {

@@ -24,7 +24,7 @@ prop_compose! {
             resources: resources.iter().map(|&(name, tokens)| Resource::new(&[name], rate, tokens.into())).collect(),
             guards: guards.iter().map(|&(name, ms)| Guard::new(Tracker::new(&[name], settings), ms)).collect(),
         };
-        (if v1 { Protocol::V1 } else { Protocol::V2 }, Request { blocks, label })
+        (if v1 { Protocol::V1 } else { Protocol::V2 }, Request { blocks, label, operation: None })
     }
 }
 
@@ -75,25 +75,25 @@ proptest! {
         let asked = request.blocks;
         // A stable sort moves blocks about, and keeps the order of those that share an ID.
         let usages = asked.resources.iter().map(|resource| resource.answer(0, resource.tokens));
-        let in_order = Response { guards: asked.guards.clone(), usages: usages.collect() };
+        let in_order = Response::new(asked.guards.clone(), usages.collect());
         let mut answer = in_order.clone();
         answer.usages.sort_by_key(|usage| usage.id);
         answer.guards.sort_by_key(|guard| guard.tracker.id);
-        prop_assert_eq!(answer.judge(&asked), Ok(in_order.verdict()));
+        prop_assert_eq!(answer.judge(&Request::new(asked.guards.clone(), asked.resources.clone())), Ok(in_order.verdict()));
         prop_assert_eq!(&answer, &in_order);
 
         prop_assume!(!asked.resources.is_empty());
         victim.get_mut(&mut answer.usages).id.0[0] ^= 1;
-        prop_assert_eq!(answer.judge(&asked), Err(Mismatch));
+        prop_assert_eq!(answer.judge(&Request::new(asked.guards.clone(), asked.resources.clone())), Err(Mismatch));
         answer.usages = in_order.usages[1..].to_vec();
-        prop_assert_eq!(answer.judge(&asked), Err(Mismatch));
+        prop_assert_eq!(answer.judge(&Request::new(asked.guards.clone(), asked.resources.clone())), Err(Mismatch));
     }
 
     #[test]
     fn a_large_cost_travels_as_repeated_blocks_and_gets_one_answer(tokens in 65_536..1_000_000u32, used in 0..1_000_000u32) {
         let large = Resource::new(b"large", Rate { limit: 1_000_000, window_ms: 1 }, tokens);
         let small = Resource::new(b"small", large.rate, 1);
-        let request = Request { blocks: Blocks { guards: vec![], resources: vec![large, small] }, label: vec![] };
+        let request = Request { blocks: Blocks { guards: vec![], resources: vec![large, small] }, label: vec![], operation: None };
         let (mut bytes, mut read) = (Vec::new(), Request::default());
         Pdu::write_request(&request, 1, &mut bytes);
         prop_assert_eq!(bytes.len(), request.size());
@@ -105,8 +105,8 @@ proptest! {
         let missing = (used + tokens).saturating_sub(1_000_000);
         let mut usages: Vec<_> = blocks.iter().map(|block| block.answer(used, 0)).collect();
         usages[0].deficit = missing.min(1);
-        let mut response = Response { guards: vec![], usages };
-        response.judge(&request.blocks).unwrap();
+        let mut response = Response::new(vec![], usages);
+        response.judge(&request).unwrap();
         prop_assert_eq!(response.usages, [large.answer(used, missing), small.answer(used, 0)]);
     }
 
@@ -125,7 +125,7 @@ proptest! {
 fn a_longer_header_and_bytes_after_the_blocks_are_skipped() {
     let (envelope, mut datagram) = (envelope(false, 1), Vec::new());
     let usage = Resource::new(b"a", Rate { limit: 1, window_ms: 1 }, 1).answer(1, 0);
-    let response = Response { usages: vec![usage], guards: vec![] };
+    let response = Response::new(vec![], vec![usage]);
     envelope.seal(&HEADER, &[0; 12], &mut datagram, |out| Pdu::write_response(&response, out));
     datagram.extend([9; 8]);
     datagram[40 + 36 + 2] += 8;

@@ -106,7 +106,7 @@ fn invalid_keys() {
             "unknown prefix" => KeyError::Prefix,
             "payload length" => KeyError::Length,
             "format byte 0" | "format byte 3" => KeyError::Format,
-            _ => KeyError::Quotas,
+            _ => KeyError::KeyQuotas,
         };
         assert_eq!(key(&entry).unwrap_err(), expected, "{entry}");
     }
@@ -129,7 +129,8 @@ fn exchanges() {
             guards: list(&entry["guards"], |g| Guard::new(tracker(g), number(&g["threshold_ms"]))),
             resources: list(&entry["resources"], resource),
         };
-        let request = Request { blocks: asked.clone(), label: bytes(&entry["label_hex"]) };
+        let request =
+            Request { blocks: asked.clone(), label: bytes(&entry["label_hex"]), operation: None };
         let ttl = number(&entry["dedup_ttl_ms"]);
         let write = |out: &mut _| Pdu::write_request(&request, ttl, out);
         both_ways(&entry, "request_hex", client_header(&entry), write, |pdu| {
@@ -142,7 +143,7 @@ fn exchanges() {
         let usages = asked.resources.iter().enumerate().map(|(i, resource)| {
             resource.answer(number(&response["actual_rates"][i]), number(&response["deficits"][i]))
         });
-        let mut answer = Response { guards: asked.guards.clone(), usages: usages.collect() };
+        let mut answer = Response::new(asked.guards.clone(), usages.collect());
         for (i, block) in answer.guards.iter_mut().enumerate() {
             block.latency_ms = number(&response["current_latencies_ms"][i]);
         }
@@ -155,7 +156,11 @@ fn exchanges() {
         both_ways(&entry, "response_hex", header, write, |pdu| {
             let mut read = Response::default();
             pdu.read_response(protocol(&entry), &mut read).unwrap();
-            assert_eq!(read.judge(&asked).unwrap() == Verdict::Granted, response["granted"]);
+            assert_eq!(
+                read.judge(&Request::new(asked.guards.clone(), asked.resources.clone())).unwrap()
+                    == Verdict::Granted,
+                response["granted"]
+            );
             assert_eq!(read, answer);
         });
     }

@@ -11,11 +11,11 @@ pub struct Clock {
     start: Stamp,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
-    /// All state ages by this.
+    /// All state but the quotas ages by this.
     pub monotonic_ms: u64,
-    /// Only to judge and write timestamps.
+    /// For timestamps, and to tell a quota's period.
     pub unix_ms: u64,
 }
 

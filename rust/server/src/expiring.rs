@@ -7,7 +7,7 @@ use std::ops::Bound;
 use ratelimitly_proto::Id;
 
 pub(crate) trait Expires {
-    /// The time from which this entry is as good as none. A change may only make it later.
+    /// The time from which this entry is as good as none.
     fn expiry_ms(&self) -> u64;
 }
 
@@ -16,7 +16,7 @@ pub(crate) trait Expires {
 pub(crate) struct ExpiringMap<V> {
     /// Each with the time of its review.
     entries: BTreeMap<Id, (V, u64)>,
-    /// Each entry once, at a time no later than its expiry.
+    /// Each entry once, at a time no later than its expiry. One that has grown later keeps its review.
     reviews: BTreeSet<(u64, Id)>,
 }
 
@@ -29,6 +29,7 @@ impl<V: Expires> ExpiringMap<V> {
         self.entries.get(&id).map(|(value, _)| value)
     }
 
+    /// The change may only make its expiry later.
     pub fn get_mut(&mut self, id: Id) -> Option<&mut V> {
         self.entries.get_mut(&id).map(|(value, _)| value)
     }
@@ -40,13 +41,32 @@ impl<V: Expires> ExpiringMap<V> {
         rest.map(|(id, (value, _))| (id, value))
     }
 
-    pub fn insert(&mut self, id: Id, value: V) {
+    /// A change may only make an entry's expiry later.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.entries.values_mut().map(|(value, _)| value)
+    }
+
+    pub fn next_to_expire(&self) -> Option<(Id, &V)> {
+        let &(_, id) = self.reviews.first()?;
+        Some((id, self.get(id)?))
+    }
+
+    /// Returns the value that it replaces.
+    pub fn insert(&mut self, id: Id, value: V) -> Option<V> {
+        let expiry_ms = value.expiry_ms();
         match self.entries.entry(id) {
-            Entry::Occupied(entry) => entry.into_mut().0 = value,
+            Entry::Occupied(entry) => {
+                let (old, review_ms) = entry.into_mut();
+                if expiry_ms < *review_ms {
+                    self.reviews.remove(&(std::mem::replace(review_ms, expiry_ms), id));
+                    self.reviews.insert((expiry_ms, id));
+                }
+                Some(std::mem::replace(old, value))
+            }
             Entry::Vacant(entry) => {
-                let review_ms = value.expiry_ms();
-                self.reviews.insert((review_ms, id));
-                entry.insert((value, review_ms));
+                self.reviews.insert((expiry_ms, id));
+                entry.insert((value, expiry_ms));
+                None
             }
         }
     }
@@ -63,7 +83,7 @@ impl<V: Expires> ExpiringMap<V> {
         for _ in 0..share {
             let Some(id) = self.due(now_ms) else { break };
             match self.remove(id).filter(|value| value.expiry_ms() > now_ms) {
-                Some(value) => self.insert(id, value),
+                Some(value) => drop(self.insert(id, value)),
                 None => removed(id),
             }
         }
@@ -72,12 +92,6 @@ impl<V: Expires> ExpiringMap<V> {
 
     fn due(&self, now_ms: u64) -> Option<Id> {
         self.reviews.first().filter(|&&(due_ms, _)| due_ms <= now_ms).map(|&(_, id)| id)
-    }
-}
-
-impl<V: Expires + PartialEq> PartialEq for ExpiringMap<V> {
-    fn eq(&self, other: &Self) -> bool {
-        self.after(None).eq(other.after(None))
     }
 }
 

@@ -4,15 +4,18 @@
 //! [`Saver`]'s, and whoever changes its keys or reads its [`Stats`].
 
 mod backlog;
-mod buckets;
 mod clock;
+mod counts;
 mod decider;
 mod dedup;
 mod expiring;
 mod listener;
+mod operations;
 mod protocols;
+mod records;
 mod state;
 mod stats;
+mod table;
 mod trackers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -20,8 +23,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use clock::{Clock, Now, Stamp};
 pub use decider::{Arrival, Decider};
 pub use listener::Listener;
-pub use state::{Changes, Rewritten, Saved, Saver, Saving, StateError, Store};
-pub use stats::{Answer, Dropped, Held, Stats};
+pub use state::{Changes, Rewritten, Saved, Saver, Saving, StateError, Store, back_up};
+pub use stats::{Answer, Control, Dropped, Held, Stats};
 
 pub struct Server {
     decider: Mutex<Decider>,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use ratelimitly_proto::{Action, Resource};
 use strum::{IntoStaticStr, VariantArray};
 
 #[derive(Clone, Debug, Default)]
@@ -14,11 +15,31 @@ pub struct Stats {
     pub by_key: BTreeMap<u64, u64>,
     /// Latency samples for trackers that there was no room for.
     pub samples_dropped: u64,
-    /// Buckets that were forgotten for room before they had refilled.
+    /// Buckets and bans that were forgotten for room before they had ended.
     pub evictions: u64,
+    /// Requests and operations that were refused, because a new quota had no room.
+    pub quotas_refused: u64,
+    /// The controls that have changed something, and how many of them could not wait for the log.
+    pub controls: u64,
+    pub controls_unlogged: u64,
     pub buckets: Held,
+    pub quotas: Held,
+    /// With resets and top-ups.
+    pub bans: Held,
+    pub overrides: Held,
+    /// Those whose repeats are known.
+    pub operations: Held,
     pub trackers: Held,
     pub replies: Held,
+}
+
+/// A control that has changed something, for the log.
+#[derive(Clone, Debug)]
+pub struct Control {
+    pub action: Action,
+    pub resource: Resource,
+    pub key_id: u64,
+    pub from: IpAddr,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,7 +55,7 @@ pub enum Answer {
     Granted,
     Limited,
     Shed,
-    /// Denied, because it names more buckets than the keys' quota.
+    /// Denied, because it names more buckets than the keys allow, or a quota that there is no room for.
     Full,
     /// What it was told before.
     Replayed,

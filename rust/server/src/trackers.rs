@@ -33,7 +33,7 @@ impl Trackers {
                 history.truncate(tracker::room(settings).min(self.buffer_size).max(1) as usize - 1);
                 history.push_front(observation);
             }
-            None if has_room => self.histories.insert(id, History([observation].into())),
+            None if has_room => drop(self.histories.insert(id, History([observation].into()))),
             None => return false,
         }
         true

@@ -62,7 +62,11 @@ impl Rig {
     fn replay(&mut self, resources: &[Resource], guards: &[Guard]) -> Option<Response> {
         let blocks = Blocks { resources: resources.into(), guards: guards.into() };
         self.send(|out| {
-            Pdu::write_request(&Request { blocks, label: b"label".into() }, u32::MAX, out)
+            Pdu::write_request(
+                &Request { blocks, label: b"label".into(), operation: None },
+                u32::MAX,
+                out,
+            )
         })
     }
 
@@ -257,10 +261,11 @@ fn no_label_makes_a_request_pass_for_one_of_the_other_protocol() {
                 rig.report(tracker, &[40]);
                 let guard = Guard::new(tracker, 50);
                 let blocks = Blocks { guards: vec![guard; guards], resources: vec![resource] };
-                let request = Request { blocks, label: vec![b'x'; label] };
+                let request = Request { blocks, label: vec![b'x'; label], operation: None };
                 let expected = Response {
                     guards: vec![Guard { latency_ms: 40, ..guard }; guards],
                     usages: vec![resource.answer(2, 0)],
+                    ..Response::default()
                 };
                 let is_answered = guards == 0 || only.is_none_or(|only| only == protocol);
                 assert_eq!(

@@ -1,10 +1,13 @@
 //! The mapping: a header, then the atomic words, then the bytes that the lock guards.
 
+use std::ffi::CString;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
-use std::{fs, slice, thread};
+use std::{slice, thread};
 
 use crate::mutex::RobustMutex;
 use crate::seat::{SEATS, SeatState};
@@ -19,8 +22,8 @@ pub struct Region {
     header: NonNull<Header>,
     size: usize,
     words: usize,
-    /// It is our own mapping, to be unmapped.
-    is_owned: bool,
+    /// Present if it is our own mapping, to be unmapped. Other programs reach it through this descriptor.
+    file: Option<File>,
 }
 
 /// All zeros is a valid one, but for its mutexes.
@@ -38,18 +41,44 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
+    pub const NAME: &str = "ratelimitly";
     /// The bytes of a region that are neither words nor guarded bytes.
     pub const OVERHEAD: usize = size_of::<Header>();
 
     /// Maps `size` bytes of zeros, so many of whose `words` are atomic. Processes that are forked
     /// later share it, and it ends with the last of them. Its pages become resident as they are used.
     pub fn new(size: usize, words: usize, version: u32) -> io::Result<Self> {
-        let (access, kind) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
+        let (name, flags) =
+            (CString::new(Self::NAME)?, libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
+        // SAFETY: the name ends in a NUL. The oldest glibc that we run on has no function for this call.
+        let file = match unsafe { libc::syscall(libc::SYS_memfd_create, name.as_ptr(), flags) } {
+            -1 => return Err(io::Error::last_os_error()),
+            // SAFETY: the descriptor is new, so nothing else owns it.
+            descriptor => unsafe { File::from_raw_fd(descriptor as _) },
+        };
+        file.set_len(size as u64)?;
+        // SAFETY: it touches no memory.
+        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK) };
+        Self::open(file, size, words, version)
+    }
+
+    /// Maps the file of a region that [`Self::new`] has made, in any process.
+    pub fn open(file: File, size: usize, words: usize, version: u32) -> io::Result<Self> {
+        // SAFETY: it touches no memory.
+        let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
+        if seals == -1 || seals & libc::F_SEAL_SHRINK == 0 || file.metadata()?.len() < size as u64 {
+            return Err(io::Error::new(
+                ErrorKind::InvalidInput,
+                "it could shrink while it is mapped",
+            ));
+        }
+        let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping touches no memory that is in use.
-        let start = unsafe { libc::mmap(ptr::null_mut(), size, access, kind, -1, 0) };
+        let start = unsafe {
+            libc::mmap(ptr::null_mut(), size, access, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        };
         match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
-            Some(header) => Self { header, size, words, is_owned: true }.lay_out(version),
+            Some(header) => Self { header, size, words, file: Some(file) }.lay_out(version),
             None => Err(io::Error::last_os_error()),
         }
     }
@@ -71,7 +100,7 @@ impl Region {
             String::from_utf8_lossy(&maps).lines().any(|line| holds_it(line) == Some(true));
         let header = NonNull::new(ptr::with_exposed_provenance_mut::<Header>(start));
         match header.filter(|header| is_shared && header.is_aligned()) {
-            Some(header) => Self { header, size, words, is_owned: false }.lay_out(version),
+            Some(header) => Self { header, size, words, file: None }.lay_out(version),
             None => Err(io::Error::new(ErrorKind::InvalidInput, "it is not shared memory")),
         }
     }
@@ -131,7 +160,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if self.is_owned {
+        if self.file.is_some() {
             // SAFETY: it is our mapping, and every transaction and seat keeps the region alive.
             unsafe { libc::munmap(self.header.as_ptr().cast(), self.size) };
         }

@@ -24,6 +24,10 @@ impl Bucket {
         (self.rate, self.spent, self.updated_ms)
     }
 
+    pub fn rate(self) -> Rate {
+        self.rate
+    }
+
     /// As much of a final cost as is charged.
     pub fn capped_final_cost(rate: Rate, tokens: u32) -> u32 {
         tokens.min(rate.limit.saturating_mul(MAX_FINAL_COST))
@@ -41,6 +45,12 @@ impl Bucket {
         Self { spent: self.spent.saturating_add(units), ..self }
     }
 
+    /// It never holds more than its size.
+    pub fn give_back(self, tokens: u32) -> Self {
+        let units = u64::from(tokens) * u64::from(self.rate.window_ms);
+        Self { spent: self.spent.saturating_sub(units), ..self }
+    }
+
     /// In whole tokens, rounded up. A debt makes it more than the limit.
     pub fn used(self) -> u32 {
         self.spent.div_ceil(self.rate.window_ms.into()).try_into().unwrap_or(u32::MAX)
@@ -54,6 +64,13 @@ impl Bucket {
     pub fn deficit(self, wanted: u32) -> u32 {
         let needed = self.spent.div_ceil(self.rate.window_ms.into()).saturating_add(wanted.into());
         needed.saturating_sub(self.rate.limit.into()).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Until it has `wanted`, or as many as it can hold.
+    pub fn wait_ms(self, wanted: u32) -> u64 {
+        let may_be_spent =
+            u64::from(self.rate.limit.saturating_sub(wanted)) * u64::from(self.rate.window_ms);
+        self.spent.saturating_sub(may_be_spent).div_ceil(self.rate.limit.into())
     }
 
     /// From then on it is as good as none.

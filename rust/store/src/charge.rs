@@ -1,78 +1,84 @@
 //! Charging several buckets at once, all or nothing.
 
-use ratelimitly_proto::{Id, Resource, Usage};
+use ratelimitly_proto::{Resource, Usage};
 
 use crate::bucket::Bucket;
+use crate::entry::{Count, Entry};
+use crate::tables::Tables;
 
-/// A store's table of buckets, at one moment.
-pub trait Buckets {
-    fn now_ms(&self) -> u64;
-
-    fn get(&self, resource: &Resource) -> Option<Bucket>;
-
-    /// If there is no room, it forgets another bucket: see [`crate::least_used`].
-    fn put(&mut self, id: Id, bucket: Bucket);
-
-    /// The tokens that a bucket must have beyond those that are asked for, if the request has
-    /// named it so many times before.
-    fn margin(&self, _: &Resource, _named_before: u32) -> u32 {
-        0
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Charged {
+    /// Every resource fits, and was charged if that was allowed.
+    Fits,
+    Lacks,
+    /// A quota is new, and there is no room for it.
+    Full,
 }
 
 /// What one resource is told.
 #[derive(Clone, Copy, Debug)]
 pub struct Answer {
     pub usage: Usage,
-    /// The bucket as the request leaves it. `None` for a rate with a zero in it, which grants nothing.
-    pub bucket: Option<Bucket>,
-    /// As it would be after this resource and those before it.
-    charged: Option<Bucket>,
+    /// As the request leaves it.
+    entry: Entry,
+    /// Its own tokens, and those of the earlier resources that name its bucket and fit.
+    wanted: u32,
 }
 
-/// Charges every resource or none, and replaces the contents of `answers`. Returns whether all would
-/// fit. Unless it `may_grant`, nothing is charged even so. A bucket that is named twice pays twice.
+impl Answer {
+    /// The bucket whose refill decides, as the request leaves it.
+    pub fn bucket(&self) -> Option<Bucket> {
+        self.entry.bucket()
+    }
+}
+
+/// Charges every resource or none, and replaces the contents of `answers`. Unless it `may_grant`,
+/// nothing is charged even if all fit. A bucket that is named twice pays twice, and one that lacks
+/// tokens is banned if its terms say so.
 pub fn charge(
-    table: &mut impl Buckets,
+    tables: &mut impl Tables,
     asked: &[Resource],
     may_grant: bool,
     answers: &mut Vec<Answer>,
-) -> bool {
+) -> Charged {
+    let (mut charged, mut room) = (Charged::Fits, tables.room_for_quotas());
     answers.clear();
     for resource in asked {
-        answers.push(try_one(table, resource, answers));
+        let earlier = || answers.iter().filter(|answer| answer.usage.id == resource.id);
+        let mut entry = Entry::load(tables, resource);
+        if entry.is_new_quota() && earlier().next().is_none() {
+            match room.checked_sub(1) {
+                Some(left) => room = left,
+                None => (entry.count, charged) = (Count::None, Charged::Full),
+            }
+        }
+        let taken = earlier().rfind(|answer| answer.usage.deficit == 0).map_or(0, |it| it.wanted);
+        let wanted = taken.saturating_add(resource.tokens);
+        let margin = tables.margin(resource, earlier().count() as u32);
+        let deficit = entry.deficit(wanted.saturating_add(margin));
+        if deficit > 0 && charged == Charged::Fits {
+            charged = Charged::Lacks;
+        }
+        answers.push(Answer { usage: resource.answer(0, deficit), entry, wanted });
     }
-    let fits = answers.iter().all(|answer| answer.usage.deficit == 0);
+
     for (index, resource) in asked.iter().enumerate() {
-        if fits && may_grant {
-            let charged = latest(answers, resource.id).and_then(|answer| answer.charged);
-            answers[index].bucket = charged;
-            charged
-                .filter(|_| resource.tokens > 0)
-                .inspect(|&bucket| table.put(resource.id, bucket));
+        let (answer, later) = answers[index..].split_first_mut().expect("one for each resource");
+        let Answer { usage, entry, wanted } = answer;
+        let again = later.iter().rfind(|other| other.usage.id == resource.id);
+        let has_changed = if charged == Charged::Fits && may_grant {
+            entry.spend(again.map_or(*wanted, |last| last.wanted));
+            *wanted > 0 && again.is_none()
+        } else {
+            // The margin is for requests in progress, which may yet cost nothing.
+            resource.ban_ms() > 0
+                && entry.deficit((*wanted).max(1)) > 0
+                && entry.ban(resource.ban_ms())
+        };
+        if has_changed {
+            entry.save(tables, resource.id);
         }
-        let answer = &mut answers[index];
-        answer.usage.used = answer.bucket.map_or(resource.rate.limit, Bucket::used);
+        *usage = entry.usage(resource, (*wanted).max(1), usage.deficit, tables.unix_ms());
     }
-    fits
-}
-
-fn try_one(table: &impl Buckets, resource: &Resource, earlier: &[Answer]) -> Answer {
-    let (bucket, so_far) = match latest(earlier, resource.id) {
-        Some(answer) => (answer.bucket, answer.charged),
-        None => {
-            let bucket = table.get(resource).or(Bucket::new(resource.rate, 0, 0));
-            let bucket = bucket.map(|bucket| bucket.refilled(table.now_ms()));
-            (bucket, bucket)
-        }
-    };
-    let named_before = earlier.iter().filter(|answer| answer.usage.id == resource.id).count();
-    let wanted = resource.tokens.saturating_add(table.margin(resource, named_before as u32));
-    let deficit = so_far.map_or(wanted.max(1), |bucket| bucket.deficit(wanted));
-    let charged = so_far.map(|bucket| bucket.spend(if deficit == 0 { resource.tokens } else { 0 }));
-    Answer { usage: resource.answer(0, deficit), bucket, charged }
-}
-
-fn latest(answers: &[Answer], id: Id) -> Option<&Answer> {
-    answers.iter().rfind(|answer| answer.usage.id == id)
+    charged
 }

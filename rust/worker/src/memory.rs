@@ -85,7 +85,8 @@ impl MemorySource {
         self.host.insert(host)
     }
 
-    fn shared(&self) -> Option<Memory> {
+    /// The memory that the workers use.
+    pub fn shared(&self) -> Option<Memory> {
         let inherited = holds().into_iter().max_by_key(|hold| hold.rank());
         self.adopted.clone().or(inherited.map(|hold| hold.memory.clone()))
     }
@@ -102,6 +103,7 @@ impl MemorySource {
         if let Some(old) = in_use.filter(|_| !memory.was_joined()) {
             memory.note_resize(old.memory.size());
         }
+        memory.set_rank(sized_by as u64);
         let hold = self.hold.insert(Hold { memory, sized_by, master: std::process::id() }.into());
         *HOLDS.lock().unwrap_or_else(PoisonError::into_inner) =
             others.iter().chain([&*hold]).map(Arc::downgrade).collect();

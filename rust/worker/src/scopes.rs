@@ -59,13 +59,21 @@ impl Scopes {
         scope: usize,
         variables: impl Variables,
     ) -> Result<(CheckId, Next), String> {
-        let (config, scratch) = (&self.config, &mut self.scratch);
-        let rendered =
-            Renderer { config, variables, scratch }.peeks(&config.scopes[scope], &mut self.plan);
-        rendered.map_err(|unusable| unusable.to_string())?;
+        self.render_buckets(scope, variables)?;
         let options = ScopeOptions { peek: true, fail: Fail::Close, ..ScopeOptions::default() };
         let state = RequestState::default();
         Ok(worker.begin(*self.session, &mut self.plan, options, &state, Moment::now()))
+    }
+
+    /// Forgets the usage of a scope's buckets and lifts their bans, or says why it cannot.
+    pub fn reset(
+        &mut self,
+        worker: &mut Worker,
+        scope: usize,
+        variables: impl Variables,
+    ) -> Result<(), String> {
+        self.render_buckets(scope, variables)?;
+        Ok(worker.reset(*self.session, &self.plan)?)
     }
 
     /// Charges the final costs of a request that has ended, and reports its latency to a tracker.
@@ -84,7 +92,7 @@ impl Scopes {
         if self.state.zones_to_charge().is_some() {
             let final_cost = |zone: usize| {
                 let rendered = renderer.final_cost(&config.zones[zone]);
-                rendered.inspect_err(|why| unusable.push((zone, why.to_string()))).unwrap_or(0)
+                rendered.inspect_err(|why| unusable.push((zone, why.to_string()))).ok()?
             };
             let now = Moment::now();
             worker.session(session).engine.complete(&mut self.state, status, final_cost, now);
@@ -118,6 +126,13 @@ impl Scopes {
             Some((guard.name.to_string(), engine.load(guard.gradual()?.name, now)))
         };
         metrics::guards(&self.config.guards.iter().filter_map(load).collect::<Vec<_>>())
+    }
+
+    fn render_buckets(&mut self, scope: usize, variables: impl Variables) -> Result<(), String> {
+        let (config, scratch) = (&self.config, &mut self.scratch);
+        let rendered =
+            Renderer { config, variables, scratch }.peeks(&config.scopes[scope], &mut self.plan);
+        rendered.map_err(|unusable| unusable.to_string())
     }
 }
 

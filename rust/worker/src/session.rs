@@ -33,6 +33,7 @@ impl Session {
             Some(config) => Engine::new(host.clone(), config.counts_id(), &config.key),
             None => Engine::embedded(host.clone()),
         };
+        let engine = if store.is_our_own() { engine.with_controls() } else { engine };
         Self { engine, is_counted: false, is_started: false, servers, samples: 0 }
     }
 

@@ -122,6 +122,19 @@ impl Worker {
         session.send_calls(index, transport, now)
     }
 
+    /// Forgets the usage of the plan's buckets and lifts their bans, or says why it cannot.
+    pub fn reset(&mut self, index: usize, plan: &Plan) -> Result<(), &'static str> {
+        if !self.store(index).is_our_own() {
+            return Err(
+                "the RateLimitly service cannot reset a bucket; set server to embedded, or to a server of your own",
+            );
+        }
+        let now = Moment::now();
+        self.session(index).engine.reset(plan, now);
+        self.send_calls(index, now);
+        Ok(())
+    }
+
     /// Takes a latency sample, and returns whether it was queued. The wire holds whole milliseconds, from 1.
     pub fn report(&mut self, index: usize, tracker: Tracker, latency: Duration) -> bool {
         let (session, transport) = self.open(index);
@@ -172,7 +185,8 @@ impl Worker {
     /// whether no payment of a debt awaits its reply.
     pub fn close(&mut self) -> bool {
         self.is_closing = true;
-        self.running().for_each(|session| session.engine.close());
+        let now = Moment::now();
+        self.each_engine(|session| session.engine.close(now), now);
         !self.is_repaying()
     }
 
@@ -185,7 +199,7 @@ impl Worker {
         let session = session.get_or_insert_with(|| {
             let mut session = Session::new(store, self.memory.host());
             if self.is_closing {
-                session.engine.close();
+                session.engine.close(Moment::now());
             }
             session
         });
@@ -260,13 +274,12 @@ impl Drop for Worker {
         self.await_payments();
         // Workers that end meanwhile leave their last costs to the one that is paying.
         let deadline = Moment::now() + 2 * LAST_PAYMENTS;
-        while let Some(now) = Some(Moment::now()).filter(|&now| now < deadline) {
+        let mut is_paying = true;
+        while is_paying && Moment::now() < deadline {
+            let now = Moment::now();
             self.each_engine(|session| session.engine.pay_debts(now), now);
-            let is_paying = self.is_repaying();
+            is_paying = self.is_repaying();
             self.await_payments();
-            if !is_paying {
-                break;
-            }
         }
         self.publish(None);
     }

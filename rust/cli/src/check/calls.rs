@@ -11,6 +11,12 @@ use crate::input::Call;
 pub fn examine(site: &Site, findings: &mut Findings) {
     for call in &site.loaded.lua.calls {
         unknown_scope(site, call, findings);
+        if call.function == "reset"
+            && site.loaded.config.store.as_ref().is_some_and(|it| !it.is_our_own())
+        {
+            let message = "the RateLimitly service cannot reset a bucket; set server to embedded, or to a server of your own";
+            findings.add(Level::Error, format!("{}: reset", call.place), message);
+        }
         if call.function == "access" && call.is_followed {
             let message = "nothing after access() runs, so a check that follows it lets everyone in; \
                 pass that code to it, as in access(scope, function() ... end)";
@@ -22,7 +28,7 @@ pub fn examine(site: &Site, findings: &mut Findings) {
 }
 
 fn unknown_scope(site: &Site, call: &Call, findings: &mut Findings) {
-    let takes_a_scope = call.decides() || call.function == "peek";
+    let takes_a_scope = call.decides() || matches!(&call.function[..], "peek" | "reset");
     let Some(name) = call.scope.as_ref().filter(|_| takes_a_scope && site.is_configured()) else {
         return;
     };

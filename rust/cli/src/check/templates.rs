@@ -7,10 +7,12 @@ use ratelimitly_config::{Value, Variable, is_ours, quoted};
 use crate::input::{Loaded, Origin, variables_in};
 
 /// The settings that may be templates.
-const SETTINGS: [&str; 10] = [
+const SETTINGS: [&str; 12] = [
     "bucket",
     "key",
     "rate",
+    "quota",
+    "period_start",
     "local_rate",
     "cost",
     "final_cost",

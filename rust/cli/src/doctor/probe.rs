@@ -10,8 +10,8 @@ use rand::rngs::StdRng;
 use ratelimitly_client::Now;
 use ratelimitly_common::ConnectionConfig;
 use ratelimitly_proto::{
-    Blocks, Envelope, Guard, Header, MAX_DATAGRAM, Pdu, Protocol, Rate, Request, RequestId,
-    Resource, Response, Tracker, TrackerSettings,
+    Envelope, Guard, Header, MAX_DATAGRAM, Pdu, Protocol, Rate, Request, RequestId, Resource,
+    Response, Tracker, TrackerSettings,
 };
 
 /// The bucket and the service that probes name, so that no real one is touched.
@@ -93,7 +93,7 @@ impl<'a> Prober<'a> {
             let Some(&(probe, at)) = self.unanswered.get(&header.request_id) else { continue };
             self.unanswered.clear();
             let mut response = Response::default();
-            let asked = self.request(probe).blocks;
+            let asked = self.request(probe);
             let matches = pdu.read_response(probe.guard.unwrap_or_default(), &mut response).is_ok()
                 && response.judge(&asked).is_ok();
             return Ok(Some(Reply {
@@ -131,9 +131,6 @@ impl<'a> Prober<'a> {
         });
         let window_ms = self.connection.key.quotas.window_ms.unwrap_or(u64::MAX).min(1000) as u32;
         let resources = vec![Resource::new(NAME, Rate { limit: 1000, window_ms }, 1)];
-        Request {
-            blocks: Blocks { guards: guard.into_iter().collect(), resources },
-            label: Vec::new(),
-        }
+        Request::new(guard.into_iter().collect(), resources)
     }
 }

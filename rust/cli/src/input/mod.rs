@@ -1,4 +1,4 @@
-//! The `FILE` of `check`, `doctor` and `peek`, and the configuration that it comes to.
+//! The `FILE` of `check`, `doctor` and the controls, and the configuration that it comes to.
 
 mod lua;
 mod variables;

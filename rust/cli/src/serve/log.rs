@@ -41,6 +41,13 @@ impl Log {
                 stats.buckets.bound
             ));
         }
+        if let Some(count) = self.news("quotas", stats.quotas_refused, now) {
+            let bound = stats.quotas.bound;
+            lines.push(format!("full: there is no room for another quota, so requests for new ones were refused ({count}; the bound is {bound})"));
+        }
+        if let Some(count) = self.news("controls", stats.controls_unlogged, now) {
+            lines.push(format!("control: too many came at once to be logged one by one ({count})"));
+        }
         if let Some(count) = self.news("trackers", stats.samples_dropped, now) {
             let bound = stats.trackers.bound;
             lines.push(format!(

@@ -27,10 +27,20 @@ impl Collector for Status {
         out.labelled("datagrams_total", "Authentic datagrams.", "key_id", stats.by_key.clone())?;
         let help = "Samples with no room for a tracker.";
         out.single("samples_dropped_total", help, stats.samples_dropped)?;
-        out.single("evictions_total", "Buckets forgotten for room.", stats.evictions)?;
+        out.single("evictions_total", "Buckets and bans forgotten for room.", stats.evictions)?;
+        let help = "Requests refused, because a new quota had no room.";
+        out.single("quotas_refused_total", help, stats.quotas_refused)?;
+        out.single("controls_total", "Resets, grants and overrides.", stats.controls)?;
 
-        let tables =
-            [("buckets", stats.buckets), ("trackers", stats.trackers), ("replies", stats.replies)];
+        let tables = [
+            ("buckets", stats.buckets),
+            ("quotas", stats.quotas),
+            ("bans", stats.bans),
+            ("overrides", stats.overrides),
+            ("trackers", stats.trackers),
+            ("replies", stats.replies),
+            ("operations", stats.operations),
+        ];
         let counts = tables.map(|(kind, held)| (kind, held.count as u64));
         out.labelled("held", "Entries in memory.", "kind", counts)?;
         let bounds = tables.map(|(kind, held)| (kind, held.bound as u64));

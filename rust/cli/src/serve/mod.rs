@@ -21,6 +21,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
+use crate::control::report;
 use crate::{keys, terminal};
 use log::Log;
 
@@ -38,7 +39,7 @@ pub struct Serve {
     /// Take the key in this file instead of RATELIMITLY_AUTH_KEY; may be repeated, and SIGHUP reads them again
     #[arg(long = "key-file", value_name = "FILE")]
     key_files: Vec<PathBuf>,
-    /// Keep the buckets in this file across restarts; `none` keeps nothing [default: PORT.state in
+    /// Keep the counts in this file across restarts; `none` keeps nothing [default: PORT.state in
     /// $STATE_DIRECTORY, or else in $XDG_STATE_HOME/ratelimitly or ~/.local/state/ratelimitly]
     #[arg(long, value_name = "FILE|none")]
     state: Option<PathBuf>,
@@ -99,13 +100,20 @@ impl Serve {
         let saver = store.map(|store| Saver::start(store, server.clone()));
         let mut service = Service { server, saver, has_stale_keys: false };
         terminal::print(ready)?;
+        if state.is_none() {
+            terminal::eprint(
+                "state: there is no state file, so quotas, bans and overrides are kept only in memory, and a restart resets them",
+            );
+        }
         if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
             terminal::eprint(format!("systemd: cannot be told that the server is ready: {error}"));
         }
         let result = self.attend(&mut service, listener, signals, scrapes).await;
-        if let Some((saver, path)) = service.saver.zip(state) {
+        let last_save = service.saver.take().map(Saver::finish);
+        service.log_controls();
+        if let Some((last_save, path)) = last_save.zip(state) {
             let failed = || format!("{}: the last save failed", path.display());
-            if let Some(rewritten) = saver.finish().with_context(failed)? {
+            if let Some(rewritten) = last_save.with_context(failed)? {
                 terminal::eprint(log::rewritten(&path, &rewritten));
             }
         }
@@ -117,16 +125,16 @@ impl Serve {
         mut decider: Decider,
         state: Option<&Path>,
     ) -> Result<(Arc<Server>, Option<Store>)> {
-        let (mut store, mut stamp) = (None, Stamp::default());
+        let (mut store, mut clock) = (None, Clock::resume(Stamp::default()));
         if let Some(path) = state {
             let (opened, saved) = Store::open(path).with_context(|| match self.state {
                 Some(_) => path.display().to_string(),
                 None => format!("{}: {}", state_path::DEFAULT_IS_UNUSABLE, path.display()),
             })?;
-            (store, stamp) = (Some(opened), saved.stamp);
-            decider.restore(saved);
+            (store, clock) = (Some(opened), Clock::resume(saved.stamp));
+            decider.restore(saved, clock.now());
         }
-        Ok((Arc::new(Server::new(decider, Clock::resume(stamp))), store))
+        Ok((Arc::new(Server::new(decider, clock)), store))
     }
 
     fn keys(&self) -> Result<Vec<ApiKey>> {
@@ -155,6 +163,7 @@ impl Serve {
                 _ = signals.interrupt.recv() => return Ok(()),
                 _ = signals.hangup.recv() => self.read_keys_again(service),
                 now = seconds.tick() => {
+                    service.log_controls();
                     log.lines(&service.status(), now.into()).iter().for_each(terminal::eprint);
                 }
                 Some(scrape) = scrapes.recv() => drop(scrape.send(metrics::text(service.status()))),
@@ -186,6 +195,11 @@ impl Serve {
 }
 
 impl Service {
+    fn log_controls(&self) {
+        let controls = self.server.decider().take_controls();
+        controls.iter().map(report::logged).for_each(terminal::eprint_whole);
+    }
+
     fn status(&self) -> Status {
         let stats = self.server.decider().stats();
         let saving = self.saver.as_ref().map(Saver::saving);

@@ -180,7 +180,7 @@ impl<P: Clone> Exchange<P> {
         let call = &mut *flight.call;
         call.outcome = match failure {
             Some(failure) => Err(failure),
-            None => call.response.judge(&call.request.blocks).map_err(|_| Cause::Mismatch),
+            None => call.response.judge(&call.request).map_err(|_| Cause::Mismatch),
         };
         let call = &flight.call;
         if call.outcome.is_ok()

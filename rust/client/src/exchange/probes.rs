@@ -47,7 +47,7 @@ impl<P: Clone> Exchange<P> {
     ) -> Option<RequestId> {
         let (route, id) = (self.route.clone()?, self.sealer.new_id());
         let (servers, request) =
-            (ServerSet::first(route.servers.len()), Request { blocks, label: Vec::new() });
+            (ServerSet::first(route.servers.len()), Request { blocks, ..Request::default() });
         let destination = Destination { route, servers, first: false };
         out.outbox.push(destination, |out| self.sealer.request(id, &request, now, out));
         Some(id)

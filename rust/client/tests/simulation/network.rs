@@ -237,7 +237,7 @@ impl Network {
                 usage.id.0[0] ^= u8::from(answer.wrong_bucket);
                 usage
             });
-            let response = Response { usages: usages.collect(), guards: guards.clone() };
+            let response = Response::new(guards.clone(), usages.collect());
             let header = Header {
                 sender: answer.claims.unwrap_or(server),
                 keep_port: !answer.change_port,

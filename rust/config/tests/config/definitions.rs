@@ -73,7 +73,7 @@ fn rates() {
         ("1r/1193h", 1, 4_294_800_000),
     ] {
         let config = defined(NONE, "zone", &["bucket=b", &format!("rate={rate}")]);
-        assert_eq!(config.zones[0].rate, Dynamic::Fixed(Rate { limit, window_ms }));
+        assert_eq!(config.zones[0].limit.fixed_rate(), Some(Rate { limit, window_ms }));
     }
     #[rustfmt::skip]
     let faulty = [

@@ -47,7 +47,7 @@ proptest! {
             .zip(u32::try_from(period.max(1) * unit_ms).ok())
             .map(|(limit, window_ms)| Rate { limit, window_ms });
         let config = file(&format!("ratelimitly_zone z bucket=b rate={limit}r/{period}{unit};"));
-        prop_assert_eq!(config.ok().map(|config| config.zones[0].rate.fixed().unwrap()), expected);
+        prop_assert_eq!(config.ok().map(|config| config.zones[0].limit.fixed_rate().unwrap()), expected);
     }
 
     #[test]

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use ratelimitly_host::Moment;
-use ratelimitly_proto::Usage;
+use ratelimitly_proto::{Resource, Restriction, Usage};
 use ratelimitly_store::Bucket;
 
 use super::conditions::{Conditions, Stage};
 use super::debt::{Debt, MAX_PAYMENT};
 use super::estimate::Estimate;
-use super::lease::{Availability, Demand, Lease, Lot};
+use super::lease::{Availability, Demand, Lot};
+use super::own::{Order, Own};
 use super::shared::Shared;
+use crate::count::Count;
 use crate::rule::Mode;
 
 /// A lease covers this much demand, or four round trips if that is longer.
@@ -21,11 +23,14 @@ const LEAST_PAUSE: Duration = Duration::from_millis(20);
 const REPAYMENT_LAG: Duration = Duration::from_millis(500);
 /// The pause after a payment that got no decision.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// A worker leases at most this share of what a quota has left, so the last of it is asked for.
+const SHARE_OF_A_QUOTA: f64 = 1.0 / 128.0;
 
 pub(super) struct Account<'a> {
     shared: &'a mut Shared,
     own: &'a mut Own,
-    /// The host's requests in progress that cost nothing. Each counts as a token.
+    /// A token for each of the host's requests in progress that cost nothing, and those of its
+    /// adjustments that are on their way.
     reservations: u32,
     conditions: Conditions,
     now: Moment,
@@ -34,46 +39,12 @@ pub(super) struct Account<'a> {
     order: Option<Order>,
 }
 
-/// The part of an account that stays with a worker, and is no loss when that dies.
-#[derive(Default)]
-pub(super) struct Own {
-    lease: Lease,
-    /// That of the latest request with a lease.
-    term: Duration,
-    /// The requests on the wire, and the tokens that they are expected to take.
-    requests: u32,
-    asked: u64,
-    /// A request is on the wire only to learn whether the denial still holds.
-    probing: bool,
-    paying: Option<Order>,
-    /// No payment starts before this.
-    paused_until: Moment,
-}
-
 /// Why an account is being asked whether a payment is due.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Trigger {
     Request { cost: u32 },
     Reply,
     Time,
-}
-
-/// The tokens of one payment.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Order {
-    pub repay: u32,
-    pub buy: u32,
-    /// This payment covers the whole debt, as that stood when it was sent.
-    in_full: bool,
-}
-
-impl Own {
-    pub fn is_idle(&self, now: Moment) -> bool {
-        self.requests == 0
-            && self.paying.is_none()
-            && self.paused_until <= now
-            && !self.lease.is_in_use(self.term, now)
-    }
 }
 
 impl<'a> Account<'a> {
@@ -140,6 +111,7 @@ impl<'a> Account<'a> {
     /// Takes the answer to a request for `tokens` that was sent at `asked`. `is_unspent` if the bucket
     /// had enough and something else refused the request, which shows that a denial no longer holds.
     pub fn learn(&mut self, tokens: u32, usage: Usage, is_unspent: bool, asked: Moment) {
+        self.heed_controls(usage, asked);
         let Shared { estimate, debt, .. } = &mut *self.shared;
         estimate.learn(tokens, usage, asked, debt.has_final_costs());
         if usage.deficit > 0 {
@@ -147,6 +119,32 @@ impl<'a> Account<'a> {
         } else if is_unspent {
             estimate.forget_denial(asked);
         }
+    }
+
+    /// Takes the answer to an adjustment. A read that was decided before it may still be on its way.
+    pub fn note_adjusted(&mut self, usage: Usage, asked: Moment) {
+        let Shared { estimate, debt, .. } = &mut *self.shared;
+        debt.note_final_cost();
+        if usage.status.is_some_and(|status| status.restriction != Restriction::Blocked) {
+            estimate.learn(0, usage, asked, true);
+            estimate.note_paid(self.now);
+        }
+    }
+
+    /// For a bucket that this host is resetting.
+    pub fn note_reset(&mut self) {
+        self.shared.estimate.forget();
+        self.shared.debt.forgive_from_before(self.now);
+    }
+
+    /// What a server would say of the bucket if it had so many tokens `remaining`.
+    pub fn usage(&self, asked: Resource, remaining: f64, deficit: u32) -> Usage {
+        self.estimate().usage(asked, remaining, deficit, self.now)
+    }
+
+    /// For a zone with terms: the count that leased tokens are from.
+    pub fn leased_count(&self) -> Option<Count> {
+        self.own.count
     }
 
     /// What a client may count on: the bucket's tokens and those that this worker has bought, less
@@ -158,7 +156,7 @@ impl<'a> Account<'a> {
 
     /// Whether the lease has what a request needs.
     pub fn is_leased(&self, cost: u32) -> bool {
-        self.held() >= if cost == 0 { self.reservations + 1 } else { cost }
+        self.held() >= if cost == 0 { self.reservations.saturating_add(1) } else { cost }
     }
 
     /// Sets tokens aside for a request, until [`Self::spend_leased`] or [`Self::return_leased`].
@@ -191,7 +189,7 @@ impl<'a> Account<'a> {
         let within = used + need(cost) <= self.debt().credit().into();
         let allowed = trusted && within && self.available() >= need(cost);
         if allowed {
-            self.shared.debt.add(cost);
+            self.shared.debt.add(cost, self.now);
         }
         allowed
     }
@@ -203,7 +201,7 @@ impl<'a> Account<'a> {
     /// Takes a final cost.
     pub fn owe(&mut self, tokens: u32) {
         self.add_demand(Demand { requests: 0.0, tokens: tokens.into() }, true);
-        self.shared.debt.add(Bucket::capped_final_cost(self.estimate().rate(), tokens));
+        self.shared.debt.add(Bucket::capped_final_cost(self.estimate().rate(), tokens), self.now);
         self.repay_from_lease();
         if !self.conditions.silent {
             self.check_solvency();
@@ -272,8 +270,17 @@ impl<'a> Account<'a> {
     }
 
     /// Ends the payment that was sent at `asked`. One with no answer may have been charged, but
-    /// it buys and repays nothing.
-    pub fn handle_payment(&mut self, order: Order, answer: Option<Usage>, asked: Moment) {
+    /// it buys and repays nothing. A zone with terms has a `count`.
+    ///
+    /// Returns what it has paid of a debt that turns out to have been reset.
+    pub fn handle_payment(
+        &mut self,
+        order: Order,
+        answer: Option<Usage>,
+        count: Option<Count>,
+        asked: Moment,
+    ) -> u32 {
+        let was_reset = answer.is_some_and(|usage| self.heed_controls(usage, asked));
         let Shared { estimate, debt, .. } = &mut *self.shared;
         self.own.paying = None;
         if order.repay > 0 {
@@ -281,7 +288,7 @@ impl<'a> Account<'a> {
         }
         let Some(usage) = answer else {
             self.own.paused_until = self.now + RETRY_PAUSE;
-            return;
+            return 0;
         };
         let tokens = order.repay + order.buy;
         estimate.learn(tokens, usage, asked, debt.has_final_costs());
@@ -289,13 +296,32 @@ impl<'a> Account<'a> {
         if usage.deficit == 0 {
             debt.reduce(order.repay.into());
             debt.set_in_default(debt.is_in_default() && !order.in_full);
-            self.add_leased(Lot { tokens: order.buy, bought: asked });
+            let generation = count.and_then(|count| count.generation).unwrap_or(0);
+            let quota = usage.status.filter(|status| status.is_quota());
+            let ends = quota.map(|quota| asked + Duration::from_millis(quota.left_ms.into()));
+            self.own.count = count;
+            self.own.lease.move_to(generation, ends);
+            self.add_leased(Lot { tokens: order.buy, bought: asked, generation });
+        } else if count.is_some() {
+            // The servers must see a client's own refusal, since that starts a ban.
+            self.own.paused_until = self.now + LEAST_PAUSE;
         } else if usage.deficit >= tokens || usage.deficit > order.buy {
             // The denial is not just of an oversized purchase: the bucket is empty, or cannot meet the debt.
             debt.set_in_default(true);
             estimate.note_denied(tokens.saturating_sub(usage.deficit), asked);
         }
         self.check_solvency();
+        if was_reset && usage.deficit == 0 { order.repay } else { 0 }
+    }
+
+    /// Drops a debt that a control has lifted, and returns whether that was a reset.
+    fn heed_controls(&mut self, usage: Usage, asked: Moment) -> bool {
+        let Some(status) = usage.status else { return false };
+        if status.restriction == Restriction::Allowed {
+            self.shared.debt.forgive_from_before(self.now);
+        }
+        let reset = status.reset_ago_ms.map(|ago_ms| asked - Duration::from_millis(ago_ms.into()));
+        reset.is_some_and(|reset| self.shared.debt.forgive_from_before(reset))
     }
 
     fn estimate(&self) -> &Estimate {
@@ -335,7 +361,8 @@ impl<'a> Account<'a> {
     }
 
     fn add_leased(&mut self, lot: Lot) {
-        let most = self.estimate().refill(self.own.term) as u32;
+        let is_quota = self.estimate().is_quota();
+        let most = if is_quota { u32::MAX } else { self.estimate().refill(self.own.term) as u32 };
         self.own.lease.add(lot, most, self.own.term, self.now);
         self.repay_from_lease();
     }
@@ -352,7 +379,10 @@ impl<'a> Account<'a> {
         let bucket = Availability {
             available: self.available(),
             limit: self.estimate().rate().limit.into(),
-            in_a_term: self.estimate().refill(self.lease),
+            in_a_term: match self.estimate().is_quota() {
+                true => SHARE_OF_A_QUOTA * self.available(),
+                false => self.estimate().refill(self.lease),
+            },
             is_exhausted: self.denial_age(cost).is_some(),
         };
         self.own.lease.purchase(need(cost), bucket, self.lease, self.cover(), self.now)

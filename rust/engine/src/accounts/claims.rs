@@ -47,8 +47,7 @@ pub(super) fn show(item: &mut Item, account: &Account) {
     let Some(resource) = item.resource() else { return };
     // A request's own reservation takes nothing from what its client has left.
     let balance = account.balance() + f64::from(item.reservation().is_some());
-    let used = (f64::from(resource.rate.limit) - balance.floor()) as u32;
-    item.set_usage(resource.answer(used, 0));
+    item.set_usage(account.usage(resource, balance.floor(), 0));
 }
 
 /// Denies a zone, with the usage of an account that has this balance.
@@ -56,11 +55,10 @@ pub(super) fn deny(item: &mut Item, by: By, balance: f64, account: &Account) {
     let Some(resource) = item.resource() else { return };
     let need = need(resource.tokens);
     let remaining = balance.floor().min(need - 1.0);
-    let used = f64::from(resource.rate.limit) - remaining;
-    item.set_usage(resource.answer(used as u32, (need - remaining) as u32));
+    item.set_usage(account.usage(resource, remaining, (need - remaining) as u32));
     let beyond = match item.retry_after {
-        RetryAfter::Window => 0.0,
-        RetryAfter::Refill => account.wait_beyond_balance(),
+        RetryAfter::Window if resource.periods().is_none() => 0.0,
+        _ => account.wait_beyond_balance(),
     };
     item.deny(by, need - balance + beyond);
 }

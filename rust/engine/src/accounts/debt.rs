@@ -18,6 +18,8 @@ pub(super) struct Debt {
     tokens: u64,
     /// While the debt is lapsing: the refill before this moment has been accounted for.
     counted: Moment,
+    /// When it last rose from nothing.
+    arose: Moment,
     /// Who is owed.
     servers: u32,
     /// One worker at a time makes a payment, of so many tokens.
@@ -56,6 +58,10 @@ impl Debt {
         self.credit
     }
 
+    pub fn note_final_cost(&mut self) {
+        self.has_final_costs = 1;
+    }
+
     pub fn has_final_costs(&self) -> bool {
         self.has_final_costs != 0
     }
@@ -77,8 +83,18 @@ impl Debt {
         self.is_in_default = (is_in_default && self.tokens > 0).into();
     }
 
-    pub fn add(&mut self, tokens: u32) {
+    pub fn add(&mut self, tokens: u32, now: Moment) {
+        if self.tokens == 0 {
+            self.arose = now;
+        }
         self.tokens += u64::from(tokens);
+    }
+
+    /// Forgives it if it began before then, and returns whether it did.
+    pub fn forgive_from_before(&mut self, then: Moment) -> bool {
+        let is_older = self.tokens > 0 && self.arose <= then;
+        self.reduce(if is_older { self.tokens } else { 0 });
+        is_older
     }
 
     pub fn reduce(&mut self, tokens: u64) {

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use ratelimitly_host::Moment;
-use ratelimitly_proto::{Rate, Usage};
+use ratelimitly_proto::{Rate, Resource, Restriction, Status, Usage};
 
 use crate::rule::Mode;
+
+/// Nothing tells what other hosts take of a quota, so a reply about one is believed for only this long.
+const QUOTA_BELIEVED: Duration = Duration::from_secs(10);
 
 /// Each time is [`Moment::LONG_AGO`] until there has been such a reply.
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
@@ -25,6 +28,10 @@ pub(super) struct Estimate {
     /// Those of the latest request. Zones that share a bucket may differ in them.
     cache_ms: u32,
     lease_ms: u32,
+    /// From `latest_at`, by our own servers' word: how long a denial holds whatever the rate says,
+    /// and how long a quota's period has left. The latter is 0 for a rate.
+    blocked_ms: u32,
+    left_ms: u32,
 }
 
 impl Estimate {
@@ -41,7 +48,7 @@ impl Estimate {
     }
 
     pub fn cache(&self) -> Duration {
-        Duration::from_millis(self.cache_ms.into())
+        ms(self.cache_ms)
     }
 
     /// What the latest reply said, with no refill.
@@ -51,7 +58,32 @@ impl Estimate {
 
     /// A bucket that no reply has spoken of is taken to be full.
     pub fn tokens(&self, now: Moment) -> f64 {
-        (f64::from(self.latest) + self.refill(now - self.latest_at)).min(self.limit.into())
+        let age = now - self.latest_at;
+        if age < ms(self.blocked_ms) || age < ms(self.left_ms).min(QUOTA_BELIEVED) {
+            return self.latest.into();
+        }
+        let refilled = if self.is_quota() { f64::INFINITY } else { self.refill(age) };
+        (f64::from(self.latest) + refilled).min(self.limit.into())
+    }
+
+    pub fn is_quota(&self) -> bool {
+        self.left_ms > 0
+    }
+
+    /// What a server would say of the bucket if it had so many tokens `remaining`, which debts can make negative.
+    pub fn usage(&self, asked: Resource, remaining: f64, deficit: u32, now: Moment) -> Usage {
+        let from_now =
+            |span_ms| ms(span_ms).saturating_sub(now - self.latest_at).as_millis() as u32;
+        let (wait_ms, rate) = (from_now(self.blocked_ms), self.rate());
+        let used_of = |limit| (f64::from(limit) - remaining) as u32;
+        let status = Status { rate, used: used_of(rate.limit), wait_ms, ..Status::default() };
+        let status = match self.is_quota() {
+            true => Some(Status { left_ms: from_now(self.left_ms).max(1), ..status }),
+            false => {
+                (wait_ms > 0).then_some(Status { restriction: Restriction::Blocked, ..status })
+            }
+        };
+        Usage { status, ..asked.answer(used_of(asked.rate.limit), deficit) }
     }
 
     pub fn is_full(&self, now: Moment) -> bool {
@@ -59,17 +91,21 @@ impl Estimate {
     }
 
     pub fn refill(&self, time: Duration) -> f64 {
-        time.as_secs_f64() * 1000.0 * f64::from(self.limit) / f64::from(self.window_ms)
+        let limit = if self.is_quota() { 0 } else { self.limit };
+        time.as_secs_f64() * 1000.0 * f64::from(limit) / f64::from(self.window_ms)
     }
 
     /// Whether a worker may be about to buy on the strength of it.
     pub fn serves_a_lease(&self, now: Moment) -> bool {
-        now - self.latest_at < Duration::from_millis(self.lease_ms.into())
+        now - self.latest_at < ms(self.lease_ms)
     }
 
     /// `None` unless there is a denial younger than the `cache`, at which the bucket lacked this cost too.
     pub fn denial_age(&self, cost: u32, now: Moment) -> Option<Duration> {
-        Some(now - self.denied_at).filter(|&age| self.denied < cost.max(1) && age < self.cache())
+        let has_ended = |span_ms| span_ms > 0 && now - self.latest_at >= ms(span_ms);
+        let holds =
+            self.denied < cost.max(1) && !has_ended(self.blocked_ms) && !has_ended(self.left_ms);
+        Some(now - self.denied_at).filter(|&age| holds && age < self.cache())
     }
 
     pub fn was_denied(&self, now: Moment) -> bool {
@@ -85,7 +121,11 @@ impl Estimate {
     /// Datagrams that were out together may have been decided in either order. Where there are final
     /// costs, the higher level could leave out a payment that is no longer owed, so `keeps_lower`.
     pub fn learn(&mut self, tokens: u32, usage: Usage, asked: Moment, keeps_lower: bool) {
-        let mut remaining = self.limit.saturating_sub(usage.used);
+        let status = usage.status.filter(|status| status.overrules_the_rate()).unwrap_or_default();
+        if status.is_quota() {
+            (self.limit, self.window_ms) = (status.rate.limit, status.rate.window_ms);
+        }
+        let mut remaining = usage.remaining(self.limit).min(self.limit);
         if usage.deficit > 0 {
             remaining = remaining.min(tokens.saturating_sub(usage.deficit));
         }
@@ -94,6 +134,18 @@ impl Estimate {
         } else if asked >= self.latest_at {
             (self.latest, self.latest_at) = (remaining, asked);
         }
+        if asked >= self.latest_at {
+            let since_ms = (asked - self.latest_at).as_millis() as u32;
+            let from_latest =
+                |span_ms: u32| if span_ms > 0 { span_ms.saturating_add(since_ms) } else { 0 };
+            (self.blocked_ms, self.left_ms) =
+                (from_latest(status.wait_ms), from_latest(status.left_ms));
+        }
+    }
+
+    /// For a bucket that this host has reset.
+    pub fn forget(&mut self) {
+        *self = Self { cache_ms: self.cache_ms, lease_ms: self.lease_ms, ..Self::new(self.rate()) };
     }
 
     pub fn note_paid(&mut self, now: Moment) {
@@ -113,4 +165,8 @@ impl Estimate {
             self.denied_at = Moment::LONG_AGO;
         }
     }
+}
+
+fn ms(milliseconds: u32) -> Duration {
+    Duration::from_millis(milliseconds.into())
 }

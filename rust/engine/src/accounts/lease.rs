@@ -23,6 +23,12 @@ pub(super) struct Lease {
     pub set_aside: u64,
     /// How many tokens may be bought and left to expire: a share of those spent, less those expired.
     stake: f64,
+    /// Bought and never spent, since [`Self::take_lapsed`].
+    lapsed: u32,
+    /// That of the count which the tokens are from.
+    generation: u32,
+    /// The end of a quota's period, which no token outlasts.
+    ends: Option<Moment>,
 }
 
 /// One large final cost is many tokens, but no sign that more will follow within a term.
@@ -37,13 +43,14 @@ pub(super) struct Lot {
     pub tokens: u32,
     /// When they were asked for, which is no later than when they were granted.
     pub bought: Moment,
+    pub generation: u32,
 }
 
 /// What a bucket has to sell, in tokens.
 pub(super) struct Availability {
     pub available: f64,
     pub limit: f64,
-    /// What refills in the lease's term.
+    /// The most to hold: what refills in the lease's term, or a small share of a quota.
     pub in_a_term: f64,
     /// It has lately denied a request.
     pub is_exhausted: bool,
@@ -86,7 +93,12 @@ impl Lease {
 
     /// The tokens that are younger than `term`.
     pub fn held(&self, term: Duration, now: Moment) -> u32 {
-        self.lots.iter().flatten().filter(|lot| now < lot.bought + term).map(|lot| lot.tokens).sum()
+        self.lots
+            .iter()
+            .flatten()
+            .filter(|lot| self.is_live(lot, term, now))
+            .map(|lot| lot.tokens)
+            .sum()
     }
 
     /// Takes all the tokens or none.
@@ -102,14 +114,23 @@ impl Lease {
             lot.tokens -= taken;
             wanted -= taken;
         }
-        Some(Lot { tokens, bought })
+        Some(Lot { tokens, bought, generation: self.generation })
     }
 
     /// Adds as much of `lot` as keeps the lease within `most`.
     pub fn add(&mut self, mut lot: Lot, most: u32, term: Duration, now: Moment) {
         self.tidy(term, now);
-        lot.tokens = lot.tokens.min(most.saturating_sub(self.held(term, now)));
-        if lot.tokens == 0 || now >= lot.bought + term {
+        if lot.generation != self.generation {
+            return;
+        }
+        let room = if self.is_live(&lot, term, now) {
+            most.saturating_sub(self.held(term, now))
+        } else {
+            0
+        };
+        self.lapsed = self.lapsed.saturating_add(lot.tokens.saturating_sub(room));
+        lot.tokens = lot.tokens.min(room);
+        if lot.tokens == 0 {
             return;
         }
         self.lots = match self.lots {
@@ -119,6 +140,19 @@ impl Lease {
             [Some(old), Some(new)] if new.bought < lot.bought => [Some(old.merge(new)), Some(lot)],
             [Some(old), Some(new)] => [Some(old.merge(lot)), Some(new)],
         };
+    }
+
+    /// Says which count the next lot is from. Those of another are worth nothing now.
+    pub fn move_to(&mut self, generation: u32, ends: Option<Moment>) {
+        if generation != self.generation {
+            (self.lots, self.lapsed, self.generation) = ([None; 2], 0, generation);
+        }
+        self.ends = ends;
+    }
+
+    pub fn take_lapsed(&mut self, term: Duration, now: Moment) -> u32 {
+        self.tidy(term, now);
+        std::mem::take(&mut self.lapsed)
     }
 
     /// About as much as was wanted in the last `span`.
@@ -148,17 +182,26 @@ impl Lease {
 
     /// Drops the lots that are spent or have lapsed.
     fn tidy(&mut self, term: Duration, now: Moment) {
-        let lapsed = self.lots.iter().flatten().filter(|lot| now >= lot.bought + term);
-        self.stake = lapsed.fold(self.stake, |stake, lot| stake - f64::from(lot.tokens)).max(0.0);
-        let mut live =
-            self.lots.into_iter().flatten().filter(|lot| lot.tokens > 0 && now < lot.bought + term);
+        let lapsed = self.lots.iter().flatten().filter(|lot| !self.is_live(lot, term, now));
+        let lapsed: u32 = lapsed.map(|lot| lot.tokens).sum();
+        self.stake = (self.stake - f64::from(lapsed)).max(0.0);
+        self.lapsed = self.lapsed.saturating_add(lapsed);
+        let mut live = self
+            .lots
+            .into_iter()
+            .flatten()
+            .filter(|lot| lot.tokens > 0 && self.is_live(lot, term, now));
         self.lots = [live.next(), live.next()];
+    }
+
+    fn is_live(&self, lot: &Lot, term: Duration, now: Moment) -> bool {
+        now < lot.bought + term && self.ends.is_none_or(|ends| now < ends)
     }
 }
 
 impl Lot {
     /// Merged lots take the older time, so that no token outlives its term.
     fn merge(self, other: Self) -> Self {
-        Self { tokens: self.tokens + other.tokens, bought: self.bought.min(other.bought) }
+        Self { tokens: self.tokens + other.tokens, bought: self.bought.min(other.bought), ..self }
     }
 }

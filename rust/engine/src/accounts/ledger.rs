@@ -4,7 +4,8 @@ use ratelimitly_host::{Host, Key, Locked, Moment};
 use ratelimitly_proto::{Id, Resource};
 
 use super::Accounts;
-use super::account::{Account, Own};
+use super::account::Account;
+use super::own::Own;
 use super::shared::Shared;
 use crate::item::Item;
 use crate::reservations::Reservations;
@@ -80,6 +81,7 @@ impl Ledger<'_> {
         work: impl FnOnce(&mut Account) -> R,
     ) -> R {
         let (key, now) = (self.key(resource.id), self.now);
+        let untold = resource.terms.map_or(0, |_| self.untold(resource.id));
         let Accounts { shared: table, own: owns, conditions, servers, .. } = &mut *self.accounts;
         let stored = index.map(|index| table.get(&self.memory, index));
         let mut shared =
@@ -89,7 +91,7 @@ impl Ledger<'_> {
 
         let mut fresh = None;
         let own = owns.get_mut(&resource.id).unwrap_or_else(|| fresh.insert(Own::default()));
-        let reservations = self.memory.reserved(Id(key));
+        let reservations = self.memory.reserved(Id(key)).saturating_add(untold);
         let mut account = Account::new(&mut shared, own, reservations, *conditions, now);
         let result = work(&mut account);
         let order = account.into_order();

@@ -10,9 +10,12 @@
 //! Everything else, such as how much to buy, rests on estimates and decides only how often a
 //! request waits or is refused.
 //!
+//! A zone with terms has no debts. Our own servers take its final costs whole, as [`adjustments`].
+//!
 //! A plan goes through [`Ledger::review`] before the wire, and [`Ledger::settle`] after it.
 
 mod account;
+mod adjustments;
 mod claims;
 mod conditions;
 mod debt;
@@ -20,6 +23,8 @@ mod estimate;
 mod guards;
 mod lease;
 mod ledger;
+mod operations;
+mod own;
 mod payments;
 mod review;
 mod settle;
@@ -30,13 +35,15 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use ratelimitly_host::{Host, Moment, Table};
-use ratelimitly_proto::{Id, Quotas, Resource};
+use ratelimitly_proto::{Id, KeyQuotas, Resource};
 
-use self::account::Own;
+use self::adjustments::Adjustment;
 pub(crate) use self::claims::Claims;
 use self::conditions::{Conditions, Stage};
 use self::guards::Guards;
 pub(crate) use self::ledger::Ledger;
+use self::operations::Pending;
+use self::own::Own;
 pub(crate) use self::payments::Payment;
 use self::shared::Shared;
 use self::sweep::{Pass, Sweeps};
@@ -48,15 +55,20 @@ pub(crate) struct Accounts {
     /// Tells these servers' accounts from others in the same table.
     servers: u32,
     /// The key's. A bucket with a longer window than they allow could never be paid for.
-    quotas: Quotas,
+    quotas: KeyQuotas,
     shared: Table<Shared>,
     sweeps: Table<Sweeps>,
+    adjustments: Table<Adjustment>,
+    /// The servers may be our own.
+    has_controls: bool,
+    /// Operations that are to be sent again.
+    waiting: VecDeque<Box<Pending>>,
     own: HashMap<Id, Own>,
     guards: Guards,
     conditions: Conditions,
     /// Payments that the caller has not taken yet.
     due: VecDeque<Payment>,
-    /// Payments that have been made and have not come back, and how many of them repay a debt.
+    /// Payments that have been made and have not come back, and how many of them a worker must stay for.
     paying: usize,
     repaying: usize,
     /// Debts that a sweep has found worth paying.
@@ -65,7 +77,7 @@ pub(crate) struct Accounts {
 }
 
 impl Accounts {
-    pub fn new(host: &Host, servers: u32, quotas: Quotas) -> Self {
+    pub fn new(host: &Host, servers: u32, quotas: KeyQuotas) -> Self {
         let (shared, sweeps) = host.memory().account_tables();
         let (own, guards, conditions, due, paying, repaying, found, pass) = Default::default();
         Self {
@@ -73,6 +85,9 @@ impl Accounts {
             quotas,
             shared,
             sweeps,
+            adjustments: host.memory().adjustment_table(),
+            has_controls: false,
+            waiting: VecDeque::new(),
             own,
             guards,
             conditions,
@@ -84,8 +99,16 @@ impl Accounts {
         }
     }
 
-    pub fn quotas(&self) -> &Quotas {
+    pub fn quotas(&self) -> &KeyQuotas {
         &self.quotas
+    }
+
+    pub fn allow_controls(&mut self) {
+        self.has_controls = true;
+    }
+
+    pub fn has_controls(&self) -> bool {
+        self.has_controls
     }
 
     /// Whether they may have a say in the plan. Any bucket may be in debt, whatever its zone's mode.
@@ -112,7 +135,8 @@ impl Accounts {
     }
 
     /// From now on it buys nothing, gives no credit, and leaves the debts to other workers.
-    pub fn close(&mut self) {
+    pub fn close(&mut self, host: &Host, reservations: &mut Reservations, now: Moment) {
         self.conditions.stage = Stage::Draining;
+        self.return_leases(host, reservations, now);
     }
 }

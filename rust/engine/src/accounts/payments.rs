@@ -5,36 +5,70 @@ use std::time::Duration;
 use ratelimitly_host::Moment;
 use ratelimitly_proto::{Guard, Request, Resource, Response};
 
-use super::account::{Order, Trigger};
+use super::account::Trigger;
+use super::adjustments::Sent;
+use super::conditions::Stage;
+use super::operations::Pending;
+use super::own::Order;
 use super::{Accounts, Ledger};
+use crate::count::Count;
 use crate::rule::Mode;
 
 /// With this many payments on the wire, the debts that a sweep has found wait their turn.
 const BUSY: usize = 1024;
 
-/// An ordinary request that no client waits for: a purchase, a repayment, a guard's refresh or a probe.
+/// A call that no client waits for.
 #[derive(Debug)]
 pub(crate) struct Payment {
     subject: Subject,
     asked: Moment,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) enum Subject {
+    /// A purchase, a repayment or both.
     Tokens(Resource, Order),
+    /// A refresh.
     Guard(Guard),
     /// It charges nothing, and only shows that silent servers are back.
     Probe,
+    Adjustment(Sent),
+    Operation(Box<Pending>),
 }
 
 impl Payment {
     /// Replaces the contents of `request`.
     pub fn fill(&self, request: &mut Request) {
         request.clear();
-        match self.subject {
-            Subject::Tokens(resource, _) => request.blocks.resources.push(resource),
-            Subject::Guard(guard) => request.blocks.guards.push(guard),
-            Subject::Probe => request.blocks.resources.push(Resource::never_granted()),
+        let resources = &mut request.blocks.resources;
+        match &self.subject {
+            Subject::Tokens(resource, _) => resources.push(*resource),
+            Subject::Guard(guard) => request.blocks.guards.push(*guard),
+            Subject::Probe => resources.push(Resource::never_granted()),
+            Subject::Adjustment(sent) => {
+                let (operation, tokens) = sent.operation();
+                resources.push(sent.count.resource(tokens));
+                request.operation = Some(operation);
+            }
+            Subject::Operation(pending) => {
+                resources.extend(&pending.resources);
+                request.operation = Some(pending.operation.clone());
+            }
+        }
+    }
+
+    pub fn repays_a_debt(&self) -> bool {
+        matches!(self.subject, Subject::Tokens(_, order) if order.repay > 0)
+    }
+}
+
+impl Subject {
+    /// Whether something would be lost, or paid twice, if the worker left its reply unread.
+    fn needs_its_reply(&self) -> bool {
+        match self {
+            Self::Tokens(resource, order) => order.repay > 0 || resource.terms.is_some(),
+            Self::Guard(_) | Self::Probe => false,
+            Self::Adjustment(_) | Self::Operation(_) => true,
         }
     }
 }
@@ -42,7 +76,7 @@ impl Payment {
 impl Ledger<'_> {
     /// Owes the resource's tokens to its bucket as a final cost, unless that could never pay them.
     pub fn owe(&mut self, resource: Resource, mode: Mode) {
-        let can_pay = self.accounts.quotas.allows_window(resource.rate.window_ms);
+        let can_pay = self.accounts.quotas.allows(&resource);
         if resource.tokens > 0 && resource.rate.limit > 0 && can_pay {
             self.host.note_final_cost();
             self.with(resource, |account| {
@@ -61,19 +95,27 @@ impl Ledger<'_> {
     ) {
         let Accounts { paying, repaying, conditions, guards, .. } = &mut *self.accounts;
         *paying -= 1;
+        *repaying -= usize::from(subject.needs_its_reply());
         match response {
             Some(_) => conditions.handle_reply(asked, self.now),
             None => conditions.silent = true,
         }
         match subject {
             Subject::Tokens(resource, order) => {
-                *repaying -= usize::from(order.repay > 0);
                 let usage = response.and_then(|response| response.usages.first().copied());
-                self.with(resource, |account| {
-                    account.handle_payment(order, usage, asked);
+                let count = Count::of(resource, usage.and_then(|usage| usage.status));
+                let overpaid = self.with(resource, |account| {
+                    let overpaid =
+                        account.handle_payment(order, usage, resource.terms.map(|_| count), asked);
                     account.pay(Trigger::Reply);
+                    overpaid
                 });
+                if self.accounts.has_controls {
+                    self.adjust(count, -i64::from(overpaid));
+                }
             }
+            Subject::Adjustment(sent) => self.handle_adjustment(sent, response, asked),
+            Subject::Operation(pending) => self.accounts.handle_operation(pending, response),
             Subject::Probe => {}
             Subject::Guard(guard) => {
                 guards.end_refresh(guard);
@@ -99,9 +141,11 @@ impl Ledger<'_> {
 
 impl Accounts {
     pub(super) fn start_order(&mut self, bucket: Resource, order: Order, now: Moment) {
-        self.repaying += usize::from(order.repay > 0);
         self.start(
-            Subject::Tokens(Resource { tokens: order.repay + order.buy, ..bucket }, order),
+            Subject::Tokens(
+                Resource { tokens: order.repay + order.buy, ..bucket.without_ban() },
+                order,
+            ),
             now,
         );
     }
@@ -114,7 +158,17 @@ impl Accounts {
         }
     }
 
+    /// Whether an operation that is `due` is to be sent now. Silent servers get one at a time.
+    pub(super) fn may_resend(&self, due: Moment, now: Moment) -> bool {
+        match (self.conditions.silent, self.conditions.stage) {
+            (true, Stage::Exiting) => false,
+            (true, _) => due <= now && self.paying == 0,
+            (false, _) => due <= now && self.paying < BUSY,
+        }
+    }
+
     pub(super) fn start(&mut self, subject: Subject, now: Moment) {
+        self.repaying += usize::from(subject.needs_its_reply());
         self.paying += 1;
         self.due.push_back(Payment { subject, asked: now });
     }

@@ -103,9 +103,13 @@ impl Ledger<'_> {
             return None;
         }
         let bucket = item.resource().filter(|_| item.mode.lease_ms > 0)?.id;
-        let claim = self.with_zone(item, |account, _, cost| match cost {
-            0 => account.is_leased(0).then_some(Claim::Trusted),
-            _ => account.take_leased(cost).map(Claim::Leased),
+        let claim = self.with_zone(item, |account, item, cost| {
+            let claim = match cost {
+                0 => account.is_leased(0).then_some(Claim::Trusted),
+                _ => account.take_leased(cost).map(Claim::Leased),
+            };
+            item.set_recorded(claim.and(account.leased_count()));
+            claim
         })??;
         if item.is_free() && !self.reserve(item, bucket) {
             return None;
@@ -141,7 +145,7 @@ impl Ledger<'_> {
         let Some(resource) = item.resource() else { return false };
         self.accounts.conditions.may_lease_or_lend()
             && self.accounts.paying < MAX_PAYING
-            && self.accounts.quotas.allows_window(resource.rate.window_ms)
+            && self.accounts.quotas.allows(&resource)
             && self.has_room(resource.id)
             && self.with(resource, |account| {
                 account.set_mode(item.mode);

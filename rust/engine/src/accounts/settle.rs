@@ -31,7 +31,7 @@ impl Ledger<'_> {
             }
             _ => true,
         });
-        let goes_on = plan.enforced().all(|item| item.outcome(fail).refusal().is_none());
+        let goes_on = plan.goes_on(fail);
         // Under `fail local`, the host then counts the zone as it does the others.
         let uncharged = plan.failure().map_or(State::Skipped, State::Unanswered);
         if !goes_on {
@@ -68,7 +68,7 @@ impl Ledger<'_> {
         for item in &mut plan.items {
             let Some((resource, usage)) = item.resource().zip(item.usage()) else { continue };
             let owed = self.with_known(resource, |account| account.owed()).unwrap_or(0);
-            item.set_usage(Usage { used: usage.used.saturating_add(owed), ..usage });
+            item.set_usage(usage.with_owed(owed.saturating_add(self.untold(resource.id))));
         }
     }
 
@@ -108,7 +108,7 @@ fn learn_bucket(
         let in_bucket = need(resource.tokens) - f64::from(usage.deficit);
         deny(item, By::Server, in_bucket - f64::from(owed), account);
     } else {
-        item.set_usage(Usage { used: usage.used.saturating_add(owed), ..usage });
+        item.set_usage(usage.with_owed(owed));
     }
 }
 

@@ -46,7 +46,7 @@ impl Shared {
     /// A full table forgets the account for which this is least. The servers know all but the debt,
     /// so one that has none comes first.
     pub fn worth(&self, now: Moment) -> f64 {
-        let limit = f64::from(self.estimate.rate().limit);
+        let limit = f64::from(self.estimate.rate().limit.max(1));
         if self.debt.tokens() > 0 {
             return 3.0 + self.debt.tokens() as f64 / limit;
         } else if self.is_idle(now) {

@@ -53,7 +53,9 @@ impl Accounts {
     /// Pays the debts that have come due, and forgets what need not be remembered.
     pub fn maintain(&mut self, host: &Host, reservations: &mut Reservations, now: Moment) {
         self.guards.sweep(now);
+        self.return_leases(host, reservations, now);
         self.own.retain(|_, own| !own.is_idle(now));
+        self.resend(host, reservations, now);
         let is_serving = self.conditions.stage == Stage::Serving;
         if is_serving && self.open(host, reservations, now).take_turn_to_sweep() {
             self.sweep(host, reservations, now);
@@ -63,8 +65,33 @@ impl Accounts {
     /// Sweeps whatever the other workers do, since there may be none.
     pub fn pay_at_exit(&mut self, host: &Host, reservations: &mut Reservations, now: Moment) {
         self.conditions.stage = Stage::Exiting;
+        self.return_leases(host, reservations, now);
+        self.resend(host, reservations, now);
         if self.open(host, reservations, now).has_debts() {
             self.sweep(host, reservations, now);
+        }
+    }
+
+    /// Gives back the leased tokens that our own servers can take: those that have lapsed, or all once it is leaving.
+    pub(super) fn return_leases(
+        &mut self,
+        host: &Host,
+        reservations: &mut Reservations,
+        now: Moment,
+    ) {
+        let is_leaving = self.conditions.stage != Stage::Serving;
+        let unspent: Vec<_> =
+            self.own.values_mut().filter_map(|own| own.take_unspent(is_leaving, now)).collect();
+        for (count, tokens) in unspent {
+            self.open(host, reservations, now).adjust(count, -i64::from(tokens));
+        }
+    }
+
+    fn resend(&mut self, host: &Host, reservations: &mut Reservations, now: Moment) {
+        self.resend_operations(now);
+        let mut end = usize::MAX;
+        while end > 0 {
+            end = self.open(host, reservations, now).sweep_adjustments(end);
         }
     }
 
@@ -80,8 +107,13 @@ impl Accounts {
 
 impl Ledger<'_> {
     /// Whether the host may owe these servers anything.
-    pub fn has_debts(&self) -> bool {
+    fn has_debts(&self) -> bool {
         self.sweeps().debts > self.sweeps().paid
+    }
+
+    /// The same, or has anything still to tell them.
+    pub fn has_business(&self) -> bool {
+        self.has_debts() || !self.accounts.waiting.is_empty() || self.has_adjustments()
     }
 
     pub(super) fn note_new_debt(&mut self) {
@@ -147,7 +179,7 @@ impl Ledger<'_> {
             self.accounts.start(Subject::Probe, now);
         } else if !silent && stored.worth_paying(now) > 0 {
             let id = Id(self.key(Id(stored.key())));
-            self.accounts.found.push(Resource { id, rate, tokens: 0 });
+            self.accounts.found.push(Resource::of(id, rate, 0));
         }
     }
 

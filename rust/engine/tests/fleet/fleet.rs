@@ -212,7 +212,7 @@ impl Fleet {
                 for place in (host..self.places.len()).step_by(self.hosts.len()) {
                     let (pid, old) = (self.places[place], self.worker(place));
                     old.stage = Stage::Draining;
-                    old.engine.close();
+                    old.engine.close(now);
                     self.start_worker(place);
                     self.exit_if_done(pid);
                 }
@@ -227,7 +227,7 @@ impl Fleet {
                     return self.cut_off += u64::from(final_cost);
                 };
                 worker.requests -= 1;
-                worker.engine.complete(&mut state, 200, |_| final_cost, now);
+                worker.engine.complete(&mut state, 200, |_| Some(final_cost), now);
                 self.send_calls(pid);
                 self.exit_if_done(pid);
             }

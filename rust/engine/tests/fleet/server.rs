@@ -63,7 +63,7 @@ impl Server {
         let usages = resources.iter().zip(deficits).map(|(resource, deficit)| {
             resource.answer(self.buckets[&resource.id].used.ceil() as u32, deficit)
         });
-        Response { usages: usages.collect(), guards }
+        Response::new(guards, usages.collect())
     }
 }
 

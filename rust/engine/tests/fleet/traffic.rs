@@ -7,7 +7,8 @@ use ratelimitly_proto::{Guard, Rate, Resource, Tracker, TrackerSettings};
 
 pub const SECOND_US: u64 = 1_000_000;
 
-pub const ASK: Mode = Mode { cache_ms: 0, lease_ms: 0, credit: 0, has_final_cost: false };
+pub const ASK: Mode =
+    Mode { cache_ms: 0, lease_ms: 0, credit: 0, has_final_cost: false, refunds: false };
 pub const CACHE: Mode = Mode { cache_ms: 1000, ..ASK };
 pub const LEASE: Mode = Mode { lease_ms: 1000, ..CACHE };
 pub const CREDIT: Mode = Mode { credit: 5, ..CACHE };

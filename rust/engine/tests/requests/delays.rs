@@ -27,11 +27,7 @@ fn delay_s(
         (engine.begin(&mut plan(rules), ScopeOptions::default(), state, now), Request::default());
     while let Some(call) = engine.poll_call(&mut request) {
         let usages = request.blocks.resources.iter().map(|resource| resource.answer(used, deficit));
-        engine.handle_reply(
-            call.tag,
-            Ok(&Response { usages: usages.collect(), guards: vec![] }),
-            now,
-        );
+        engine.handle_reply(call.tag, Ok(&Response::new(vec![], usages.collect())), now);
     }
     let finished = engine.finish(check, state, now).unwrap();
     finished.delay.map_or(0.0, |delay| delay.as_secs_f64())

@@ -56,8 +56,23 @@ fn requests_that_cost_nothing_hold_a_token_each_until_they_end_with_or_without_a
     assert_eq!(admits(&mut engine, &[free(C)]), 0);
 
     let before = failed.clone();
-    engine.complete(&mut failed, 401, |_| 1, Moment::BOOT);
-    engine.complete(&mut succeeded, 200, |_| 0, Moment::BOOT);
+    engine.complete(&mut failed, 401, |_| Some(1), Moment::BOOT);
+    engine.complete(&mut succeeded, 200, |_| Some(0), Moment::BOOT);
     let held = [&before, &unlogged, &unlogged].map(|state| engine.abandon(state, Moment::BOOT));
     assert_eq!((held, admits(&mut engine, &[free(C)])), ([false, true, false], 2));
+}
+
+#[test]
+fn one_final_cost_is_at_most_ten_buckets_and_their_sum_has_no_cap() {
+    let (mut engine, resource) = (Engine::embedded(host()), item(C).resource().unwrap());
+    for _ in 0..3 {
+        engine.charge(
+            Resource { tokens: u32::MAX, ..resource },
+            Mode::default(),
+            None,
+            Moment::BOOT,
+        );
+    }
+    let (decision, _) = meet(&mut engine, items(&[C]));
+    assert_eq!(decision.retry_after_s, Some(30 * 30));
 }

@@ -9,7 +9,8 @@ use crate::fallback::left;
 use crate::support::{Request, *};
 
 const OUTAGE: Servers = Servers::Fail(Cause::Timeout);
-const MODE: Mode = Mode { cache_ms: 0, lease_ms: 0, credit: 0, has_final_cost: true };
+const MODE: Mode =
+    Mode { cache_ms: 0, lease_ms: 0, credit: 0, has_final_cost: true, refunds: false };
 
 fn admit(engine: &mut Engine, request: &mut Request, name: Name, servers: Servers) {
     let options = ScopeOptions { fail: Fail::Local, ..access(0) };
@@ -24,7 +25,7 @@ fn a_final_cost_goes_to_whoever_admitted_its_request_whatever_has_happened_since
         let (mut engine, mut request) = (engine(), Request::default());
         admit(&mut engine, &mut request, C, first);
         admit(&mut engine, &mut Request::default(), C, later);
-        engine.complete(&mut request.state, 200, |_| 3, Moment::BOOT);
+        engine.complete(&mut request.state, 200, |_| Some(3), Moment::BOOT);
         assert_eq!(left(&mut engine, C), if to_host { 0 } else { 2 });
     }
 }

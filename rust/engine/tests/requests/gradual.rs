@@ -119,7 +119,7 @@ fn requests_stop_counting_when_they_are_old_or_their_worker_is_killed_but_not_at
     ask(&mut stays, 0, &[G], GRANT);
     assert_eq!([375, 425].map(|ms| in_progress(&stays, ms)), [1, 0]);
 
-    leaves.close();
+    leaves.close(Moment::BOOT);
     drop(leaves);
     let _successor = worker();
     assert_eq!(in_progress(&stays, 1), 1);

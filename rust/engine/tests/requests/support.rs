@@ -147,5 +147,5 @@ fn response(request: &ratelimitly_proto::Request, denied: &[Name]) -> Response {
         });
     let latency_ms = if denied.contains(&G) { 500 } else { 5 };
     let guards = request.blocks.guards.iter().map(|&guard| Guard { latency_ms, ..guard });
-    Response { usages: usages.collect(), guards: guards.collect() }
+    Response::new(guards.collect(), usages.collect())
 }

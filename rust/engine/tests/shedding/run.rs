@@ -138,7 +138,7 @@ impl Run<'_> {
             let samples = self.samples.iter().copied();
             let latency_ms = tracker::latency_ms(SETTINGS, samples, self.moment().as_ms());
             let guards = request.blocks.guards.iter().map(|&guard| Guard { latency_ms, ..guard });
-            let response = Response { usages: Vec::new(), guards: guards.collect() };
+            let response = Response::new(guards.collect(), Vec::new());
             self.after(ROUND_TRIP, Event::Reply(worker, call.tag, response));
         }
     }

@@ -1,31 +1,38 @@
 //! The state file: a redb database whose values are in postcard's encoding. redb gives every page
 //! a checksum and makes each save atomic.
 //!
-//! This format is released. A change needs a new [`VERSION`], and must go on reading this one.
+//! This format is released. A change needs a new [`VERSION`], and must go on reading every earlier one.
+//! Version 1 has only the buckets. Version 2 adds a table of rows for each other kind, and their sweeps.
 
-use ratelimitly_proto::{Id, Rate};
-use ratelimitly_store::Bucket;
+mod rows;
+
+use ratelimitly_proto::Id;
 use redb::{
-    Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, TableHandle,
+    Database, ReadTransaction, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
+    TableError, TableHandle,
 };
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 
 use super::changes::Sweep;
 use super::overlay::Overlay;
 use super::{Saved, StateError};
 use crate::clock::Stamp;
-use crate::expiring::Expires;
+use crate::records::{Kind, Record};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 const FORMAT: TableDefinition<(), u32> = TableDefinition::new("ratelimitly");
 const HEAD: TableDefinition<(), &[u8]> = TableDefinition::new("head");
-/// Lists of [`Record`]s, by the sweep's lap and a number that rises.
-const RECORDS: TableDefinition<(u64, u64), &[u8]> = TableDefinition::new("records");
+/// By the name of their table. The head has that of the buckets.
+const SWEEPS: TableDefinition<&str, SavedSweep> = TableDefinition::new("sweeps");
 
-/// redb rounds a value's room up to a power of two, and this many nearly fill 16 KiB.
+/// redb rounds a value's room up to a power of two, and this many buckets nearly fill 16 KiB.
 const RECORDS_IN_A_ROW: usize = 448;
 const CACHE_BYTES: usize = 4 << 20;
+
+/// The lap, and the last ID that it has swept.
+type SavedSweep = (u64, Option<[u8; 16]>);
 
 /// As of the latest save.
 #[derive(Serialize, Deserialize)]
@@ -36,13 +43,16 @@ struct Head {
     last_swept: Option<[u8; 16]>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Record {
-    id: [u8; 16],
-    limit: u32,
-    window_ms: u32,
-    debt: u64,
-    updated_ms: u64,
+/// Rows, by the sweep's lap and a number that rises.
+fn rows_of(kind: Kind) -> TableDefinition<'static, (u64, u64), &'static [u8]> {
+    TableDefinition::new(match kind {
+        Kind::Buckets => "records",
+        Kind::Quotas => "quotas",
+        Kind::Marks => "marks",
+        Kind::Overrides => "overrides",
+        Kind::Charges => "charges",
+        Kind::Operations => "operations",
+    })
 }
 
 pub fn builder() -> redb::Builder {
@@ -51,30 +61,34 @@ pub fn builder() -> redb::Builder {
     builder
 }
 
-/// Adds one save, and drops those that the sweep has made needless.
-pub fn write<'a>(
+/// Adds one save, and drops those that the sweeps have made needless. `table` gives what is to be
+/// saved of each, and how far its sweep has come.
+pub fn write<R: Iterator<Item = (Id, Record)>>(
     database: &Database,
-    buckets: impl Iterator<Item = (&'a Id, &'a Bucket)>,
-    Sweep { lap, last }: Sweep,
-    stamp: Stamp,
+    table: impl Fn(Kind) -> (R, Sweep),
+    Stamp { monotonic_ms, latest_unix_ms }: Stamp,
 ) -> Result<(), redb::Error> {
-    let Stamp { monotonic_ms, latest_unix_ms } = stamp;
-    let head = Head { monotonic_ms, latest_unix_ms, lap, last_swept: last.map(|id| id.0) };
-
     let mut transaction = database.begin_write()?;
     // Otherwise damage to the latest save would pass for a crash during it.
     transaction.set_two_phase_commit(true);
     transaction.open_table(FORMAT)?.insert((), VERSION)?;
-    transaction.open_table(HEAD)?.insert((), &encode(&head)[..])?;
-    {
-        let mut rows = transaction.open_table(RECORDS)?;
+    for &kind in Kind::VARIANTS {
+        let (records, Sweep { lap, last }) = table(kind);
+        let (mut records, last_swept) = (records.peekable(), last.map(|id| id.0));
+        if kind == Kind::Buckets {
+            let head = Head { monotonic_ms, latest_unix_ms, lap, last_swept };
+            transaction.open_table(HEAD)?.insert((), &encode(&head)[..])?;
+        } else if records.peek().is_some() {
+            transaction.open_table(SWEEPS)?.insert(rows_of(kind).name(), (lap, last_swept))?;
+        } else {
+            continue;
+        }
+        let mut rows = transaction.open_table(rows_of(kind))?;
         let mut number = rows.last()?.map_or(0, |(key, _)| key.value().1);
         rows.retain_in(..(lap.saturating_sub(1), 0), |_, _| false)?;
-        let mut records = buckets.map(Record::of).peekable();
         while records.peek().is_some() {
-            let row: Vec<_> = records.by_ref().take(RECORDS_IN_A_ROW).collect();
             number += 1;
-            rows.insert((lap, number), &encode(&row)[..])?;
+            rows.insert((lap, number), &rows::write(records.by_ref().take(RECORDS_IN_A_ROW))[..])?;
         }
     }
     Ok(transaction.commit()?)
@@ -98,7 +112,7 @@ fn open_unchanged(file: impl StorageBackend) -> Result<Database, StateError> {
         builder().set_check_integrity_on_open(true).create_with_backend(Overlay::new(file)?);
     let database = opened.map_err(refusal)?;
     match version(&database).map_err(refusal)? {
-        Some(VERSION) => Ok(database),
+        Some(1..=VERSION) => Ok(database),
         Some(other) => Err(StateError::Newer(other)),
         None => Err(damaged("it has no version")),
     }
@@ -131,40 +145,38 @@ fn damaged(cause: impl ToString) -> StateError {
 fn contents(database: &Database) -> Result<Saved, StateError> {
     let transaction = database.begin_read().map_err(refusal)?;
     let heads = transaction.open_table(HEAD).map_err(refusal)?;
-    let rows = transaction.open_table(RECORDS).map_err(refusal)?;
     let head = heads.get(()).map_err(refusal)?.ok_or_else(|| damaged("it has no head"))?;
-    let head: Head = postcard::from_bytes(head.value()).map_err(damaged)?;
-    let mut saved = Saved {
-        stamp: Stamp { monotonic_ms: head.monotonic_ms, latest_unix_ms: head.latest_unix_ms },
-        sweep: Sweep { lap: head.lap, last: head.last_swept.map(Id) },
-        ..Saved::default()
-    };
-    for row in rows.iter().map_err(refusal)? {
-        let (_, row) = row.map_err(refusal)?;
-        for record in postcard::from_bytes::<Vec<Record>>(row.value()).map_err(damaged)? {
-            let rate = Rate { limit: record.limit, window_ms: record.window_ms };
-            let bucket = Bucket::new(rate, record.debt, record.updated_ms);
-            let bucket = bucket.filter(|bucket| bucket.used() <= rate.limit);
-            let bucket = bucket.ok_or_else(|| damaged("a bucket owes more than it holds"))?;
-            if bucket.expiry_ms() > head.monotonic_ms {
-                saved.buckets.insert(Id(record.id), bucket);
-            } else {
-                saved.buckets.remove(Id(record.id));
+    let Head { monotonic_ms, latest_unix_ms, lap, last_swept } =
+        postcard::from_bytes(head.value()).map_err(damaged)?;
+    let mut saved = Saved { stamp: Stamp { monotonic_ms, latest_unix_ms }, ..Saved::default() };
+    for &kind in Kind::VARIANTS {
+        let sweep = match kind {
+            Kind::Buckets => Some((lap, last_swept)),
+            _ => sweep_of(&transaction, kind).map_err(refusal)?,
+        };
+        let Some((lap, last)) = sweep else { continue };
+        saved.sweeps[kind as usize] = Sweep { lap, last: last.map(Id) };
+        for row in
+            transaction.open_table(rows_of(kind)).map_err(refusal)?.iter().map_err(refusal)?
+        {
+            for (id, record) in rows::read(kind, row.map_err(refusal)?.1.value())? {
+                saved.records.load(kind, id, record, monotonic_ms);
             }
         }
     }
     Ok(saved)
 }
 
-impl Record {
-    fn of((id, bucket): (&Id, &Bucket)) -> Self {
-        let (Rate { limit, window_ms }, debt, updated_ms) = bucket.parts();
-        Self { id: id.0, limit, window_ms, debt, updated_ms }
+/// `None` if no record of the kind has ever been saved.
+fn sweep_of(file: &ReadTransaction, kind: Kind) -> Result<Option<SavedSweep>, redb::Error> {
+    match file.open_table(SWEEPS) {
+        Err(TableError::TableDoesNotExist(_)) => Ok(None),
+        sweeps => Ok(sweeps?.get(rows_of(kind).name())?.map(|sweep| sweep.value())),
     }
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_allocvec(value).expect("plain numbers always encode")
+    postcard::to_allocvec(value).expect("numbers and text always encode")
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
-//! Keeping the buckets across restarts.
+//! Keeping the records across restarts.
 //!
-//! The state file is a series of saves, in which a bucket's latest record stands. The serving
+//! The state file is a series of saves, in which the latest record under an ID stands. The serving
 //! thread gathers [`Changes`], and the [`Saver`]'s thread takes them and has the [`Store`] add them.
 
+mod backup;
 mod changes;
 mod format;
 mod guarded;
@@ -10,22 +11,30 @@ mod overlay;
 mod saver;
 mod store;
 
-use ratelimitly_store::Bucket;
+use strum::EnumCount;
 
+pub use backup::back_up;
 pub use changes::Changes;
+pub(crate) use changes::{Sweep, TableChanges};
 pub use saver::{Rewritten, Saver, Saving};
 pub use store::Store;
 
 use crate::clock::Stamp;
-use crate::expiring::ExpiringMap;
-use changes::Sweep;
+use crate::records::{Kind, Records};
 
 /// What a state file holds.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default)]
 pub struct Saved {
     pub stamp: Stamp,
-    pub(crate) buckets: ExpiringMap<Bucket>,
-    pub(crate) sweep: Sweep,
+    pub(crate) records: Records,
+    pub(crate) sweeps: [Sweep; Kind::COUNT],
+}
+
+impl Saved {
+    /// How many buckets, quotas and overrides it has.
+    pub fn sizes(&self) -> [usize; 3] {
+        [self.records.buckets.len(), self.records.quotas.len(), self.records.overrides.len()]
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -36,7 +45,7 @@ pub enum StateError {
         "it is damaged, or no state file ({0}); restore it, or move it away to start with no counts"
     )]
     Damaged(String),
-    #[error("its format is version {0}, and this release reads version {known}; run the newer release", known = format::VERSION)]
+    #[error("its format is version {0}, and this release reads up to version {known}; run the newer release", known = format::VERSION)]
     Newer(u32),
     #[error(
         "its header names another of redb's file formats ({0}); run the release that wrote it, or move it away to start with no counts"
@@ -54,6 +63,10 @@ pub enum StateError {
     Replaced,
     #[error("another program wrote over the file while the server ran")]
     Overwritten,
+    #[error("a backup is being taken")]
+    BeingCopied,
+    #[error("its copy, {}, cannot be written: {}", .0.display(), .1)]
+    Copy(std::path::PathBuf, std::io::Error),
     #[error("the code that saves panicked")]
     Panicked,
     #[error(transparent)]

@@ -12,7 +12,7 @@ use super::{Changes, StateError, Store};
 use crate::{Server, Stamp, lock};
 
 /// A change is on disk within this and the time of two saves.
-const PAUSE: Duration = Duration::from_millis(250);
+pub(super) const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub struct Saver {
@@ -80,11 +80,17 @@ fn keep_saving(
     mut save: impl FnMut(&Changes, Stamp) -> Result<(), StateError>,
 ) -> Changes {
     let (mut unsaved, mut pause) = (Changes::default(), PAUSE);
+    let mut copied_since = None;
     while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
         let result = catching_panics(|| {
+            let began_ms = server.clock.now().monotonic_ms;
             let stamp = gather(server, &mut unsaved);
-            save(&unsaved, stamp)
+            save(&unsaved, stamp).inspect(|()| server.decider().note_saved(began_ms))
         });
+        if matches!(result, Err(StateError::BeingCopied)) && !is_overdue(&mut copied_since) {
+            continue;
+        }
+        copied_since = copied_since.filter(|_| result.is_err());
         pause = if result.is_ok() { PAUSE } else { PAUSE_AFTER_FAILURE };
         let was_saved = result.is_ok() && !mem::take(&mut unsaved).is_empty();
         let mut saving = lock(saving);
@@ -97,6 +103,11 @@ fn keep_saving(
     unsaved
 }
 
+/// A backup that holds up the saves for this long is their failure.
+fn is_overdue(since: &mut Option<Instant>) -> bool {
+    since.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(30)
+}
+
 fn save_last(mut store: Store, server: &Server, mut unsaved: Changes) -> LastSave {
     server.decider().set_keys(Vec::new());
     let closed = catching_panics(|| {
@@ -105,7 +116,7 @@ fn save_last(mut store: Store, server: &Server, mut unsaved: Changes) -> LastSav
     });
     let Err(cause) = closed else { return Ok(None) };
     let displaced =
-        catching_panics(|| store.rewrite(server.decider().buckets(), server.clock.stamp()))?;
+        catching_panics(|| store.rewrite(server.decider().records(), server.clock.stamp()))?;
     Ok(Some(Rewritten { cause, displaced }))
 }
 
@@ -130,13 +141,14 @@ mod tests {
     use ratelimitly_proto::*;
 
     use super::*;
+    use crate::records::Kind;
     use crate::{Arrival, Clock, Decider};
 
     fn server_with_a_change() -> Server {
         let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
         let (envelope, clock) = (Envelope::new(&key), Clock::resume(Stamp::default()));
         let (mut decider, now) = (Decider::new(vec![key], None, 1), clock.now());
-        decider.restore(Default::default());
+        decider.restore(Default::default(), now);
         let (mut request, mut datagram) = (Request::default(), Vec::new());
         request.blocks.resources.push(Resource::new(
             b"a",
@@ -157,7 +169,7 @@ mod tests {
         let (stop, stopped) = mpsc::channel();
         let (saving, mut sizes) = (Mutex::new(Saving::new()), Vec::new());
         let unsaved = keep_saving(&server, &stopped, &saving, |changes, _| {
-            sizes.push(changes.buckets.len());
+            sizes.push(changes.of(Kind::Buckets).0.count());
             assert!(sizes.len() > 1, "the first save panics");
             stop.send(()).unwrap();
             assert_eq!(lock(&saving).error, Some(StateError::Panicked.to_string()));

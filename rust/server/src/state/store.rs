@@ -5,14 +5,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use ratelimitly_proto::Id;
-use ratelimitly_store::Bucket;
 use redb::Database;
 
+use super::backup::Turn;
 use super::changes::Sweep;
 use super::guarded::GuardedFile;
 use super::{Changes, Saved, StateError, format};
 use crate::clock::Stamp;
+use crate::records::Records;
 
 pub struct Store {
     path: PathBuf,
@@ -36,15 +36,15 @@ impl Store {
         }
         let lock = take_lock(&path)?;
         if !fs::exists(&path)? {
-            install(&write_new(&path, [].into_iter(), Stamp::default())?, &path)?;
+            install(&write_new(&path, &Records::default(), Stamp::default())?, &path)?;
         }
         // A hard link or a mount gives the file a name that has another lock.
         let file = GuardedFile::new(locked(File::options().read(true).write(true).open(&path)?)?)?;
         let saved = format::read(file.clone())?;
-        let database = match open_database(&file) {
+        let database = match Turn::to_save(&lock).map(|_turn| open_database(&file)).transpose() {
             // The counts are known, so it is no reason not to serve. Each save tries again.
             Err(StateError::Io(error)) if error.kind() == ErrorKind::StorageFull => None,
-            database => Some(database?),
+            database => database?,
         };
         Ok((Self { path, lock, file, database }, saved))
     }
@@ -60,15 +60,19 @@ impl Store {
     /// Saves for the last time, and makes sure that the file will load.
     pub(super) fn close(&mut self, changes: &Changes, stamp: Stamp) -> Result<(), StateError> {
         self.write(changes, stamp)?;
-        self.database = None;
+        // Closing writes too. If a copy has just begun, the file is left as after a crash, which loses nothing.
+        match Turn::to_save(&self.lock) {
+            Some(_turn) => self.database = None,
+            None => std::mem::forget(self.database.take()),
+        }
         format::verify(self.file.clone())?;
         self.check()
     }
 
-    /// Puts a file with all the buckets in place. Returns where it moved the one that was there.
-    pub(super) fn rewrite<'a>(
+    /// Puts a file with all the records in place. Returns where it moved the one that was there.
+    pub(super) fn rewrite(
         mut self,
-        buckets: impl Iterator<Item = (&'a Id, &'a Bucket)>,
+        records: &Records,
         stamp: Stamp,
     ) -> Result<Option<PathBuf>, StateError> {
         self.database = None;
@@ -77,7 +81,7 @@ impl Store {
         if !is_at(&self.lock.metadata()?, &beside(&self.path, LOCK))? {
             self.lock = take_lock(&self.path)?;
         }
-        let new = write_new(&self.path, buckets, stamp)?;
+        let new = write_new(&self.path, records, stamp)?;
         let displaced = beside(&self.path, DISPLACED);
         let moved = if_found(fs::rename(&self.path, &displaced))?;
         install(&new, &self.path)?;
@@ -93,15 +97,16 @@ impl Store {
 
     fn write(&mut self, changes: &Changes, stamp: Stamp) -> Result<(), StateError> {
         self.check()?;
+        let _turn = Turn::to_save(&self.lock).ok_or(StateError::BeingCopied)?;
         let database = self.database.take().map_or_else(|| open_database(&self.file), Ok)?;
-        format::write(&database, changes.buckets.iter(), changes.sweep, stamp)?;
+        format::write(&database, |kind| changes.of(kind), stamp)?;
         self.database = Some(database);
         Ok(())
     }
 }
 
-const LOCK: &str = ".lock";
-const NEW: &str = ".new";
+pub(super) const LOCK: &str = ".lock";
+pub(super) const NEW: &str = ".new";
 const DISPLACED: &str = ".displaced";
 
 fn open_database(file: &GuardedFile) -> Result<Database, StateError> {
@@ -123,25 +128,22 @@ fn locked(file: File) -> Result<File, StateError> {
 }
 
 /// Under another name, so that a crash leaves no half-made file to be refused as damaged.
-fn write_new<'a>(
-    path: &Path,
-    buckets: impl Iterator<Item = (&'a Id, &'a Bucket)>,
-    stamp: Stamp,
-) -> Result<PathBuf, StateError> {
+fn write_new(path: &Path, records: &Records, stamp: Stamp) -> Result<PathBuf, StateError> {
     let new = beside(path, NEW);
     // A leftover may have a loose mode, or be a link.
     if_found(fs::remove_file(&new))?;
     File::options().write(true).create_new(true).mode(0o600).open(&new)?;
+    let whole = |kind| (records.table(kind).records(), Sweep::default());
     let written = format::builder()
         .create(&new)
         .map_err(redb::Error::from)
-        .and_then(|database| format::write(&database, buckets, Sweep::default(), stamp));
+        .and_then(|database| format::write(&database, whole, stamp));
     // The likely cause is a full disk, which needs the room.
     written.inspect_err(|_| drop(fs::remove_file(&new)))?;
     Ok(new)
 }
 
-fn install(new: &Path, path: &Path) -> io::Result<()> {
+pub(super) fn install(new: &Path, path: &Path) -> io::Result<()> {
     fs::rename(new, path)?;
     // Until the folder is on disk, a power cut could take the name, and every later save with it.
     File::open(path.parent().unwrap_or(path))?.sync_all()
@@ -152,14 +154,14 @@ fn is_at(file: &Metadata, path: &Path) -> io::Result<bool> {
     Ok(found.is_some_and(|found| (found.dev(), found.ino()) == (file.dev(), file.ino())))
 }
 
-fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(super) fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
     }
 }
 
-fn beside(path: &Path, suffix: &str) -> PathBuf {
+pub(super) fn beside(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
     name.into()

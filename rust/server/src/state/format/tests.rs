@@ -3,11 +3,13 @@ use std::sync::{Arc, Mutex};
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use ratelimitly_proto::Resource;
+use ratelimitly_proto::{Rate, Resource};
+use ratelimitly_store::charge;
 use redb::BackendError;
 
 use super::*;
-use crate::buckets::Buckets;
+use crate::counts::Counts;
+use crate::state::Changes;
 
 const HOURLY: Rate = Rate { limit: 1000, window_ms: 3_600_000 };
 const REDB_VERSION_BYTES: [usize; 2] = [64, 192];
@@ -72,7 +74,7 @@ impl StorageBackend for Disk {
 
 /// A table of buckets, its file, and what the file should hold.
 struct Rig {
-    buckets: Buckets,
+    counts: Counts,
     disk: Disk,
     database: Database,
     used: BTreeMap<Id, u32>,
@@ -80,11 +82,15 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let (mut buckets, disk) = (Buckets::new(StdRng::seed_from_u64(1)), Disk::default());
-        buckets.quota = 1 << 20;
-        buckets.restore(Saved::default());
+        let (mut counts, disk) = (Counts::new(StdRng::seed_from_u64(1)), Disk::default());
+        counts.bound = 1 << 20;
+        counts
+            .records
+            .tables_mut()
+            .into_iter()
+            .for_each(|table| table.continue_from(Sweep::default()));
         let database = builder().create_with_backend(disk.clone()).unwrap();
-        let mut rig = Self { buckets, disk, database, used: BTreeMap::new() };
+        let mut rig = Self { counts, disk, database, used: BTreeMap::new() };
         rig.save([]);
         rig
     }
@@ -93,15 +99,22 @@ impl Rig {
     fn save(&mut self, names: impl IntoIterator<Item = u32>) {
         for name in names {
             let resource = Resource::new(&name.to_le_bytes(), HOURLY, 1);
-            self.buckets.charge(&[resource], true, 0, &mut Vec::new());
+            charge(&mut self.counts, &[resource], true, &mut Vec::new());
             *self.used.entry(resource.id).or_default() += 1;
         }
-        let changes = self.buckets.take_changes();
-        write(&self.database, changes.buckets.iter(), changes.sweep, Stamp::default()).unwrap();
+        let changes = Changes(self.counts.records.tables_mut().map(|table| table.take_changes()));
+        write(&self.database, |kind| changes.of(kind), Stamp::default()).unwrap();
     }
 
     fn rows(&self) -> usize {
-        self.database.begin_read().unwrap().open_table(RECORDS).unwrap().iter().unwrap().count()
+        self.database
+            .begin_read()
+            .unwrap()
+            .open_table(rows_of(Kind::Buckets))
+            .unwrap()
+            .iter()
+            .unwrap()
+            .count()
     }
 }
 
@@ -110,7 +123,7 @@ fn read(file: Vec<u8>) -> Result<Saved, StateError> {
 }
 
 fn used(file: Vec<u8>) -> Result<BTreeMap<Id, u32>, StateError> {
-    Ok(read(file)?.buckets.after(None).map(|(id, bucket)| (*id, bucket.used())).collect())
+    Ok(read(file)?.records.buckets.after(None).map(|(id, bucket)| (*id, bucket.used())).collect())
 }
 
 /// A real server wrote these. They must load in every later release, so never make them anew.
@@ -125,10 +138,13 @@ fn the_samples_of_version_1_load_whole() {
         [&include_bytes!("samples/1-killed.state")[..], include_bytes!("samples/1-stopped.state")]
     {
         assert_eq!(used(file.into()).unwrap(), expected);
-        let Saved { stamp, buckets, .. } = read(file.into()).unwrap();
+        let Saved { stamp, records, .. } = read(file.into()).unwrap();
         assert_eq!(stamp.latest_unix_ms / 1_000_000, 1_798_319);
         assert!(
-            buckets.after(None).all(|(_, bucket)| stamp.monotonic_ms - bucket.parts().2 < 2000)
+            records
+                .buckets
+                .after(None)
+                .all(|(_, bucket)| stamp.monotonic_ms - bucket.parts().2 < 2000)
         );
     }
 }
@@ -179,7 +195,7 @@ fn a_newer_version_is_told_from_damage() {
     let transaction = rig.database.begin_write().unwrap();
     transaction.open_table(FORMAT).unwrap().insert((), VERSION + 1).unwrap();
     transaction.commit().unwrap();
-    assert!(matches!(read(rig.disk.file()), Err(StateError::Newer(2))));
+    assert!(matches!(read(rig.disk.file()), Err(StateError::Newer(3))));
 }
 
 #[test]
@@ -192,10 +208,10 @@ fn another_programs_database_is_told_from_damage() {
 #[test]
 fn a_bucket_that_was_forgotten_for_room_does_not_come_back_with_the_file() {
     let mut rig = Rig::new();
-    rig.buckets.quota = 100;
+    rig.counts.bound = 100;
     (0..10).for_each(|save| rig.save(50 * save..50 * (save + 1)));
     let held: BTreeMap<_, _> =
-        rig.buckets.iter().map(|(&id, bucket)| (id, bucket.used())).collect();
+        rig.counts.records.buckets.after(None).map(|(&id, bucket)| (id, bucket.used())).collect();
     assert_eq!((held.len(), used(rig.disk.file()).unwrap()), (100, held));
 }
 

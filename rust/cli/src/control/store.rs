@@ -1,0 +1,88 @@
+//! Where a control goes: to the servers, or into the memory of a running nginx.
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use ratelimitly_host::{Host, Moment};
+use ratelimitly_proto::{Action, Progress, Resource, Response};
+use ratelimitly_store::{apply, in_force};
+
+use super::nginx;
+use super::servers::Servers;
+use crate::input::{Input, Loaded, NO_KEY};
+
+pub enum Store {
+    Embedded(Box<Host>),
+    Servers { servers: Box<Servers>, is_our_own: bool },
+}
+
+impl Store {
+    pub fn open(input: &Input, loaded: &Loaded) -> Result<Self> {
+        let store = loaded.config.store.as_ref().context(NO_KEY)?;
+        Ok(match store.connection() {
+            Some(config) => Self::Servers {
+                servers: Servers::find(config)?.into(),
+                is_our_own: store.is_our_own(),
+            },
+            None => {
+                let host = Host::join(&nginx::memory(input, loaded)?);
+                host.note_leaving();
+                Self::Embedded(host.into())
+            }
+        })
+    }
+
+    /// A plain bucket is read in the vendor's way first, which any server answers.
+    pub fn read(&mut self, resource: Resource) -> Result<Response> {
+        if let Self::Servers { servers, is_our_own } = self
+            && resource.terms.is_none()
+            && resource.rate.limit > 0
+        {
+            let response = servers.read(resource)?;
+            if !*is_our_own || response.usages[0].status.is_none() {
+                return Ok(response);
+            }
+        }
+        self.operate(Action::Read, Some(resource))
+    }
+
+    pub fn operate(&mut self, action: Action, resource: Option<Resource>) -> Result<Response> {
+        let response = match self {
+            Self::Embedded(host) => in_memory(host, &action, resource)?,
+            Self::Servers { servers, is_our_own } => {
+                ensure!(
+                    *is_our_own,
+                    "the RateLimitly service can only be read, with --zone or --bucket; controls need server to be \
+                     embedded, or the address of a `ratelimitly serve`"
+                );
+                servers.operate(action, resource)?
+            }
+        };
+        match response.progress {
+            Progress::Full => {
+                bail!("nothing was changed, because there is no room for another quota or override")
+            }
+            Progress::Unknown => {
+                bail!("nothing is counted under this ID now; name the bucket with --zone")
+            }
+            _ => Ok(response),
+        }
+    }
+}
+
+fn in_memory(host: &Host, action: &Action, resource: Option<Resource>) -> Result<Response> {
+    // Stopped with the lock held, as by Ctrl-Z, this would hold up every worker.
+    let signals = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let (mut response, now) = (Response::default(), Moment::now());
+    if let Some(resource) = resource {
+        let memory = &mut host.lock(now);
+        let applied = apply(memory, action, &resource);
+        (response.progress, response.usages) = (applied.progress, vec![applied.usage]);
+        response.in_force.extend(in_force(memory, resource.id));
+    } else if *action == (Action::List { after: None }) {
+        host.controlled_buckets(now)
+            .into_iter()
+            .for_each(|id| response.in_force.extend(in_force(&host.lock(now), id)));
+    }
+    signals.thread_set_mask()?;
+    Ok(response)
+}
