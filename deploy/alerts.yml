@@ -59,8 +59,14 @@ groups:
         annotations:
           summary: The table of buckets is full, so the least used are being forgotten.
 
+      - alert: RateLimitlyServerRefusingQuotas
+        expr: increase(ratelimitly_server_quotas_refused_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: There is no room for another quota, so new customers are refused.
+
       - alert: RateLimitlyServerFilling
-        expr: ratelimitly_server_held{kind!="replies"} / ratelimitly_server_bound > 0.8
+        expr: ratelimitly_server_held{kind!~"replies|operations"} / ratelimitly_server_bound > 0.8
         for: 10m
         labels: { severity: warning }
         annotations:

@@ -1,12 +1,16 @@
 -- The gateway's handlers. Each account's plan is in a shared dict, so it changes without a reload.
 
 local Usage = require("usage")
+local json = require("cjson.safe")
 local ratelimitly = require("resty.ratelimitly")
 
 local PLANS = {
-    free = { requests = "10r/m", tokens = "200000r/m", monthly = "5000000r/720h" },
-    pro = { requests = "100r/m", tokens = "2000000r/m", monthly = "500000000r/720h" },
+    free = { requests = "10r/m", tokens = "200000r/m", monthly = 5000000 },
+    pro = { requests = "100r/m", tokens = "2000000r/m", monthly = 500000000 },
 }
+
+-- The most that the model writes in one answer.
+local MOST_OUTPUT = 16384
 
 local _M = {}
 
@@ -14,20 +18,28 @@ local function choose_rates()
     local plan = PLANS[ngx.shared.plans:get(ngx.var.account) or "free"]
     ngx.var.requests_rate = plan.requests
     ngx.var.tokens_rate = plan.tokens
-    ngx.var.monthly_rate = plan.monthly
+    ngx.var.monthly_tokens = plan.monthly
 end
 
--- The last event states the usage, but a client can leave before it comes. So $tokens_used is an
--- estimate until then: the prompt's size, and a token for each event.
+-- A field of the request that counts something, or nil.
+local function count_of(request, name)
+    local count = type(request) == "table" and request[name]
+    return type(count) == "number" and count >= 1 and math.ceil(math.min(count, MOST_OUTPUT)) or nil
+end
+
+-- A token of the prompt takes at least a byte.
 function _M.admit()
+    ngx.req.read_body()
+    local body = ngx.req.get_body_data() or ""
+    local request = json.decode(body)
+    local output = math.max(count_of(request, "max_tokens") or 0, count_of(request, "max_completion_tokens") or 0)
+    ngx.var.most_tokens = #body + (output > 0 and output or MOST_OUTPUT) * (count_of(request, "n") or 1)
     choose_rates()
-    ratelimitly.access("chat", function()
-        ngx.req.read_body()
-        ngx.ctx.usage = Usage.new(ngx.var.request_length)
-        ngx.var.tokens_used = math.ceil(ngx.ctx.usage.estimate)
-    end)
+    ngx.ctx.usage = Usage.new()
+    ratelimitly.access("chat")
 end
 
+-- Until the response has ended, $tokens_used is empty. So a client that leaves early gets nothing back.
 function _M.meter()
     local usage, is_last = ngx.ctx.usage, ngx.arg[2]
     if not usage or ngx.status >= ngx.HTTP_SPECIAL_RESPONSE then
@@ -35,11 +47,11 @@ function _M.meter()
         return
     end
     usage:feed(ngx.arg[1], is_last)
-    local total = usage:total()
-    if is_last and not total then
-        ngx.log(ngx.ERR, "the response states no usage, so an estimate is charged")
+    if is_last and usage:total() then
+        ngx.var.tokens_used = math.ceil(usage:total())
+    elseif is_last then
+        ngx.log(ngx.ERR, "the response states no usage, so all that was reserved is charged")
     end
-    ngx.var.tokens_used = math.ceil(is_last and total or math.max(usage.estimate, total or 0))
 end
 
 function _M.explain_refusal()
@@ -62,7 +74,7 @@ function _M.show_quota()
     ngx.say("{", table.concat(members, ","), "}")
 end
 
--- A bucket's rate is part of its identity, so the new plan starts with full buckets.
+-- The month keeps what was used. A rate is part of its bucket's identity, so the other two start full.
 function _M.change_plan()
     local account, plan = ngx.var.arg_account, ngx.var.arg_plan
     if ngx.req.get_method() ~= "POST" or not (account and PLANS[plan]) then

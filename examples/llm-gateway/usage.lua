@@ -5,8 +5,7 @@
 
 local json = require("cjson.safe")
 
-local BYTES_PER_TOKEN = 4
--- A larger document or event is not kept, and so is only estimated.
+-- A larger document or event is not kept, and so states nothing.
 local MOST_BYTES = 16 * 2 ^ 20
 local PARTS = {
     "input_tokens",
@@ -20,8 +19,8 @@ local PARTS = {
 local Usage = {}
 Usage.__index = Usage
 
-function Usage.new(request_bytes)
-    return setmetatable({ estimate = request_bytes / BYTES_PER_TOKEN, stated = {}, pieces = {}, bytes = 0 }, Usage)
+function Usage.new()
+    return setmetatable({ stated = {}, pieces = {}, bytes = 0 }, Usage)
 end
 
 local function member(object, name)
@@ -41,7 +40,6 @@ function Usage:read()
     self.pieces, self.bytes = {}, 0
     if self.is_stream then
         text = text:match("^data:(.*)") or ""
-        self.estimate = self.estimate + (text == "" and 0 or 1)
     end
     -- cjson refuses half of a surrogate pair, which a model can well write.
     local object = text:find('"usage"', 1, true) and json.decode((text:gsub("\\u[dD]", "\\u0")))
@@ -67,7 +65,6 @@ function Usage:feed(chunk, is_last)
         end
     else
         self:keep(chunk)
-        self.estimate = self.estimate + #chunk / BYTES_PER_TOKEN
     end
     if is_last then
         self:read()

@@ -34,6 +34,7 @@ tests:
       - { series: 'ratelimitly_server_drops_total{reason="clock"}', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_drops_total{reason="late"}', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_evictions_total', values: 0x10 0+5x20 100x10 }
+      - { series: 'ratelimitly_server_quotas_refused_total', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_held{kind="buckets"}', values: 0x10 81x20 0x10 }
       - { series: 'ratelimitly_server_bound{kind="buckets"}', values: 100x42 }
       - { series: 'ratelimitly_server_save_failures_total', values: 0x10 0+5x20 100x10 }
@@ -50,6 +51,7 @@ tests:
           - { labels: '{alertname="RateLimitlyServerDropping"}', value: 2 }
           - { labels: '{alertname="RateLimitlyServerBehind"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerFull"}', value: 1 }
+          - { labels: '{alertname="RateLimitlyServerRefusingQuotas"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerFilling"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerCannotSave"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerStaleKeys"}', value: 1 }

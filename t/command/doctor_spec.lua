@@ -37,6 +37,12 @@ describe("ratelimitly doctor", function()
         assert.equal("200 allowed", world.nginx({ directives = directives }):result("/api"))
     end)
 
+    it("tells a server that knows no quotas", function()
+        local quota = "ratelimitly_zone plan bucket=plan quota=5 period=day;"
+        assert.equal(0, select(2, doctor(world.reach(world.server()) .. quota)))
+        assert_fault("does not answer for zones with quota", doctor(world.reach(world.responder()) .. quota))
+    end)
+
     it("follows configure from an nginx.conf, as peek does", function()
         local nginx = world.nginx({ directives = world.reach(world.server()) .. RULES })
         assert.equal("200 allowed", nginx:result("/api"))

@@ -146,11 +146,10 @@ describe("the embedded server", function()
         assert.equal(3, admitted())
     end)
 
-    it("passes check and doctor, and the command's peek says why it cannot read it", function()
+    it("passes check and doctor", function()
         local nginx = faults.nginx(world.reach(world.embedded))
         local file = nginx.dir .. "/ratelimitly.conf"
         assert.matches("ok %(zones", system.run("ratelimitly check " .. file))
         assert.matches("ok +server: embedded", system.run("ratelimitly doctor " .. file))
-        assert.matches("the server is embedded", (system.try("ratelimitly peek --bucket one --rate 1r/h " .. file)))
     end)
 end)

@@ -1,4 +1,5 @@
 local system = require("support.system")
+local tablex = require("pl.tablex")
 local world = require("support.world")
 
 local BACKEND = [[
@@ -22,6 +23,7 @@ local BACKEND = [[
     # Answers with the file that ?file= names, in pieces of 7 bytes.
     location = /v1/file {
         content_by_lua_block {
+            ngx.sleep(tonumber(ngx.var.arg_think) or 0.001)
             for piece in io.open("{{dir}}/" .. ngx.var.arg_file):read("*a"):gmatch(".?.?.?.?.?.?.?") do
                 ngx.print(piece)
                 ngx.flush(true)
@@ -86,10 +88,28 @@ local function served(nginx, headers, from)
     end
 end
 
-local function await_estimate(nginx, headers)
-    system.await("the estimate to be charged", function()
-        return tonumber(nginx:get("/quota", headers).body:match('(%d+),"window":2592000')) < 5000000 - 1500
-    end)
+local function await_month(nginx, headers, used)
+    system.await(used .. " tokens to be charged", function()
+        local limit, left = nginx:get("/quota", headers).body:match('"monthly":{"limit":(%d+),"remaining":(%d+)')
+        return limit - left == used
+    end, 5)
+end
+
+-- Sends a request with a body, and returns its connection.
+local function post(nginx, path, headers, body)
+    local connection = nginx:connect():send(path, tablex.union(headers, { ["Content-Length"] = #body }))
+    assert(connection.tcp:send(body))
+    return connection
+end
+
+-- Runs a command of a guide in the example's folder.
+local function run_from(page, command, nginx)
+    return system.run(
+        ("cd %s && %s"):format(
+            nginx.dir,
+            system.read("docs/" .. page):match("\n(ratelimitly " .. command .. " [^\n]+)")
+        )
+    )
 end
 
 local function as(credentials)
@@ -117,12 +137,23 @@ describe("the example", function()
         assert.equal(0, served(nginx, { ["X-Forwarded-For"] = "192.0.2.3" }, "127.0.0.2"))
     end)
 
-    it("api-plans holds each key to its plan, and charges no day for a refusal", function()
+    it("api-plans holds a key to its month through a top-up and an upgrade, and tells its usage", function()
         local nginx, free = start("api-plans"), { ["X-API-Key"] = "example-key-free" }
-        assert.equal(401, nginx:get("/", { ["X-API-Key"] = "invented" }).status)
-        assert.equal(3, served(nginx, free))
-        assert.equal('"minute";r=0;t=20, "day";r=97', nginx:get("/", free).headers["ratelimit"])
-        assert.equal(20, served(nginx, { ["X-API-Key"] = "example-key-pro" }))
+        assert.equal(401, nginx:get("/usage", { ["X-API-Key"] = "invented" }).status)
+        assert.equal(20, served(nginx, free))
+        local wait = nginx:get("/", free).headers["retry-after"]
+        local usage = nginx:get("/usage", free).body
+        assert.near(tonumber(wait), tonumber(usage:match('^{"limit":20,"used":20,"remaining":0,"resets_in":(%d+)}')), 2)
+        assert.matches("^%d+%-%d+%-[23]%d 00:00:0%d", os.date("!%F %T", os.time() + wait + 2))
+
+        assert.matches("remaining 5\n", run_from("quotas.md", "grant", nginx))
+        assert.equal(5, served(nginx, free))
+        system.run(("sed -i 's/globex pro;/& acme pro;/' %s/nginx.conf"):format(nginx.dir))
+        local old = nginx:workers()
+        nginx.process:signal("HUP")
+        system.await_exit(old)
+        assert.matches('^{"limit":10005,"used":25,"remaining":9980,', nginx:get("/usage", free).body)
+        assert.equal(200, nginx:get("/", { ["X-API-Key"] = "example-key-pro" }).status)
     end)
 
     it("load-shedding sheds searches for a backend that outlasts its clients, and recovers with it", function()
@@ -172,18 +203,35 @@ describe("the example", function()
         assert.matches("DONE", connection:get("/v1/chat", acme).body)
         local quota = connection:get("/quota", acme).body
         assert.matches('^{"requests":{"limit":10,"remaining":%d+,"window":60},"tokens":{"limit":200000,', quota)
-        assert.near(5000000 - 120000, tonumber(quota:match('"remaining":(%d+),"window":2592000}}')), 100)
+        await_month(nginx, acme, 120000)
 
         assert.equal(200, connection:get("/v1/chat", acme).status)
+        await_month(nginx, acme, 240000)
         local refusal = connection:get("/v1/chat", acme)
         assert.same({ 429, "application/json" }, { refusal.status, refusal.headers["content-type"] })
         local wait = refusal.body:match('^{"error":{"type":"rate_limited","limit":"tokens","retry_after":(%d+)}}')
         assert.equal(refusal.headers["retry-after"], wait)
-        assert.is_true(tonumber(wait) <= 13)
+        assert.is_true(tonumber(wait) <= 17)
 
         local change = "curl --noproxy '*' -sSf -X POST 'http://127.0.0.1:%d/plans?account=acme&plan=pro'"
         system.run(change:format(nginx.h2_port))
         assert.equal(200, connection:get("/v1/chat", acme).status)
+        await_month(nginx, acme, 360000)
+    end)
+
+    it("llm-gateway admits only the parallel calls that it can reserve for, and refunds the rest", function()
+        local nginx, _, backend = start("llm-gateway")
+        local acme, calls, statuses = { Authorization = "Bearer example-key-acme" }, {}, {}
+        system.write(backend.dir .. "/body", '{"usage":{"total_tokens":50}}')
+        for i = 1, 8 do
+            calls[i] = post(nginx, "/v1/file?file=body&think=0.5", acme, '{"max_tokens":15000,"n":4}')
+        end
+        for i, call in ipairs(calls) do
+            statuses[i] = call:receive().status
+        end
+        assert.same({ [200] = 3, [429] = 5 }, tablex.count_map(statuses))
+        await_month(nginx, acme, 150)
+        assert.equal(200, post(nginx, "/v1/file?file=body", acme, '{"max_tokens":15000,"n":12}'):receive().status)
     end)
 
     local PADDING = ('"padding":"%s"'):format(("x"):rep(1200))
@@ -203,43 +251,32 @@ describe("the example", function()
             local connection, acme = nginx:connect(), { Authorization = "Bearer example-key-acme" }
             system.write(backend.dir .. "/body", body)
             assert.equal(body, connection:get("/v1/file?file=body", acme).body)
-            system.await("20,000 tokens to be charged", function()
-                local left = connection:get("/quota", acme).body:match('(%d+),"window":2592000')
-                return math.abs(5000000 - 20000 - left) < 50
-            end, 5)
+            await_month(nginx, acme, 20000)
         end)
     end
 
-    it("llm-gateway logs a response that states no usage, and charges an estimate", function()
+    it("llm-gateway logs a response that states no usage, and refunds nothing", function()
         local nginx, _, backend = start("llm-gateway")
         local acme = { Authorization = "Bearer example-key-acme" }
-        system.write(backend.dir .. "/body", ('{"text":"%s"}'):format(("x"):rep(8000)))
-        nginx:get("/v1/file?file=body", acme)
+        system.write(backend.dir .. "/body", '{"text":"hello"}')
+        post(nginx, "/v1/file?file=body", acme, '{"max_tokens":980}'):receive()
         nginx:await_log("states no usage", 5)
-        await_estimate(nginx, acme)
+        await_month(nginx, acme, 998)
     end)
 
-    it("llm-gateway charges an estimate to a client that leaves before the usage", function()
-        local nginx, globex = start("llm-gateway"), { Authorization = "Bearer example-key-globex" }
-        local connection = nginx:connect():send("/v1/chat?events=2000&delay=60", globex)
-        for _ = 1, 2 * 2000 do
-            assert(connection.tcp:receive())
-        end
-        connection:close()
-        await_estimate(nginx, globex)
-    end)
-
-    it("llm-gateway charges for the prompt of a client that leaves before the first byte", function()
+    it("llm-gateway refunds nothing to a client that leaves before the usage, and all of a call that fails", function()
         local nginx, _, backend = start("llm-gateway")
-        local globex = { Authorization = "Bearer example-key-globex", ["Content-Length"] = 8000 }
-        local connection = nginx:connect():send("/v1/chat?think=60", globex)
-        assert(connection.tcp:send(("x"):rep(8000)))
-        system.await("the backend to get it", function()
-            return backend:get("/attempts").body == "1"
-        end)
-        connection:close()
-        globex["Content-Length"] = nil
-        await_estimate(nginx, globex)
+        local globex = { Authorization = "Bearer example-key-globex" }
+        for i, path in ipairs({ "/v1/chat?think=60", "/v1/chat?delay=60" }) do
+            local connection = post(nginx, path, globex, '{"max_tokens":980}')
+            system.await("the backend to get it", function()
+                return backend:get("/attempts").body == tostring(i)
+            end)
+            connection:close()
+        end
+        backend:stop()
+        assert.equal(502, nginx:allow_log("upstream"):get("/v1/chat", globex).status)
+        await_month(nginx, globex, 2 * 998)
     end)
 
     it("login counts no failure while the backend is down", function()
@@ -249,6 +286,15 @@ describe("the example", function()
         for _ = 1, 12 do
             assert.equal(503, nginx:get("/login", as("alice:right")).status)
         end
+    end)
+
+    it("login clears a user's failures when that logs in, but not its address's", function()
+        local nginx = start("login")
+        local connection, statuses = nginx:connect(), {}
+        for i = 1, 26 do
+            statuses[i] = connection:get("/login", as(i % 5 == 0 and "alice:right" or "alice:wrong")).status
+        end
+        assert.same({ [401] = 20, [200] = 4, [429] = 2 }, tablex.count_map(statuses))
     end)
 
     it("login lets five of 100 parallel guesses through, and any number of right ones", function()
@@ -267,9 +313,13 @@ describe("the example", function()
         end
         assert.equal(50 + failed, tonumber(backend:get("/attempts").body))
         assert.equal(5, failed)
-        assert.truthy(system.await("the user to be locked", function()
-            return nginx:get("/login", as("alice:right"), "127.0.0.2").headers["retry-after"]
-        end))
+        system.await("the user to be banned", function()
+            return tonumber(nginx:get("/login", as("alice:right"), "127.0.0.2").headers["retry-after"]) > 1700
+        end)
+        run_from("controls.md", "reset", nginx)
+        system.await("the ban to be lifted", function()
+            return nginx:get("/login", as("alice:right"), "127.0.0.2").status == 200
+        end, 3)
 
         -- One address that tries many names is stopped too.
         assert.equal(200, nginx:get("/login", as("bob:right"), "127.0.0.3").status)

@@ -88,6 +88,10 @@ describe("on a host of eight workers,", function()
             assert.is_true(tablex.size(workers) > 4)
             assert.equal(200, slow:receive().status)
             assert.same({ ["429 limited"] = 16 }, (nginx:tally("/api", 16, 16)))
+            -- nginx complains of a TERM that finds a draining worker with a socket open.
+            system.await("the last old worker to leave", function()
+                return #nginx:workers() == 8
+            end)
         end)
 
         it("what killed workers had in progress is released, with " .. name, function()

@@ -1,7 +1,8 @@
 -- Puts a server on loopback at a distance. It is a program:
---   luajit relay.lua udp|slow|tcp PORT SERVER_PORT ROUND_TRIP_MS
+--   luajit relay.lua udp|lossy|taped|slow|tcp PORT SERVER_PORT ROUND_TRIP_MS
 -- Each direction is delayed by half the round trip. The kind `slow` is `udp` to a server that takes
--- 3,000 datagrams a second, and loses none.
+-- 3,000 datagrams a second, and loses none. `lossy` is `udp` that loses 5% each way, and `taped` prints
+-- what it sends to the server, in Base64.
 
 local socket = require("socket")
 
@@ -36,13 +37,19 @@ local function datagrams(udp)
     end
 end
 
+local function is_lost()
+    return kind == "lossy" and math.random() < 0.05
+end
+
 local function relay_udp()
     local front, backs = udp_socket(), {}
     local function back_for(client_port)
         local back = udp_socket()
         watch(back, function()
             for reply in datagrams(back) do
-                later(front.sendto, front, reply, "127.0.0.1", client_port)
+                if not is_lost() then
+                    later(front.sendto, front, reply, "127.0.0.1", client_port)
+                end
             end
         end)
         return back
@@ -50,7 +57,13 @@ local function relay_udp()
     watch(front, function()
         for datagram, _, client_port in datagrams(front) do
             backs[client_port] = backs[client_port] or back_for(client_port)
-            later(front.sendto, backs[client_port], datagram, "127.0.0.1", server_port)
+            if kind == "taped" then
+                print("taped " .. require("mime").b64(datagram))
+                io.stdout:flush()
+            end
+            if not is_lost() then
+                later(front.sendto, backs[client_port], datagram, "127.0.0.1", server_port)
+            end
         end
     end)
 end
@@ -97,7 +110,9 @@ local function relay_tcp()
     end)
 end
 
-local start = assert(({ udp = relay_udp, slow = relay_slowly, tcp = relay_tcp })[kind], "udp, slow or tcp")
+local KINDS = { udp = relay_udp, lossy = relay_udp, taped = relay_udp, slow = relay_slowly, tcp = relay_tcp }
+local start = assert(KINDS[kind], "no such kind")
+math.randomseed(1)
 start()
 print("listening")
 io.stdout:flush()

@@ -65,7 +65,7 @@ fn call(choice: u8, protocol: Protocol) -> Box<Call> {
     let rate = Rate { limit: 1, window_ms: 1 };
     let mut call = Box::<Call>::default();
     let blocks = &mut call.request.blocks;
-    blocks.resources.extend((0..=choice & 3).map(|i| Resource { id: id(i), rate, tokens: 1 }));
+    blocks.resources.extend((0..=choice & 3).map(|i| Resource::of(id(i), rate, 1)));
     blocks.guards.extend(
         (0..choice >> 4).map(|i| Guard::new(Tracker { id: id(i), settings, other: None }, 1)),
     );

@@ -39,7 +39,7 @@ fuzz_target!(|input: (u8, Vec<Datagram<'_>>)| {
             response.read_response(protocol, &mut Response::default()).unwrap();
         }
     }
-    while decider.expire(now.monotonic_ms + (1 << 40)) {}
+    while decider.expire(u64::MAX) {}
     let stats = decider.stats();
     let held = [stats.buckets, stats.trackers, stats.replies].map(|held| held.count);
     assert_eq!(held, [0; 3], "everything is forgotten in the end");

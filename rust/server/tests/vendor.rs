@@ -1,12 +1,14 @@
 //! The official Rust client, as an independent peer, finds the server through dnsmasq and uses it.
 
 use std::io::{BufRead, BufReader};
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use ratelimitly::{Client, Decision, LatencyTracker, RequestPolicy, Resource};
-use ratelimitly_proto::{ApiKey, Auth};
+use ratelimitly_proto::{
+    Action, ApiKey, Auth, Effect, Envelope, Header, Id, Operation, Pdu, Rate, Request, RequestId,
+};
 use ratelimitly_server::{Clock, Decider, Listener, Server, Stamp};
 
 struct Dnsmasq(Child, SocketAddr);
@@ -46,12 +48,29 @@ impl Drop for Dnsmasq {
     }
 }
 
+fn put_override(key: &str, server: SocketAddr, effect: Effect) {
+    let action = Action::Override { effect, for_ms: 60_000, note: String::new() };
+    let bucket =
+        ratelimitly_proto::Resource::new(b"checkout", Rate { limit: 5, window_ms: 3_600_000 }, 0);
+    let id = Id::of(&format!("{effect:?}"));
+    let request =
+        Request { operation: Some(Operation { id, action }), ..Request::new(vec![], vec![bucket]) };
+    let unix_ms = Clock::resume(Stamp::default()).now().unix_ms;
+    let header = Header { sender: 42, request_id: RequestId(id.0), unix_ms, keep_port: false };
+    let (envelope, mut datagram) =
+        (Envelope::new(&ApiKey::parse(key.as_bytes()).unwrap()), Vec::new());
+    envelope.seal(&header, &[0; 12], &mut datagram, |out| Pdu::write_request(&request, 0, out));
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+    socket.send_to(&datagram, server).and_then(|_| socket.recv(&mut [0; 1200])).unwrap();
+}
+
 async fn limits_and_sheds(auth: Auth) {
     let key = ApiKey::spell_local(auth, 42, &[5; 32]);
     let decider = Decider::new(vec![ApiKey::parse(key.as_bytes()).unwrap()], None, 7);
     let listener = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
-    let dns =
-        (0..5).find_map(|_| Dnsmasq::start(listener.local_addr())).expect("dnsmasq did not start");
+    let address = listener.local_addr();
+    let dns = (0..5).find_map(|_| Dnsmasq::start(address)).expect("dnsmasq did not start");
     std::thread::spawn(move || {
         listener.serve(&Server::new(decider, Clock::resume(Stamp::default())))
     });
@@ -73,6 +92,15 @@ async fn limits_and_sheds(auth: Auth) {
             (decision, used, deficit)
         );
         assert_eq!(response.selected_server_id(), Some(7));
+    }
+
+    // Under a control, the reply has a trailer.
+    for (effect, decision) in
+        [(Effect::Block, Decision::Rejected), (Effect::Allow, Decision::Granted)]
+    {
+        put_override(&key, address, effect);
+        let response = client.request().consume(&checkout, 1).unwrap().send().await.unwrap();
+        assert_eq!(response.decision(), decision);
     }
 
     let inventory = LatencyTracker::builder("inventory").sample_ttl(Duration::from_secs(60));

@@ -80,6 +80,7 @@ fn change(
         Action::ClearOverride => {
             let Some(ended) = entry.overridden.take() else { return Ok(false) };
             tables.put_override(resource.id, Override { until_ms: 0, ..ended }, Some(""));
+            entry.keep_marks();
         }
         _ => return Ok(false),
     }

@@ -106,7 +106,10 @@ impl Entry {
         match self.restriction() {
             Restriction::Blocked => wanted.max(1),
             Restriction::Allowed => 0,
-            _ => self.bucket().map_or(0, |it| it.deficit(wanted)).max(self.quota_deficit(wanted)),
+            _ => {
+                let lacking = self.bucket().map_or(0, |bucket| bucket.deficit(wanted));
+                lacking.saturating_sub(self.top_up()).max(self.quota_deficit(wanted))
+            }
         }
     }
 
@@ -125,6 +128,7 @@ impl Entry {
             Count::None => {}
         }
         self.change_override(|bucket| bucket.spend(tokens));
+        self.draw_top_up();
     }
 
     pub fn give_back(&mut self, tokens: u32) {
@@ -213,8 +217,7 @@ impl Entry {
                 ..status
             },
             (_, Some(bucket)) => {
-                let limit =
-                    bucket.rate().limit.saturating_add(self.marks.map_or(0, |it| it.top_up));
+                let limit = bucket.rate().limit.saturating_add(self.top_up());
                 let used = if restriction == Restriction::Allowed { 0 } else { bucket.used() };
                 Status { rate: Rate { limit, ..bucket.rate() }, used, ..status }
             }
@@ -256,6 +259,11 @@ impl Entry {
         if let Count::Quota { quota, .. } = self.count { quota.deficit(wanted) } else { 0 }
     }
 
+    /// Of a rate.
+    fn top_up(&self) -> u32 {
+        self.marks.map_or(0, |marks| marks.top_up)
+    }
+
     fn ban_left_ms(&self) -> u64 {
         self.marks.map_or(0, |marks| marks.banned_until_ms.saturating_sub(self.now_ms))
     }
@@ -264,7 +272,8 @@ impl Entry {
         self.marks.map(|marks| marks.reset_ms).filter(|&reset_ms| reset_ms > 0)
     }
 
-    fn keep_marks(&mut self) -> &mut Marks {
+    /// While they last, hosts are told the bucket's status.
+    pub fn keep_marks(&mut self) -> &mut Marks {
         let window_ms = if let Count::Rate(own) = self.count { own.rate().window_ms } else { 0 };
         let marks = self.marks.get_or_insert_default();
         marks.kept_until_ms = self.now_ms + u64::from(window_ms.max(LEAST_KEPT_MS));
@@ -273,9 +282,9 @@ impl Entry {
 
     /// Refills the bucket from what has been granted to it.
     fn draw_top_up(&mut self) {
-        let used = self.bucket().map_or(0, Bucket::used);
+        let bucket = self.bucket();
         let Some(marks) = &mut self.marks else { return };
-        let drawn = marks.top_up.min(used);
+        let drawn = marks.top_up.min(bucket.map_or(0, Bucket::used));
         marks.top_up -= drawn;
         self.give_back(drawn);
     }

@@ -47,6 +47,8 @@ impl Servers {
         let operation = Some(Operation { id: Id(rand::make_rng::<StdRng>().random()), action });
         let request =
             Request { operation, ..Request::new(Vec::new(), resource.into_iter().collect()) };
+        // Later answers show the bucket as it is by then.
+        let mut first = None;
         loop {
             let response = match self
                 .ask(&request, if has_effect { TRIES_TO_CHANGE } else { TRIES_TO_READ })
@@ -66,11 +68,13 @@ impl Servers {
                     terminal::eprint(
                         "warning: it has taken effect, but the server has not saved it yet; see its log",
                     );
-                    return Ok(response);
+                    return Ok(first.unwrap_or(response));
                 }
-                Progress::Later | Progress::Unsaved => sleep(PAUSE),
-                _ => return Ok(response),
+                Progress::Unsaved => first = first.or(Some(response)),
+                Progress::Later => {}
+                _ => return Ok(first.unwrap_or(response)),
             }
+            sleep(PAUSE);
         }
     }
 

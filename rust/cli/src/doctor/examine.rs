@@ -16,6 +16,13 @@ const PATIENCE: Duration = Duration::from_millis(2500);
 const TRIES: usize = 3;
 const NOTABLE_SKEW_S: i64 = 5;
 
+/// What the configuration needs of a server, beyond plain requests.
+#[derive(Clone, Copy)]
+pub struct Uses {
+    pub trackers: bool,
+    pub operations: bool,
+}
+
 pub enum Examination {
     Answered(Vec<Finding>),
     /// For a known reason.
@@ -28,7 +35,7 @@ pub fn examine(
     connection: &ConnectionConfig,
     id: Option<u64>,
     address: SocketAddr,
-    uses_trackers: bool,
+    uses: Uses,
 ) -> Examination {
     let run = || -> io::Result<_> {
         let mut prober = Prober::new(connection, address)?;
@@ -55,8 +62,19 @@ pub fn examine(
             &mut prober,
             connection.protocol,
             reply.round_trip,
-            uses_trackers,
+            uses.trackers,
         )?);
+        let operations = [Probe { is_operation: true, ..Probe::default() }; TRIES];
+        let mut knows_them = || {
+            io::Result::Ok(
+                prober
+                    .ask(&operations, patience(reply.round_trip))?
+                    .is_some_and(|it| it.probe.is_operation),
+            )
+        };
+        if uses.operations && !knows_them()? {
+            findings.push(Finding::Fault("does not answer for zones with quota, ban or refund; run `ratelimitly serve` of this version there".into()));
+        }
         Ok(Examination::Answered(findings))
     };
     run().unwrap_or_else(|error| {

@@ -15,7 +15,7 @@ use ratelimitly_proto::ApiKey;
 
 use crate::input::{Input, NO_KEY};
 use crate::{dns, terminal};
-use examine::{Examination, examine};
+use examine::{Examination, Uses, examine};
 
 #[derive(Args)]
 pub struct Doctor {
@@ -62,9 +62,14 @@ impl Doctor {
         )?;
 
         let servers = find_servers(connection, &mut report)?;
-        let uses_trackers =
-            config.scopes.iter().any(|scope| !scope.guards.is_empty() || scope.report.is_some());
-        let endpoints = examine_all(connection, &servers, uses_trackers)?;
+        let uses = Uses {
+            trackers: config
+                .scopes
+                .iter()
+                .any(|scope| !scope.guards.is_empty() || scope.report.is_some()),
+            operations: config.zones.iter().any(|zone| zone.terms.is_some()),
+        };
+        let endpoints = examine_all(connection, &servers, uses)?;
         for endpoint in &endpoints {
             let id = endpoint.id.map_or_else(String::new, |id| format!("{id} at "));
             let subject = format!("server {id}{}", endpoint.address);
@@ -115,7 +120,7 @@ impl Report {
 fn examine_all(
     connection: &ConnectionConfig,
     servers: &ServerList,
-    uses_trackers: bool,
+    uses: Uses,
 ) -> Result<Vec<Endpoint>> {
     thread::scope(|threads| {
         let mut running = Vec::new();
@@ -124,7 +129,7 @@ fn examine_all(
                 running.push(threads.spawn(move || Endpoint {
                     id,
                     address,
-                    examination: examine(connection, id, address, uses_trackers),
+                    examination: examine(connection, id, address, uses),
                 }));
             }
         }

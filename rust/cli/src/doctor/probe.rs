@@ -10,8 +10,8 @@ use rand::rngs::StdRng;
 use ratelimitly_client::Now;
 use ratelimitly_common::ConnectionConfig;
 use ratelimitly_proto::{
-    Envelope, Guard, Header, MAX_DATAGRAM, Pdu, Protocol, Rate, Request, RequestId, Resource,
-    Response, Tracker, TrackerSettings,
+    Action, Envelope, Guard, Header, Id, MAX_DATAGRAM, Operation, Pdu, Protocol, Rate, Request,
+    RequestId, Resource, Response, Tracker, TrackerSettings,
 };
 
 /// The bucket and the service that probes name, so that no real one is touched.
@@ -31,6 +31,8 @@ pub struct Prober<'a> {
 pub struct Probe {
     /// Adds a guard in this version. Without one, both versions have the same bytes.
     pub guard: Option<Protocol>,
+    /// Reads the bucket with an operation, which only our own servers know.
+    pub is_operation: bool,
     /// Seconds added to this host's clock.
     pub shift_s: i64,
 }
@@ -131,6 +133,8 @@ impl<'a> Prober<'a> {
         });
         let window_ms = self.connection.key.quotas.window_ms.unwrap_or(u64::MAX).min(1000) as u32;
         let resources = vec![Resource::new(NAME, Rate { limit: 1000, window_ms }, 1)];
-        Request::new(guard.into_iter().collect(), resources)
+        let operation =
+            probe.is_operation.then_some(Operation { id: Id([0; 16]), action: Action::Read });
+        Request { operation, ..Request::new(guard.into_iter().collect(), resources) }
     }
 }

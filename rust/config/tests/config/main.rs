@@ -9,6 +9,7 @@ mod modes;
 mod nginx_conf;
 mod notes;
 mod properties;
+mod quotas;
 mod rendering;
 mod scopes;
 mod secrets;

@@ -8,8 +8,9 @@ use ratelimitly_proto::{Rate, Resource, Restriction, Status, Usage};
 
 use crate::rule::Mode;
 
-/// Nothing tells what other hosts take of a quota, so a reply about one is believed for only this long.
-const QUOTA_BELIEVED: Duration = Duration::from_secs(10);
+/// Nothing tells when a block is lifted or what other hosts take of a quota, so a reply about either
+/// is believed for only this long.
+const BELIEVED: Duration = Duration::from_secs(10);
 
 /// Each time is [`Moment::LONG_AGO`] until there has been such a reply.
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
@@ -59,7 +60,9 @@ impl Estimate {
     /// A bucket that no reply has spoken of is taken to be full.
     pub fn tokens(&self, now: Moment) -> f64 {
         let age = now - self.latest_at;
-        if age < ms(self.blocked_ms) || age < ms(self.left_ms).min(QUOTA_BELIEVED) {
+        if age < ms(self.blocked_ms).min(BELIEVED.max(self.cache()))
+            || age < ms(self.left_ms).min(BELIEVED)
+        {
             return self.latest.into();
         }
         let refilled = if self.is_quota() { f64::INFINITY } else { self.refill(age) };
@@ -125,7 +128,7 @@ impl Estimate {
         if status.is_quota() {
             (self.limit, self.window_ms) = (status.rate.limit, status.rate.window_ms);
         }
-        let mut remaining = usage.remaining(self.limit).min(self.limit);
+        let mut remaining = usage.remaining(self.limit);
         if usage.deficit > 0 {
             remaining = remaining.min(tokens.saturating_sub(usage.deficit));
         }

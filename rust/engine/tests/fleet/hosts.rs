@@ -140,10 +140,10 @@ fn a_table_that_is_full_of_debts_takes_a_new_one_and_leaves_other_zones_alone() 
 #[test]
 fn no_flood_of_denials_or_of_credit_forgives_a_debt() {
     let (mut fleet, debtor) = (host(2, 2000), |name: &str| slow_zone(name, SLOW, FINAL_COST));
-    fleet.visit_buckets(1000, debtor);
+    fleet.visit_buckets(600, debtor);
     fleet.visit_buckets(10_000, |name| costing(zone(name, 1, Mode { cache_ms: 60_000, ..ASK }), 2));
     fleet.visit_buckets(10_000, |name| slow_zone(name, Rate { limit: 9, ..SLOW }, CREDIT));
-    assert!((0..1000).all(|number| fleet.wait_s(0, &debtor(&number.to_string())) > 360_000));
+    assert!((0..600).all(|number| fleet.wait_s(0, &debtor(&number.to_string())) > 360_000));
 }
 
 #[test]

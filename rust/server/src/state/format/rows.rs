@@ -47,7 +47,7 @@ enum Saved {
         expiry_ms: u64,
         is_cancelled: bool,
     },
-    #[serde(skip_deserializing, untagged)]
+    /// Never in the file.
     Bucket(SavedBucket),
 }
 
@@ -59,7 +59,14 @@ enum SavedEffect {
 }
 
 pub fn write(records: impl Iterator<Item = (Id, Record)>) -> Vec<u8> {
-    encode(&records.map(|(id, record)| (id.0, Saved::from(record))).collect::<Vec<_>>())
+    let (mut buckets, mut others) = (Vec::new(), Vec::new());
+    for (Id(id), record) in records {
+        match Saved::from(record) {
+            Saved::Bucket(bucket) => buckets.push((id, bucket)),
+            other => others.push((id, other)),
+        }
+    }
+    if others.is_empty() { encode(&buckets) } else { encode(&others) }
 }
 
 pub fn read(kind: Kind, row: &[u8]) -> Result<Vec<(Id, Record)>, StateError> {

@@ -3,8 +3,8 @@ use std::sync::{Arc, Mutex};
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use ratelimitly_proto::{Rate, Resource};
-use ratelimitly_store::charge;
+use ratelimitly_proto::{Action, Effect, Period, Periods, Rate, Resource};
+use ratelimitly_store::{apply, charge};
 use redb::BackendError;
 
 use super::*;
@@ -147,6 +147,71 @@ fn the_samples_of_version_1_load_whole() {
                 .all(|(_, bucket)| stamp.monotonic_ms - bucket.parts().2 < 2000)
         );
     }
+}
+
+/// The same holds of these.
+#[test]
+fn the_samples_of_version_2_load_whole() {
+    let id = |name: &str, limit| {
+        Resource::new(name.as_bytes(), Rate { limit, window_ms: 3_600_000_000 }, 1).id
+    };
+    // December 2026.
+    let period = Period { start_s: 1_796_083_200, end_s: 1_798_761_600 };
+    let ann = Resource::quota(b"ann", 2_629_746, 1000, Periods::only(period), 0).id;
+    for file in
+        [&include_bytes!("samples/2-killed.state")[..], include_bytes!("samples/2-stopped.state")]
+    {
+        assert_eq!(
+            used(file.into()).unwrap(),
+            BTreeMap::from([(id("bob", 5), 5), (id("eve", 100), 3)])
+        );
+        let Saved { stamp, records, .. } = read(file.into()).unwrap();
+        let hours_until = |ms: u64| (ms - stamp.monotonic_ms).div_ceil(3_600_000);
+        let quota = records.quotas.get(ann).unwrap();
+        assert_eq!((quota.period, quota.limit, quota.used, quota.top_up), (period, 1000, 700, 50));
+        assert_eq!(hours_until(records.marks.get(id("bob", 5)).unwrap().banned_until_ms), 700);
+        let (slowed, note) = records.overrides.get(id("eve", 100)).unwrap();
+        assert_eq!(slowed.effect, Effect::Rate(Rate { limit: 10, window_ms: 3_600_000_000 }));
+        assert_eq!(
+            (hours_until(slowed.until_ms), slowed.bucket.unwrap().used(), &**note),
+            (8760, 3, "ticket 7")
+        );
+        assert_eq!((records.charges.len(), records.operations.len()), (6, 3));
+    }
+}
+
+#[test]
+fn a_file_of_version_1_takes_quotas_and_keeps_its_buckets() {
+    let (mut rig, old) = (Rig::new(), include_bytes!("samples/1-killed.state"));
+    let Saved { records, sweeps, stamp } = read(old.into()).unwrap();
+    rig.counts.records = records;
+    rig.counts
+        .records
+        .tables_mut()
+        .into_iter()
+        .zip(sweeps)
+        .for_each(|(table, at)| table.continue_from(at));
+    let disk = Disk(Arc::new(Mutex::new(Images { latest: old.into(), earlier: None })));
+    let quota = Resource::quota(b"ann", 60, 9, Periods::only(Period { start_s: 0, end_s: 60 }), 4);
+    charge(&mut rig.counts, &[quota], true, &mut Vec::new());
+    let changes = Changes(rig.counts.records.tables_mut().map(|table| table.take_changes()));
+    write(&builder().create_with_backend(disk.clone()).unwrap(), |kind| changes.of(kind), stamp)
+        .unwrap();
+    assert_eq!(used(disk.file()).unwrap(), used(old.into()).unwrap());
+    assert_eq!(read(disk.file()).unwrap().records.quotas.get(quota.id).unwrap().used, 4);
+}
+
+#[test]
+fn what_was_reset_or_cleared_and_then_expired_does_not_come_back_with_the_file() {
+    let (mut rig, resource) = (Rig::new(), Resource::new(&0u32.to_le_bytes(), HOURLY, 0));
+    let block = Action::Override { effect: Effect::Block, for_ms: 9000, note: String::new() };
+    rig.save([0]);
+    for actions in [&[block][..], &[Action::Reset, Action::ClearOverride]] {
+        assert!(actions.iter().all(|action| apply(&mut rig.counts, action, &resource).has_changed));
+        rig.counts.expire(0, 10);
+        rig.save([]);
+    }
+    assert_eq!(read(rig.disk.file()).unwrap().sizes(), [0; 3]);
 }
 
 #[test]
