@@ -86,6 +86,7 @@ for where, options in pairs({ embedded = { embedded = true }, ["on a server"] = 
             assert.equal(6, select(2, listing:gsub("%x+  %a+[^\n]+\n", "")))
             assert.matches(output:match("id +(%x+)") .. "  rate 5r/10m for 1h ", listing, 1, true)
             assert.matches(escaped, listing, 1, true)
+            assert.matches("override  block for [12]h", fleet:run("peek --id " .. listing:match("(%x+)  block")))
             if not options.embedded then
                 local line = fleet.server:await_log("control: override rate[^\n]+")
                 assert.matches("from 127.0.0.1 with key 4242: " .. escaped, line, 1, true)

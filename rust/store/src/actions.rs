@@ -5,7 +5,7 @@ use ratelimitly_proto::{Action, Effect, Periods, Progress, Rate, Resource, Terms
 use crate::bucket::Bucket;
 use crate::entry::{Count, Entry};
 use crate::records::Override;
-use crate::tables::Tables;
+use crate::tables::{Tables, in_force};
 
 /// What came of an action.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +49,7 @@ fn change(
             return Err(Progress::Later);
         }
         Action::Spend | Action::Grant if lacks_room => return Err(Progress::Full),
+        Action::Read if in_force(tables, resource.id).next().is_some() => return Ok(false),
         Action::Read | Action::Grant if !is_counted => return Err(Progress::Unknown),
         Action::Spend if is_counted => entry.spend(resource.tokens),
         Action::Override { effect: Effect::Rate(rate), .. }
