@@ -71,6 +71,20 @@ for where, options in pairs({ embedded = { embedded = true }, ["on a server"] = 
             end
         end)
 
+        it("holds final costs and requests in progress to the override, and not to the zone's own rate", function()
+            local zone = "ratelimitly_zone free bucket=free rate=5r/100h cost=0 final_cost=$arg_used;"
+            local fleet = fleets.start(ZONES .. zone, options)
+            fleet:run("override --zone bytes --allow --for 1h")
+            assert.equal(10, fleet:admitted("/bytes?used=5000", 10, 1))
+            fleet:run("override --zone bytes --rate 100000r/1193h --for 1h")
+            assert.equal(10, fleet:admitted("/bytes?used=5000", 10, 1))
+            fleet:await_used("--zone bytes", 50000)
+            for _, effect in ipairs({ "--allow", "--rate 50r/100h" }) do
+                fleet:run("override --zone free --for 1h " .. effect)
+                assert.equal(40, fleet:admitted("/free?used=0&ms=300", 40, 40), effect)
+            end
+        end)
+
         it("lists every override, with its note as text", function()
             local fleet = fleets.start(ZONES, options)
             local note = system.quote("ticket 7\n\27[2Jcontrol: forged")

@@ -128,6 +128,21 @@ describe("a quota", function()
         assert.equal(0, fleet:admitted("/plan?user=ann&plan=0", 4))
     end)
 
+    it("loses nothing to a control whose period_start is mistyped", function()
+        local fleet = fleets.start(plan("period=month period_start=$arg_from"), { at = "2028-05-20 12:00Z" })
+        local path = "/plan?user=ann&plan=100&from=2026-01-05"
+        assert.equal(100, fleet:admitted(path, 104))
+        for _, command in ipairs({ "peek ", "grant --tokens 1 ", "override --block --for 1s ", "reset " }) do
+            for _, typo in ipairs({ "2026-01-15", "2026-01-02" }) do
+                local output, code = fleet:try(command .. ANN .. " --var arg_from=" .. typo)
+                assert.matches("counted until 2028%-06%-05T00:00:00Z, but the period_start .* %-%-id %x+", output)
+                assert.equal(1, code)
+            end
+        end
+        fleet:run("grant --tokens 1 --var arg_from=2027-03-05 " .. ANN)
+        assert.equal(1, fleet:admitted(path, 8))
+    end)
+
     it("that renders unusable, or whose start does, follows `invalid`", function()
         local fleet = fleets.start(plan("period=month period_start=$arg_start invalid=deny"))
         for query, complaint in pairs({

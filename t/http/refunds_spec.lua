@@ -63,11 +63,39 @@ describe("a refund", function()
                 fleet:await_used("--zone llm", 5001)
             end
         )
+
+        it("gives a bucket nothing that an override spared it: " .. where, function()
+            local fleet = fleets.start(tokens(LIMITS.rate), options)
+            assert.equal(1, fleet:admitted("/llm?used=90000", 1))
+            fleet:await_used("--zone llm", 90000)
+            fleet:run("override --zone llm --allow --for 1h")
+            assert.equal(6, fleet:admitted("/llm?used=100", 6))
+            fleet:run("override --zone llm --rate 110000r/1193h --for 1h")
+            assert.equal(4, fleet:admitted("/llm?used=100&ms=200", 4))
+            fleet:await_used("--zone llm", 90400)
+            assert.near(90400, tonumber(fleet:run("override --zone llm --clear"):match("used +(%d+)")), 1)
+        end)
+    end
+
+    for _, fail in ipairs({ "open", "local" }) do
+        it("leaves what was used before and during an outage, under fail " .. fail, function()
+            local zone = tokens(LIMITS.rate .. " local_rate=1000000r/1193h")
+            local fleet =
+                fleets.start(("ratelimitly_fail %s;"):format(fail) .. zone, { policy = "single_round unit=100ms" })
+            assert.equal(1, fleet:admitted("/llm?used=6000", 1))
+            fleet:await_used("--zone llm", 6000)
+            fleet:allow_log("ratelimitly: timeout", "ratelimitly: .* recovered").server:stop()
+            assert.equal(61, fleet:admitted("/llm?used=100&ms=500", 60, 60) + fleet:admitted("/llm", 1))
+            fleet.server:start()
+            fleet:await_used("--zone llm", 12000 + MOST)
+        end)
     end
 
     it("never takes a bucket above its size", function()
         local fleet = fleets.start("ratelimitly_zone z bucket=z rate=10r/s cost=10 final_cost=0 refund=on;")
         assert.equal(1, fleet:admitted("/z?ms=1100", 1))
+        -- The refund is on its way.
+        system.sleep(0.5)
         assert.equal(1, fleet:admitted("/z?ms=300", 4))
     end)
 

@@ -62,6 +62,10 @@ impl Definitions {
         }
         let cost =
             field.optional("cost", |cost| match Dynamic::read_number(cost, Some(known))? {
+                Dynamic::Fixed(0) if matches!(limit, Limit::Quota(_)) => Err(cost.problem(
+                    "must be at least 1 beside quota, or each host would admit all that is left; to \
+                     count only some requests, use cost=1 with refund=on",
+                )),
                 Dynamic::Fixed(0) if final_cost.is_none() => {
                     Err(cost.problem("must be at least 1, unless the zone has a final_cost"))
                 }

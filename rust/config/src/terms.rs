@@ -79,20 +79,26 @@ impl Quota {
     }
 }
 
-/// Reads `ban`, and refuses `credit` beside any of [`SETTINGS`]. `None` for a zone that has none of
+/// Reads `ban`, and refuses what would make any of [`SETTINGS`] inexact. `None` for a zone that has none of
 /// them. A quota's periods are added for each request.
 pub(crate) fn read_terms(zone: &Field, mode: Mode) -> Result<Option<Terms>, Problem> {
     let ban_ms = zone.optional("ban", |ban| ban.duration())?.unwrap_or(0);
     let Some(name) = first_setting(zone.get("quota").is_some(), ban_ms, mode) else {
         return Ok(None);
     };
-    match zone.get("credit") {
-        Some(credit) => Err(credit.problem(format!(
+    if let Some(credit) = zone.get("credit") {
+        return Err(credit.problem(format!(
             "cannot stand beside {name}, which it would make inexact: a host admits on credit without \
-             asking; use lease or cache"
-        ))),
-        None => Ok(Some(Terms { ban_ms, periods: None })),
+             asking; use cache"
+        )));
     }
+    if let Some(lease) = zone.get("lease").filter(|_| ban_ms > 0) {
+        return Err(lease.problem(
+            "cannot stand beside ban: what other workers hold unspent could have a client banned \
+             within its limit; use cache",
+        ));
+    }
+    Ok(Some(Terms { ban_ms, periods: None }))
 }
 
 /// The resource with a zone's terms added to any periods that it has.

@@ -232,9 +232,8 @@ impl Engine {
     ) {
         let (charges, is_refused) = state.take_charges(status);
         for charge in charges {
-            if let Some(final_cost) = if is_refused { Some(0) } else { final_cost(charge.zone) } {
-                self.keeper.complete(&charge, final_cost, now);
-            }
+            let final_cost = if is_refused { Some(0) } else { final_cost(charge.zone) };
+            self.keeper.complete(&charge, final_cost.unwrap_or(charge.cost), now);
             // Only now, or another worker could take the same token.
             let Keeper { host, reservations, .. } = &mut self.keeper;
             charge

@@ -183,6 +183,13 @@ impl Item {
         self.recorded
     }
 
+    /// Whether it is a rate with refunds that got no answer. Since no more than a bucket of an outage
+    /// is recorded, the refunds of its reservations could take more back than they had put in.
+    pub(crate) fn is_recorded_at_its_end(&self) -> bool {
+        let is_rate = self.recorded.is_some_and(|count| count.period.is_none());
+        is_rate && self.mode.refunds && self.state.failure().is_some()
+    }
+
     pub(crate) fn set_recorded(&mut self, count: Option<Count>) {
         self.recorded = count;
     }

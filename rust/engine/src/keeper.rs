@@ -8,7 +8,7 @@ use ratelimitly_host::{Host, Moment};
 use ratelimitly_proto::Resource;
 
 use crate::accounts::{Accounts, Claims, Ledger};
-use crate::charge::{Creditor, PendingCharge};
+use crate::charge::{Creditor, PendingCharge, Telling};
 use crate::count::Count;
 use crate::host_counts::HostCounts;
 use crate::item::{By, Item, State};
@@ -131,6 +131,7 @@ impl Keeper {
             let count =
                 item.recorded().filter(|_| goes_on && !item.dry_run && !item.was_charged_locally());
             item.set_recorded(count);
+            let count = count.filter(|_| !item.is_recorded_at_its_end());
             if let (Some(count), Some(resource), Some(mut ledger)) =
                 (count, item.resource(), self.ledger(now))
             {
@@ -144,7 +145,7 @@ impl Keeper {
     pub fn complete(&mut self, charge: &PendingCharge, final_cost: u32, now: Moment) {
         let Self { host, accounts, counts, reservations, .. } = self;
         let change = charge.change(charge.count, final_cost);
-        if change == 0 {
+        if change == 0 && !matches!(charge.telling, Telling::Whole(_)) {
             return;
         } else if accounts.is_none() || charge.creditor == Creditor::Host {
             counts.adjust(&mut host.lock(now), charge.count, change);
@@ -152,13 +153,12 @@ impl Keeper {
         let Some(mut ledger) = accounts.as_mut().map(|it| it.open(host, reservations, now)) else {
             return;
         };
-        if let Some(count) = charge.recorded {
-            ledger.adjust(count, charge.change(count, final_cost));
-        } else if !charge.has_terms && charge.creditor == Creditor::Servers {
-            ledger.owe(
-                Resource::of(charge.count.bucket, charge.count.rate, change as u32),
-                charge.mode,
-            );
+        let Count { bucket, rate, .. } = charge.count;
+        match charge.telling {
+            Telling::Debt => ledger.owe(Resource::of(bucket, rate, change as u32), charge.mode),
+            Telling::Difference(count) => ledger.adjust(count, charge.change(count, final_cost)),
+            Telling::Whole(count) => ledger.record_unanswered(count, final_cost),
+            Telling::Never => {}
         }
     }
 

@@ -11,7 +11,7 @@ use crate::records::{Receipt, Records};
 
 /// A datagram can be replayed for this long.
 const REPLAYABLE_MS: u64 = 2 * crate::decider::MAX_SKEW_MS;
-/// A gateway that has had no reply sends an operation again for as long as it takes.
+/// A gateway that has had no reply sends an operation again, or cancels a charge, for this long.
 const LIFETIME_MS: u64 = 600_000;
 /// Past this, the oldest charge is forgotten, and its replay would be charged again.
 const MAX_CHARGES: usize = 200_000;
@@ -28,15 +28,15 @@ pub(crate) enum Done {
 impl Records {
     /// After a restart, so that no downtime has an operation forgotten before its gateway is back.
     pub fn renew_receipts(&mut self, now_ms: u64) {
-        self.charges.values_mut().for_each(|receipt| receipt.expiry_ms = now_ms + REPLAYABLE_MS);
-        self.operations.values_mut().for_each(|receipt| receipt.expiry_ms = now_ms + LIFETIME_MS);
+        let receipts = self.charges.values_mut().chain(self.operations.values_mut());
+        receipts.for_each(|receipt| receipt.expiry_ms = now_ms + LIFETIME_MS);
     }
 }
 
 impl Counts {
     /// Notes that the charge with this ID has been made, or that it must never be.
     pub fn note_charge(&mut self, id: Id, is_cancelled: bool) {
-        let receipt = Receipt { is_cancelled, ..self.receipt(REPLAYABLE_MS) };
+        let receipt = Receipt { is_cancelled, ..self.receipt() };
         let table = &mut self.records.charges;
         if let Some((oldest, _)) = table.next_to_expire().filter(|_| table.len() >= MAX_CHARGES) {
             table.load(oldest, None);
@@ -80,7 +80,7 @@ impl Counts {
             (_, false) => Progress::Done,
         };
         if is_new && into.progress == Progress::Done {
-            self.records.operations.put(*id, self.receipt(LIFETIME_MS));
+            self.records.operations.put(*id, self.receipt());
         }
         if action.is_control() || *action == Action::Read {
             into.in_force.extend(in_force(self, resource.id));
@@ -119,8 +119,8 @@ impl Counts {
         is_safe
     }
 
-    fn receipt(&self, lifetime_ms: u64) -> Receipt {
+    fn receipt(&self) -> Receipt {
         let (made_ms, unix_ms) = (self.now.monotonic_ms, self.now.unix_ms);
-        Receipt { made_ms, unix_ms, expiry_ms: made_ms + lifetime_ms, is_cancelled: false }
+        Receipt { made_ms, unix_ms, expiry_ms: made_ms + LIFETIME_MS, is_cancelled: false }
     }
 }

@@ -61,9 +61,9 @@ fn change(
             if generation.zip(entry.generation()).is_some_and(|(then, now)| then != now) {
                 return Ok(false);
             }
-            entry.give_back(resource.tokens);
+            entry.refund(resource.tokens);
         }
-        Action::Cancel if is_counted => entry.give_back(resource.tokens),
+        Action::Cancel if is_counted => entry.refund(resource.tokens),
         Action::Reset => return Ok(entry.reset()),
         Action::Grant => entry.grant(resource.tokens),
         Action::Override { effect, for_ms, note } => {

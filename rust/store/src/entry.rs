@@ -131,7 +131,21 @@ impl Entry {
         self.draw_top_up();
     }
 
-    pub fn give_back(&mut self, tokens: u32) {
+    /// Undoes a [`Self::spend`]. Under an override, the bucket's own count gets back only what it gave.
+    pub fn refund(&mut self, tokens: u32) {
+        let Count::Rate(own) = self.count else { return self.give_back(tokens) };
+        let spared = match self.overridden {
+            Some(Override { effect: Effect::Allow, .. }) => tokens,
+            Some(Override { bucket: Some(other), .. }) => {
+                other.used().saturating_sub(own.rate().limit.max(own.used()))
+            }
+            _ => 0,
+        };
+        self.count = Count::Rate(own.give_back(tokens.saturating_sub(spared)));
+        self.change_override(|bucket| bucket.give_back(tokens));
+    }
+
+    fn give_back(&mut self, tokens: u32) {
         match &mut self.count {
             Count::Quota { quota, .. } => quota.used = quota.used.saturating_sub(tokens.into()),
             Count::Rate(own) => *own = own.give_back(tokens),

@@ -139,7 +139,7 @@ impl Bucket {
                     // As a shell makes it of a variable that is not set.
                     ensure!(
                         !value.is_empty(),
-                        "--var {} is empty; name such a bucket with --bucket",
+                        "--var {} is empty; if it is meant to be, name the bucket with --bucket or --id",
                         quoted(&name)
                     );
                     let is_new = given.insert(slot, as_nginx_has_it(&name, value)).is_none();

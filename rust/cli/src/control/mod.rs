@@ -78,7 +78,9 @@ impl Target {
         self.bucket.validate()?;
         let loaded = self.input.load(false)?;
         let resource = self.bucket.resource(&loaded.config, needs)?;
-        Ok((Store::open(&self.input, &loaded)?, resource))
+        let mut store = Store::open(&self.input, &loaded)?;
+        store.check_period(resource)?;
+        Ok((store, resource))
     }
 
     fn report(&self, resource: Resource, response: &Response) -> Result<()> {

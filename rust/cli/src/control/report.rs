@@ -10,7 +10,8 @@ pub fn bucket(asked: Resource, response: &Response) -> Vec<String> {
     let usage = response.usages[0];
     let (rate, used) = usage.status.map_or((asked.rate, usage.used), |it| (it.rate, it.used));
     let effects = || response.in_force.iter().map(|it| it.effect);
-    let is_blocked = effects().any(|it| it.is_none_or(|it| it == Effect::Block)) && effects().all(|it| it != Some(Effect::Allow));
+    let is_blocked = effects().any(|it| it.is_none_or(|it| it == Effect::Block))
+        && effects().all(|it| it != Some(Effect::Allow));
     let remaining = if is_blocked { 0 } else { rate.limit.saturating_sub(used) };
     let mut lines = match rate.window_ms {
         0 => vec!["nothing is counted in this bucket now".into()],

@@ -1,9 +1,10 @@
 //! Where a control goes: to the servers, or into the memory of a running nginx.
 
 use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use ratelimitly_host::{Host, Moment};
-use ratelimitly_proto::{Action, Progress, Resource, Response};
+use ratelimitly_proto::{Action, Progress, Resource, Response, Status};
 use ratelimitly_store::{apply, in_force};
 
 use super::nginx;
@@ -45,18 +46,24 @@ impl Store {
         self.operate(Action::Read, Some(resource))
     }
 
+    /// A mistyped `period_start` would name a count of its own, which a control would put in place of the real one.
+    pub fn check_period(&mut self, resource: Resource) -> Result<()> {
+        let Some(periods) = resource.periods() else { return Ok(()) };
+        let stored = self.send(Action::Read, Some(Resource::by_id(resource.id, 0)))?;
+        let status = stored.usages[0].status.filter(|status| status.is_quota());
+        let Some(Status { end_s, .. }) = status else { return Ok(()) };
+        ensure!(
+            periods.ending_at(end_s).end_s == end_s,
+            "this quota is being counted until {}, but the period_start that was given has no period \
+             that ends then; correct it, or name the quota with --id {}",
+            Timestamp::from_second(end_s.into())?,
+            resource.id
+        );
+        Ok(())
+    }
+
     pub fn operate(&mut self, action: Action, resource: Option<Resource>) -> Result<Response> {
-        let response = match self {
-            Self::Embedded(host) => in_memory(host, &action, resource)?,
-            Self::Servers { servers, is_our_own } => {
-                ensure!(
-                    *is_our_own,
-                    "the RateLimitly service can only be read, with --zone or --bucket; controls need server to be \
-                     embedded, or the address of a `ratelimitly serve`"
-                );
-                servers.operate(action, resource)?
-            }
-        };
+        let response = self.send(action, resource)?;
         match response.progress {
             Progress::Full => {
                 bail!("nothing was changed, because there is no room for another quota or override")
@@ -66,6 +73,20 @@ impl Store {
             }
             _ => Ok(response),
         }
+    }
+
+    fn send(&mut self, action: Action, resource: Option<Resource>) -> Result<Response> {
+        Ok(match self {
+            Self::Embedded(host) => in_memory(host, &action, resource)?,
+            Self::Servers { servers, is_our_own } => {
+                ensure!(
+                    *is_our_own,
+                    "the RateLimitly service can only be read, with --zone or --bucket; controls need server to be \
+                     embedded, or the address of a `ratelimitly serve`"
+                );
+                servers.operate(action, resource)?
+            }
+        })
     }
 }
 

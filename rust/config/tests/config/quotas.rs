@@ -126,6 +126,8 @@ fn what_would_be_inexact_or_cannot_be_honoured_is_refused_at_load() {
         (OWN, "quota=5 period=day credit=1", "beside quota, which it would make inexact"),
         (OWN, "rate=1r/s ban=1m credit=1", "beside ban"),
         (OWN, "rate=1r/s final_cost=$a refund=on credit=1", "beside refund"),
+        (OWN, "rate=1r/s ban=1m lease=1s", "could have a client banned within its limit"),
+        (OWN, "quota=5 period=day cost=0 final_cost=$a", "use cost=1 with refund=on"),
         (OWN, "rate=1r/s refund=on", "needs a final_cost"),
         (embedded, "quota=5 period=day", "quota needs a state file"),
         (
@@ -142,7 +144,7 @@ fn what_would_be_inexact_or_cannot_be_honoured_is_refused_at_load() {
     assert_eq!(
         problem(
             OWN,
-            "quota=0 period=day lease=1s cache=2s final_cost=$a refund=on ban=1h local_rate=1r/s"
+            "quota=0 period=day lease=1s cache=2s final_cost=$a refund=on local_rate=1r/s"
         ),
         None
     );

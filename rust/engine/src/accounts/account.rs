@@ -154,6 +154,11 @@ impl<'a> Account<'a> {
         (free.max(0.0) - self.debt().tokens() as f64).min(self.estimate().rate().limit.into())
     }
 
+    /// Whether so many tokens leave one over what is spoken for and owed.
+    pub fn fits_in(&self, tokens: u32) -> bool {
+        self.spoken_for() + f64::from(self.owed()) + 1.0 <= tokens.into()
+    }
+
     /// Whether the lease has what a request needs.
     pub fn is_leased(&self, cost: u32) -> bool {
         self.held() >= if cost == 0 { self.reservations.saturating_add(1) } else { cost }
@@ -303,7 +308,7 @@ impl<'a> Account<'a> {
             self.own.lease.move_to(generation, ends);
             self.add_leased(Lot { tokens: order.buy, bought: asked, generation });
         } else if count.is_some() {
-            // The servers must see a client's own refusal, since that starts a ban.
+            // Only the refusal of a client's own request is exact enough to remember.
             self.own.paused_until = self.now + LEAST_PAUSE;
         } else if usage.deficit >= tokens || usage.deficit > order.buy {
             // The denial is not just of an oversized purchase: the bucket is empty, or cannot meet the debt.

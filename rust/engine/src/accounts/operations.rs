@@ -8,8 +8,10 @@ use ratelimitly_proto::{Action, Operation, Resource, Response};
 use super::payments::Subject;
 use super::{Accounts, Ledger};
 
-/// By then the servers have forgotten the charge, and a reset would erase what came after it.
-const LIFE: Duration = Duration::from_secs(45);
+/// By then the servers have forgotten the charge.
+const LIFE_OF_A_CANCEL: Duration = Duration::from_secs(600);
+/// A later one would erase too much of what came after it.
+const LIFE_OF_A_RESET: Duration = Duration::from_secs(45);
 /// In a long outage only the first and the last charges can have reached a server.
 const MAX_WAITING: usize = 4096;
 
@@ -17,14 +19,15 @@ const MAX_WAITING: usize = 4096;
 pub(crate) struct Pending {
     pub operation: Operation,
     pub resources: Vec<Resource>,
-    made: Moment,
+    expiry: Moment,
 }
 
 impl Ledger<'_> {
     /// Undoes a charge, if the servers have made it.
     pub fn cancel(&mut self, charge: Operation, resources: Vec<Resource>) {
         let operation = Operation { action: Action::Cancel, ..charge };
-        let pending = Box::new(Pending { operation, resources, made: self.now });
+        let pending =
+            Box::new(Pending { operation, resources, expiry: self.now + LIFE_OF_A_CANCEL });
         match self.accounts.conditions.silent {
             true => self.accounts.postpone(pending),
             false => self.accounts.start(Subject::Operation(pending), self.now),
@@ -36,7 +39,8 @@ impl Ledger<'_> {
         self.forget_unsent(resource.id);
         self.with_known(resource, |account| account.note_reset());
         let operation = Operation { id: self.host.new_operation_id(), action: Action::Reset };
-        let pending = Pending { operation, resources: vec![resource], made: self.now };
+        let pending =
+            Pending { operation, resources: vec![resource], expiry: self.now + LIFE_OF_A_RESET };
         self.accounts.start(Subject::Operation(pending.into()), self.now);
     }
 }
@@ -49,7 +53,7 @@ impl Accounts {
     }
 
     pub(super) fn resend_operations(&mut self, now: Moment) {
-        self.waiting.retain(|pending| now - pending.made < LIFE);
+        self.waiting.retain(|pending| now < pending.expiry);
         while self.may_resend(now, now)
             && let Some(pending) = self.waiting.pop_front()
         {

@@ -142,10 +142,7 @@ impl Ledger<'_> {
 impl Accounts {
     pub(super) fn start_order(&mut self, bucket: Resource, order: Order, now: Moment) {
         self.start(
-            Subject::Tokens(
-                Resource { tokens: order.repay + order.buy, ..bucket.without_ban() },
-                order,
-            ),
+            Subject::Tokens(Resource { tokens: order.repay + order.buy, ..bucket }, order),
             now,
         );
     }

@@ -2,7 +2,7 @@
 
 use ratelimitly_common::Cause;
 use ratelimitly_host::Moment;
-use ratelimitly_proto::{Resource, Usage};
+use ratelimitly_proto::{Resource, Restriction, Usage};
 
 use super::Ledger;
 use super::account::{Account, need};
@@ -102,7 +102,15 @@ fn learn_bucket(
         account.note_demand(resource.tokens, usage.deficit == 0);
     }
     let (balance, owed) = (account.balance(), account.owed());
-    if is_granted_free(item) && balance < 1.0 {
+    let has_room = match usage.status {
+        Some(status) if status.restriction == Restriction::Allowed => true,
+        // An override or a top-up may have made the bucket larger than its account knows.
+        Some(status) if status.remaining() > resource.rate.limit => {
+            account.fits_in(status.remaining())
+        }
+        _ => balance >= 1.0,
+    };
+    if is_granted_free(item) && !has_room {
         deny(item, By::Server, balance, account);
     } else if usage.deficit > 0 && owed > 0 {
         let in_bucket = need(resource.tokens) - f64::from(usage.deficit);

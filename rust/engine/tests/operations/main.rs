@@ -136,14 +136,30 @@ fn what_an_outage_admitted_is_recorded_in_its_own_period_or_not_at_all() {
 }
 
 #[test]
-fn a_flood_is_banned_on_every_host_though_they_lease() {
+fn what_was_on_the_wire_when_a_long_partition_began_counts_once() {
+    let (mut world, rate) = (World::new(1), Rate { limit: 100, window_ms: u32::MAX });
+    let resource = Resource { terms: Some(Terms::default()), ..Resource::new(b"a", rate, 1) };
+    for ms in 0..20 {
+        world.request(ms % WORKERS, resource, ASK, 1, 1);
+        world.pass(1);
+    }
+    world.loss = 1.0;
+    world.pass(100_000);
+    world.loss = 0.0;
+    world.pass(4000);
+    assert!(world.admitted.iter().any(|&(_, by, _)| by.is_none()), "some got no answer");
+    assert_eq!(world.operate(Action::Read, resource).used, 20);
+}
+
+#[test]
+fn a_flood_is_banned_on_every_host_though_they_cache() {
     let (mut world, rate) = (World::new(1), Rate { limit: 500, window_ms: 1000 });
     let resource = Resource {
         terms: Some(Terms { ban_ms: 5000, periods: None }),
         ..Resource::new(b"a", rate, 1)
     };
     for ms in 0..7000 {
-        world.request(ms % WORKERS, resource, LEASE, 1, 1);
+        world.request(ms % WORKERS, resource, Mode { lease_ms: 0, ..LEASE }, 1, 1);
         world.pass(1);
     }
     let longest_gap_ms = world.admitted.windows(2).map(|pair| pair[1].0 - pair[0].0).max();
