@@ -157,8 +157,8 @@ describe("a quota", function()
 
     it("that has no room is refused and alerted, and no other is forgotten", function()
         -- From t/vectors.json: room for 100 buckets.
-        local key =
-            "rl-cookie1jggqqqqqqqqqqqqpqgpsgpgxquyqjzstpsxsurcszyfpx9q4zct3sxg6rvwp68slvsqqqqqrqqqqqpcqqqqryqqqqqkqzqqqg0axlc"
+        local key = "rl-cookie1jggqqqqqqqqqqqqpqgpsgpgxquyqjzstpsxsurcszyfpx9q4zct3sxg6"
+            .. "rvwp68slvsqqqqqrqqqqqpcqqqqryqqqqqkqzqqqg0axlc"
         local fleet = fleets.start(
             plan("period=month"),
             { key = key, policy = "single_round unit=300ms", at = "2028-05-05 12:00Z" }

@@ -28,7 +28,7 @@ local RULES = {
     },
     reset = {
         phases = set_of("set server_rewrite rewrite access precontent content header_filter body_filter log"),
-        complaint = "reset() reads a request's variables, which the %s phase does not have; use resty.ratelimitly.client",
+        complaint = "reset() reads a request's variables, which the %s phase lacks; use resty.ratelimitly.client",
     },
     -- In the access phase, returning would open a `satisfy any` location.
     limit_req = {

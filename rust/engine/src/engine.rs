@@ -158,8 +158,10 @@ impl Engine {
         let Some((purpose, charge)) = self.calls.end(tag, reply, is_awaited) else { return };
         let is_wanted =
             reply.is_ok() && !matches!(purpose, Purpose::Part(id, _) if !is_awaited(id));
-        if let Some(charge) = charge.filter(|_| !is_wanted) {
-            self.keeper.ledger(now).map(|mut it| it.cancel(charge.operation, charge.resources));
+        if let Some(charge) = charge.filter(|_| !is_wanted)
+            && let Some(mut it) = self.keeper.ledger(now)
+        {
+            it.cancel(charge.operation, charge.resources)
         }
         let mut pay =
             |payment| self.keeper.ledger(now).map(|mut it| it.handle_payment(payment, reply.ok()));

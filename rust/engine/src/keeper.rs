@@ -180,7 +180,9 @@ impl Keeper {
         let rate =
             local_rate.filter(|_| self.accounts.is_some()).map_or(resource.rate, |it| it.bucket);
         self.counts.reset(&mut self.host.lock(now), Resource::of(resource.id, rate, 0));
-        self.ledger(now).map(|mut ledger| ledger.reset(resource));
+        if let Some(mut ledger) = self.ledger(now) {
+            ledger.reset(resource)
+        }
     }
 
     fn decide(&mut self, check: &mut PendingCheck, now: Moment) {
