@@ -34,7 +34,7 @@ install: build
 	sed 's/@VERSION@/$(VERSION)/' lua/resty/ratelimitly/native.lua > "$(DESTDIR)$(LUADIR)/resty/ratelimitly/native.lua"
 	install -m 755 "$(BUILT)/libratelimitly_core.so" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly/core.so"
 	install -m 755 "$(BUILT)/ratelimitly" "$(DESTDIR)$(BINDIR)/"
-	install -m 644 nginx-conf/*.conf deploy/* "$(DESTDIR)$(CONFDIR)/"
+	install -m 644 nginx-conf/*.conf deploy/alerts.yml deploy/ratelimitly.service "$(DESTDIR)$(CONFDIR)/"
 
 # The demo, the specs and the benchmark all run an installed copy.
 stage: PROFILE := test
@@ -102,7 +102,9 @@ lint:
 	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir "$(TARGET)" --no-default-features --locked -- -D warnings
 	luacheck --quiet .
 	$(TOOLS) stylua --check .
-	$(TOOLS) lua-language-server --check lua --checklevel Information --logpath build/luals --metapath build/luals/meta
+	for folder in lua rust/valkey/src; do \
+	    $(TOOLS) lua-language-server --check $$folder --checklevel Information --logpath build/luals --metapath build/luals/meta || exit; \
+	done
 	shellcheck $(SCRIPTS)
 	$(TOOLS) actionlint
 

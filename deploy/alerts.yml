@@ -39,8 +39,15 @@ groups:
         annotations:
           summary: The server does not answer its scrapes.
 
+      - alert: RateLimitlyStoreAway
+        expr: ratelimitly_server_store_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The server's store takes no writes, so it decides nothing. Its log says why.
+
       - alert: RateLimitlyServerDropping
-        expr: rate(ratelimitly_server_drops_total{reason!~"malformed|late"}[3m]) > 0
+        expr: rate(ratelimitly_server_drops_total{reason!~"malformed|late|store"}[3m]) > 0
         for: 5m
         labels: { severity: critical }
         annotations:

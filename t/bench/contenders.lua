@@ -9,7 +9,8 @@ local _M = { ROUND_TRIP_MS = 10 }
 local ALLOW_ALL = "limit_req zone=roomy burst=100000000 nodelay;"
 local BY_ADDRESS = "set_real_ip_from 127.0.0.1; real_ip_header X-Real-IP;"
 
--- `far` ones are behind the relay. `local_peer` and `redis_peer` name those to compare with, and
+-- `far` ones are behind the relay, and the server of those `on_redis` has that as its store.
+-- `local_peer` and `redis_peer` name those to compare with, and
 -- `paced` ones get a steady load instead of all that they can take. Those and `spread` ones get it from
 -- 100,000 addresses.
 _M.list = {
@@ -25,6 +26,14 @@ _M.list = {
         title = "ratelimitly, three zones, guard, label, report",
         lua = 'rl.access("full")',
         conf = "log_by_lua_block { rl.log() }",
+        redis_peer = "redis3",
+    },
+    { name = "store", title = "ratelimitly on Redis", lua = 'rl.access("one")', on_redis = true, redis_peer = "redis" },
+    {
+        name = "store3",
+        title = "ratelimitly on Redis, three zones",
+        lua = 'rl.access("three")',
+        on_redis = true,
         redis_peer = "redis3",
     },
     { name = "far_redis", title = "Redis", lua = "redis.one_zone()", far = true, charted = true },
@@ -43,6 +52,14 @@ _M.list = {
         far = true,
         redis_peer = "far_redis",
         charted = true,
+    },
+    {
+        name = "store_lease",
+        title = "ratelimitly on Redis, lease",
+        lua = 'rl.access("leased")',
+        far = true,
+        on_redis = true,
+        redis_peer = "far_redis",
     },
     { name = "limit_req_flood", title = "limit_req, refused flood", conf = "limit_req zone=tight;", refuses = true },
     {
@@ -96,6 +113,7 @@ ratelimitly_zone    leased  "bucket=v1|lease|ip=$remote_addr"  rate=100000000r/s
 ratelimitly_zone    cached  "bucket=v1|cache|ip=$remote_addr"  rate=100r/s       cache=1s;
 ratelimitly_zone    trusted "bucket=v1|credit|ip=$remote_addr" rate=100r/m       credit=5;
 
+scope three   { ratelimitly group=three; }
 scope kept    { ratelimitly zone=kept; }
 scope leased  { ratelimitly zone=leased; }
 scope cached  { ratelimitly zone=cached; }
@@ -157,13 +175,19 @@ local function start_nginx(contender, server, redis)
     return nginx:allow_log("ratelimitly: timeout", "ratelimitly: limited")
 end
 
--- Starts Redis, the local server and a relay for each. Each contender gets an `nginx` of its own, so
+-- Starts Redis, two local servers and a relay for each. Each contender gets an `nginx` of its own, so
 -- that none runs in a LuaJIT that another has warmed.
 function _M.start(chosen)
-    local server, redis = world.server({ key = world.keygen() }), world.redis()
-    local far = { world.relay(server, _M.ROUND_TRIP_MS), world.relay(redis, _M.ROUND_TRIP_MS, "tcp") }
+    local redis, key = world.redis(), world.keygen()
+    local servers = { file = world.server({ key = key }), store = world.server({ key = key, store = redis.flag }) }
+    local far = { [redis] = world.relay(redis, _M.ROUND_TRIP_MS, "tcp") }
+    for _, server in pairs(servers) do
+        far[server] = world.relay(server, _M.ROUND_TRIP_MS)
+    end
     for _, contender in ipairs(chosen) do
-        contender.nginx = start_nginx(contender, unpack(contender.far and far or { server, redis }))
+        local server = contender.on_redis and servers.store or servers.file
+        contender.nginx = contender.far and start_nginx(contender, far[server], far[redis])
+            or start_nginx(contender, server, redis)
     end
 end
 

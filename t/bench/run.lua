@@ -1,5 +1,6 @@
 -- `make bench`: this project beside limit_req and Redis, on loopback and behind a relay.
--- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,memory,instructions,shedding" changes what is run.
+-- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,memory,shard,instructions,shedding"
+-- changes what is run.
 -- Only a run with no settings draws the charts, and one of the shedding alone draws its own.
 
 package.path = "t/?.lua;" .. package.path
@@ -8,6 +9,7 @@ local contenders = require("bench.contenders")
 local exactness = require("bench.exactness")
 local instructions = require("bench.instructions")
 local memory = require("bench.memory")
+local shard = require("bench.shard")
 local shedding = require("bench.shedding")
 local speed = require("bench.speed")
 local system = require("support.system")
@@ -98,6 +100,9 @@ local function main()
     world.clean_up()
     if is_chosen("memory") then
         memory()
+    end
+    if is_chosen("shard") then
+        shard()
     end
     if is_chosen("instructions") then
         instructions(math.min(settings.rounds, 5))

@@ -19,6 +19,7 @@ tests:
       - { series: 'ratelimitly_server_save_failures_total', values: 0x10 1x30 }
       - { series: 'ratelimitly_server_save_age_seconds', values: 0+60x40 }
       - { series: 'ratelimitly_server_keys_stale', values: 0x40 }
+      - { series: 'ratelimitly_server_store_up', values: 1x40 }
     promql_expr_test:
       - { expr: 'max_over_time(ALERTS{alertstate="firing"}[40m])', eval_time: 40m, exp_samples: [] }
 
@@ -39,6 +40,8 @@ tests:
       - { series: 'ratelimitly_server_bound{kind="buckets"}', values: 100x42 }
       - { series: 'ratelimitly_server_save_failures_total', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_server_keys_stale', values: 0x10 1x20 0x10 }
+      - { series: 'ratelimitly_server_store_up', values: 1x10 0x20 1x10 }
+      - { series: 'ratelimitly_server_drops_total{reason="store"}', values: 0x10 0+5x20 100x10 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 25m
@@ -55,6 +58,7 @@ tests:
           - { labels: '{alertname="RateLimitlyServerFilling"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerCannotSave"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerStaleKeys"}', value: 1 }
+          - { labels: '{alertname="RateLimitlyStoreAway"}', value: 1 }
       - { expr: ALERTS, eval_time: 40m, exp_samples: [] }
     alert_rule_test:
       - alertname: RateLimitlyNoDecisions

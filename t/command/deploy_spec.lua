@@ -53,6 +53,54 @@ describe("the systemd unit", function()
     end)
 end)
 
+describe("the containers' files", function()
+    after_each(world.clean_up)
+
+    it("hold commands and a configuration that limit requests together, outside any container", function()
+        local dir, port, store_port = world.dir(), system.free_port(), system.free_port()
+        local function read(name)
+            return system.read("deploy/containers/" .. name)
+        end
+        local env = ("RATELIMITLY_AUTH_KEY=%s RATELIMITLY_STORE_PASSWORD=secret"):format(world.keys.aes)
+        system.write(dir .. "/api.key", world.keys.aes)
+        system.write(dir .. "/store-password", "secret\n")
+        local script = read("compose.yaml"):match("%- |\n(.-END\n.-END\n)"):gsub("  +", ""):gsub("%$%$", "$")
+        script = script:gsub("valkey%-server", os.getenv("STORE_SERVER") or "redis-server")
+        script = script:gsub("END\n", ("END\nbind 127.0.0.1\nport %d\n"):format(store_port), 1)
+        world.spawn(("env -C %s %s sh -c %s"):format(dir, env, system.quote(script)))
+
+        local records = {}
+        for i, file in ipairs({ "compose.yaml", "kubernetes.yaml" }) do
+            local ip, arguments = "127.0.0." .. i, read(file):match('%[("serve".-)%]'):gsub(",%s+", " ")
+            arguments =
+                arguments:gsub("0.0.0.0:708.", ip .. ":" .. port):gsub("valkey:6379", "127.0.0.1:" .. store_port)
+            local server = world.spawn(("env %s ratelimitly %s"):format(env, arguments:gsub("/secrets", dir)))
+            system.await("the copy of " .. file, function()
+                return server:output():find("store: its ID is")
+            end)
+            assert.not_matches("store: the store", server:output())
+            records[i] = "host-record=ratelimitly.test," .. ip
+        end
+        local dns = world.dns({ extra = table.concat(records, "\n") })
+        local nginx = world.nginx({
+            env = env,
+            conf = read("nginx.conf")
+                :gsub("/usr/local/openresty/nginx/conf", "{{dir}}")
+                :gsub("error_log stderr", "pid nginx.pid; error_log error.log")
+                :gsub("listen 8080;", "listen 127.0.0.1:{{port}};")
+                :gsub("access_log off;", "%0 {{temp_paths}}"),
+            directives = read("ratelimitly.conf"):gsub("ratelimitly:7080", "ratelimitly.test:" .. port)
+                .. ("ratelimitly_dns_resolver %s; ratelimitly_policy standard unit=600ms;"):format(dns.address),
+        })
+        nginx:allow_log("ratelimitly: limited")
+        for i = 1, 6 do
+            assert.equal(i <= 5 and 200 or 429, nginx:get("/").status)
+        end
+        local doctor = ("env %s ratelimitly doctor %s/nginx.conf"):format(env, nginx.dir)
+        assert.matches("2 addresses share the counts", system.run(doctor))
+    end)
+end)
+
 describe("the alert rules", function()
     after_each(world.clean_up)
 
@@ -62,7 +110,9 @@ describe("the alert rules", function()
 
     it("name only metrics that are served", function()
         local server = world.server({ state = true })
-        local served = server:scrape() .. faults.nginx(world.reach(server)):scrape().body
+        local served = server:scrape()
+            .. world.server({ store = world.redis().flag }):scrape()
+            .. faults.nginx(world.reach(server)):scrape().body
         local names = 0
         for name in system.read(SHARE .. "alerts.yml"):gmatch("ratelimitly_[%l_]+") do
             assert.matches("# TYPE " .. name .. " ", served)

@@ -35,6 +35,7 @@ end
 --   embedded   one nginx, and no server
 --   at, skew   a date to start at, and the seconds by which one host is ahead and the other behind
 --   relay      the kind of relay to put before the server
+--   store      the flags of a store, which two `copies` of the server then share
 --   policy, key, state   as for `world.reach` and `world.server`; it has a state file unless told
 function _M.start(directives, options)
     options = options or {}
@@ -45,7 +46,20 @@ function _M.start(directives, options)
         self:set_time(options.at)
     end
     self.server = options.embedded and world.embedded
-        or world.server({ state = options.state or true, key = options.key, env = on_clock(self.clocks[0]) })
+        or world.server({
+            state = options.state or true,
+            store = options.store,
+            key = options.key,
+            env = on_clock(self.clocks[0]),
+        })
+    local both
+    if options.store then
+        self.copies = { self.server, world.server({ store = options.store, id = 2 }) }
+        both = setmetatable(
+            { address = self.server.address .. " " .. self.copies[2].address },
+            { __index = self.server }
+        )
+    end
     self.relay = options.relay and world.relay(self.server, 0, options.relay)
     local scopes = ""
     for zone in directives:gmatch("ratelimitly_zone +(%S+)") do
@@ -54,7 +68,7 @@ function _M.start(directives, options)
     for i = 1, options.embedded and 1 or 2 do
         self.hosts[i] = world.nginx({
             workers = 2,
-            directives = world.reach(self.relay or self.server, options.policy)
+            directives = world.reach(both or self.relay or self.server, options.policy)
                 .. "ratelimitly_headers ietf;"
                 .. directives
                 .. scopes,

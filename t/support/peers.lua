@@ -35,13 +35,14 @@ Server.__index = Server
 --   env             to put before the command
 --   next_key        for a second key file
 --   state           a file, or true for one at `self.state`, or "default" to leave the flag out; else none
+--   store           the flags of a store, in place of `state`
 --   metrics_ip      127.0.0.1 unless told
 function _M.server(dir, options)
     local self = setmetatable(endpoint(options), Server)
     self.dir, self.key, self.protocol = dir, options.key, options.protocol or 2
     self.env, self.next_key, self.both_protocols = options.env or "", options.next_key, options.both_protocols
     self.state = options.state == true and dir .. "/state" or options.state or "none"
-    self.metrics_ip = options.metrics_ip or "127.0.0.1"
+    self.metrics_ip, self.store = options.metrics_ip or "127.0.0.1", options.store
     self:start()
     return self
 end
@@ -59,7 +60,9 @@ function Server:command()
     if self.next_key then
         table.insert(words, "--key-file " .. system.write(self.dir .. "/next.key", self.next_key))
     end
-    if self.state ~= "default" then
+    if self.store then
+        table.insert(words, self.store)
+    elseif self.state ~= "default" then
         table.insert(words, "--state " .. system.quote(self.state))
     end
     return table.concat(words, " ")
@@ -143,13 +146,35 @@ function _M.relay(dir, peer, round_trip_ms, kind)
     return setmetatable(self, { __index = peer })
 end
 
--- For the limiters that this one is compared with.
-function _M.redis(dir)
-    local self = endpoint({})
-    local command = "redis-server --bind 127.0.0.1 --port %d --save '' --appendonly no"
-    self.process = start(command:format(self.port), dir, "Ready to accept")
-    self.stop = Server.stop
+local Redis = { stop = Server.stop, await_log = Server.await_log }
+Redis.__index = Redis
+
+-- `redis-server`, or the program that STORE_SERVER names. Its `flag` is for `serve`. Options: port,
+-- `conf` with more lines of its file, `login` with more arguments for `call`, and `sentinel`.
+function _M.redis(dir, options)
+    local self = setmetatable(endpoint(options), Redis)
+    self.dir, self.options, self.flag = dir, options, "--store redis://" .. self.address
+    local conf = "bind 127.0.0.1\nport %d\ndir %s\n%s\n%s\n"
+    local own = options.sentinel and "" or 'save ""\nrepl-diskless-sync-delay 0'
+    system.write(dir .. "/redis.conf", conf:format(self.port, dir, own, options.conf or ""))
+    self:start()
     return self
+end
+
+function Redis:start()
+    local program, is_sentinel = os.getenv("STORE_SERVER") or "redis-server", self.options.sentinel
+    local command = ("%s %s/redis.conf %s"):format(program, self.dir, is_sentinel and "--sentinel" or "")
+    self.process = start(command, self.dir, is_sentinel and "%+monitor" or "Ready to accept")
+end
+
+function Redis:call(words)
+    return system.run(("redis-cli -e -p %d %s %s"):format(self.port, self.options.login or "", words))
+end
+
+function Redis:await(words, pattern)
+    system.await(words .. " to show " .. pattern, function()
+        return self:call(words):find(pattern)
+    end)
 end
 
 local Dns = { stop = Server.stop }

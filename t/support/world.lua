@@ -54,8 +54,8 @@ function _M.relay(peer, round_trip_ms, kind)
     return _M.own(peers.relay(_M.dir(), peer, round_trip_ms, kind))
 end
 
-function _M.redis()
-    return _M.own(peers.redis(_M.dir()))
+function _M.redis(options)
+    return _M.own(peers.redis(_M.dir(), options or {}))
 end
 
 function _M.dns(options)

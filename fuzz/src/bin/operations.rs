@@ -1,4 +1,4 @@
-//! Operations on a few buckets, each sent twice. The repeat must change nothing.
+//! Operations on a few buckets, each sent twice. The repeat of one that took effect must change nothing.
 
 #![no_main]
 
@@ -19,16 +19,16 @@ const START_S: u32 = 1 << 30;
 fuzz_target!(|steps: Vec<Step<'_>>| {
     let (key, _) = peer(1);
     let envelope = Envelope::new(&key);
-    let (mut decider, mut sent) = (Decider::new(vec![key.clone()], None, 1), 0u128);
+    let (decider, mut sent) = (Decider::new(vec![key.clone()], None, 1), 0u128);
     let mut now = Now { monotonic_ms: 1, unix_ms: u64::from(START_S) * 1000 };
     let mut ask = |request: &Request, now: Now| {
         sent += 1;
         let request_id = RequestId(sent.to_le_bytes());
         let header = Header { sender: key.id, request_id, unix_ms: now.unix_ms, keep_port: false };
-        let (mut pdu, mut reply, mut response) = (Vec::new(), Vec::new(), Response::default());
+        let (mut pdu, mut response) = (Vec::new(), Response::default());
         Pdu::write_request(request, 60, &mut pdu);
         let arrival = Arrival { from: Ipv4Addr::LOCALHOST.into(), waited_ms: 0 };
-        decider.handle(&mut seal(&envelope, &header, &pdu), arrival, now)?(&mut reply);
+        let mut reply = decider.handle(&mut seal(&envelope, &header, &pdu), arrival, now)?;
         envelope.open(&mut reply).unwrap().1.read_response(Protocol::V2, &mut response).unwrap();
         assert!(response.judge(request).is_ok() || request.blocks.resources.len() > 1);
         Some(response)
@@ -36,15 +36,21 @@ fuzz_target!(|steps: Vec<Step<'_>>| {
     for (id, kind, number, note, elapsed_ms, asked) in steps {
         now.monotonic_ms += u64::from(elapsed_ms);
         now.unix_ms += u64::from(elapsed_ms);
+        // What has expired is then gone before the first of the two, as it is before the second.
+        ask(&operation(0, Action::List { after: None }, vec![]), now);
+        while decider.storage().expire(now.monotonic_ms) {}
         let resources = asked.into_iter().map(resource).collect();
         let request = operation(id, action(kind, number, note), resources);
-        let [first, again] = [(); 2].map(|()| {
-            ask(&request, now);
+        let [(answer, first), (_, again)] = [(); 2].map(|()| {
             let read =
                 |bucket| operation(0, Action::Read, vec![Resource::by_id(Id([bucket; 16]), 0)]);
-            [0, 1, 2, 3].map(|bucket| ask(&read(bucket), now).unwrap())
+            (ask(&request, now), [0, 1, 2, 3].map(|bucket| ask(&read(bucket), now).unwrap()))
         });
-        assert_eq!(first, again);
+        if answer
+            .is_some_and(|it| it.progress == Progress::Done && it.verdict() == Verdict::Granted)
+        {
+            assert_eq!(first, again);
+        }
     }
 });
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use ratelimitly_server::Saved;
 
 use crate::terminal;
 
@@ -26,9 +27,11 @@ impl Backup {
         );
         let saved =
             ratelimitly_server::back_up(&self.from, &self.to).with_context(|| from.to_string())?;
-        let [buckets, quotas, overrides] = saved.sizes();
-        Ok(terminal::print(format_args!(
-            "{to}: {quotas} quotas, {overrides} overrides and {buckets} buckets"
-        ))?)
+        Ok(terminal::print(format_args!("{to}: {}", sizes(&saved)))?)
     }
+}
+
+pub fn sizes(saved: &Saved) -> String {
+    let [buckets, quotas, overrides] = saved.sizes();
+    format!("{quotas} quotas, {overrides} overrides and {buckets} buckets")
 }

@@ -12,6 +12,7 @@ mod keys;
 mod paths;
 mod rewrites;
 mod serve;
+mod store;
 mod terminal;
 mod translate;
 
@@ -36,7 +37,7 @@ enum Command {
     Keygen(keys::Keygen),
     /// Describe a key, without its secret
     Key(keys::KeySource),
-    /// Run the single-host decision server
+    /// Run the decision server, on a state file or on Valkey or Redis
     Serve(serve::Serve),
     /// Check a directive file, or an nginx.conf and what it loads
     Check(check::Check),
@@ -54,6 +55,8 @@ enum Command {
     Overrides(input::Input),
     /// Copy a server's state file while it runs
     Backup(backup::Backup),
+    /// Copy a state file into Valkey or Redis
+    Import(store::Import),
     /// Turn an nginx.conf that uses rl-nginx or limit_req into one that runs on this project
     Translate(translate::Translate),
 }
@@ -85,6 +88,7 @@ fn main() -> ExitCode {
         Command::Override(change) => change.run(),
         Command::Overrides(input) => control::list(&input),
         Command::Backup(backup) => backup.run(),
+        Command::Import(import) => import.run(),
         Command::Translate(translate) => translate.run(),
     };
     match result {

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use ratelimitly_common::{Cause, ConnectionConfig, Servers};
+use ratelimitly_common::{Cause, ConnectionConfig};
 use ratelimitly_host::Memory;
 use ratelimitly_proto::RequestId;
 use tokio::sync::Notify;
@@ -53,11 +53,9 @@ impl Connection {
     /// Starts nothing, but seeds a random generator: call it after any fork.
     /// Discovery's `known` servers, if any, are used until DNS has answered.
     pub fn new(config: Arc<ConnectionConfig>, known: ServerList, host: Option<&Memory>) -> Self {
-        let servers = match config.servers {
-            Servers::Fixed(address) => Supply::Ready(ServerList::fixed(address)),
-            _ if known.is_empty() => Supply::Awaited,
-            _ => Supply::Ready(known),
-        };
+        let is_of_use = !known.is_empty() && config.servers.dns_name().is_some();
+        let known = if is_of_use { known } else { ServerList::fixed(&config.servers) };
+        let servers = if known.is_empty() { Supply::Awaited } else { Supply::Ready(known) };
         let state = State {
             exchange: Exchange::new(config.clone(), servers, fresh_rng()),
             alarm: None,

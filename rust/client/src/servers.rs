@@ -5,9 +5,8 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use ratelimitly_common::Servers;
 use ratelimitly_proto::MAX_SERVERS;
-
-const MAX_ADDRESSES: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Server {
@@ -21,8 +20,11 @@ pub struct Server {
 pub struct ServerList(Arc<[Server]>);
 
 impl ServerList {
-    pub fn fixed(address: SocketAddr) -> Self {
-        Self::from_iter([(None, address)])
+    /// Those that the settings give by their addresses.
+    pub fn fixed(servers: &Servers) -> Self {
+        let address =
+            |copy: &Servers| if let Servers::Fixed(it) = *copy { Some((None, it)) } else { None };
+        servers.copies().iter().filter_map(address).collect()
     }
 
     /// Reads what `Display` wrote, passing over anything else.
@@ -51,7 +53,7 @@ impl FromIterator<(Option<u64>, SocketAddr)> for ServerList {
         }
         let servers = by_id.into_iter().take(MAX_SERVERS).map(|(id, addresses)| Server {
             id,
-            addresses: addresses.into_iter().take(MAX_ADDRESSES).collect(),
+            addresses: addresses.into_iter().take(Servers::MAX_ADDRESSES).collect(),
         });
         Self(servers.collect())
     }

@@ -180,7 +180,7 @@ impl Task {
     }
 
     async fn discover(&self) -> Infallible {
-        if let Servers::Fixed(_) = self.connection.config.servers {
+        if self.connection.config.servers.dns_name().is_none() {
             return std::future::pending().await;
         }
         let discovery = Discovery::new(&self.connection.config.servers);
@@ -229,9 +229,9 @@ impl Task {
 
     /// A host that has gone silent may have moved, as a container does, long before its TTL ends.
     async fn rest(&self, pause: Duration) {
-        let Servers::Named { .. } = self.connection.config.servers else {
+        if let Servers::Discovered { .. } = self.connection.config.servers {
             return sleep(pause).await;
-        };
+        }
         let began = Instant::now();
         let silence = async {
             sleep(SILENCE_CHECK).await;

@@ -1,5 +1,7 @@
 //! Where the counts are, and how to reach the servers.
 
+use std::collections::BTreeSet;
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -37,6 +39,8 @@ pub enum Servers {
         names: Vec<String>,
         resolvers: Vec<SocketAddr>,
     },
+    /// Copies that share one store, each `Fixed` or `Named`. Each is sent every request.
+    Copies(Vec<Servers>),
     /// By SRV records.
     Discovered {
         name: String,
@@ -59,11 +63,22 @@ impl Store {
 }
 
 impl Servers {
+    /// Of one server, or of all the copies.
+    pub const MAX_ADDRESSES: usize = 16;
+
+    /// Itself, unless it is a list.
+    pub fn copies(&self) -> &[Self] {
+        if let Self::Copies(copies) = self { copies } else { std::slice::from_ref(self) }
+    }
+
     /// What is looked up, as the settings spell it.
     pub fn dns_name(&self) -> Option<String> {
         match self {
             Self::Fixed(_) => None,
             Self::Named { host, port, .. } => Some(format!("{host}:{port}")),
+            Self::Copies(copies) => {
+                copies.iter().any(|it| it.dns_name().is_some()).then(|| self.to_string())
+            }
             Self::Discovered { name, .. } => Some(name.clone()),
         }
     }
@@ -72,6 +87,21 @@ impl Servers {
         match self {
             Self::Fixed(_) => &[],
             Self::Named { resolvers, .. } | Self::Discovered { resolvers, .. } => resolvers,
+            Self::Copies(copies) => copies.iter().map(Self::resolvers).max().unwrap_or_default(),
+        }
+    }
+}
+
+impl fmt::Display for Servers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(address) => address.fmt(f),
+            Self::Named { host, port, .. } => write!(f, "{host}:{port}"),
+            Self::Copies(copies) => {
+                let names = BTreeSet::from_iter(copies.iter().map(Self::to_string));
+                f.write_str(&Vec::from_iter(names).join(" "))
+            }
+            Self::Discovered { name, .. } => name.escape_debug().fmt(f),
         }
     }
 }
@@ -79,14 +109,9 @@ impl Servers {
 impl ConnectionConfig {
     /// Tells this connection from the others of a process, and holds no secret.
     pub fn name(&self) -> String {
-        let servers = match &self.servers {
-            Servers::Fixed(address) => address.to_string(),
-            Servers::Named { host, port, resolvers, .. } => {
-                format!("{host}:{port} through {resolvers:?}")
-            }
-            Servers::Discovered { name, resolvers } => {
-                format!("{} through {resolvers:?}", name.escape_debug())
-            }
+        let servers = match self.servers.dns_name() {
+            Some(_) => format!("{} through {:?}", self.servers, self.servers.resolvers()),
+            None => self.servers.to_string(),
         };
         let from = self.bind.map_or_else(String::new, |ip| format!(" from {ip}"));
         redact(&format!("key {} at {servers}{from}", self.key.id))
@@ -96,9 +121,8 @@ impl ConnectionConfig {
     /// buckets for all its keys, so a debt outlasts a change of key.
     pub fn counts_id(&self) -> Id {
         Id::of(&match &self.servers {
-            Servers::Fixed(address) => address.to_string(),
-            Servers::Named { host, port, .. } => format!("{host}:{port}"),
             Servers::Discovered { name, .. } => format!("key {} at {name}", self.key.id),
+            our_own => our_own.to_string(),
         })
     }
 

@@ -1,5 +1,6 @@
 //! Reads the settings that say where the counts are, and how to reach the servers.
 
+use std::cell::LazyCell;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -29,7 +30,7 @@ pub(crate) struct ConnectionDraft {
     pub nginx_resolvers: Option<Resolvers>,
     dns_srv: Option<String>,
     resolvers: Option<Resolvers>,
-    server: Option<Address>,
+    servers: Vec<Address>,
     /// With its place, to name if the key's quota turns out too small.
     policy: Option<(Policy, String)>,
     bind: Option<IpAddr>,
@@ -71,7 +72,7 @@ impl ConnectionDraft {
             // Not validated: a wrong name shows at run time, as a failed look-up.
             "dns_srv" => self.dns_srv = Some(String::from_utf8_lossy(field.text()?).into_owned()),
             "dns_resolver" => self.resolvers = Some(Resolvers::read_strictly(field)?),
-            "server" => self.server = Some(field.parse(grammar::server)?),
+            "server" => self.servers = read_servers(field)?,
             "memory" => self.memory = Some(field.parse(grammar::memory)?),
             "protocol" => {
                 self.protocol = Some([Protocol::V1, Protocol::V2][field.number(1..=2)? - 1])
@@ -111,14 +112,14 @@ impl ConnectionDraft {
     }
 
     pub fn is_embedded(&self) -> bool {
-        matches!(self.server, Some(Address::Embedded))
+        matches!(self.servers[..], [Address::Embedded])
     }
 
     pub fn store_kind(&self) -> StoreKind {
-        match self.server {
-            Some(Address::Embedded) => StoreKind::Embedded,
-            Some(_) => StoreKind::OwnServer,
-            None => StoreKind::Service,
+        match self.servers[..] {
+            [Address::Embedded] => StoreKind::Embedded,
+            [] => StoreKind::Service,
+            _ => StoreKind::OwnServer,
         }
     }
 
@@ -129,26 +130,34 @@ impl ConnectionDraft {
 
     /// `None` if it has neither a key nor `embedded`.
     pub fn finish(self, warnings: &mut Vec<Problem>) -> Option<Store> {
-        let resolvers = || {
+        if self.is_embedded() {
+            return Some(Store::Embedded);
+        }
+        let key = self.key?;
+        let resolvers = LazyCell::new(|| {
             let chosen = self.resolvers.or(self.nginx_resolvers).unwrap_or_default().or_system();
             warnings.extend(chosen.skipped.iter().map(|entry| Problem::new(entry, "skipped")));
             chosen
-        };
-        let servers = match self.server {
-            Some(Address::Embedded) => return Some(Store::Embedded),
-            _ if self.key.is_none() => return None,
-            Some(Address::Ip(address)) => Servers::Fixed(address),
-            Some(Address::Host(host, port)) => {
-                let Resolvers { addresses, search, .. } = resolvers();
-                Servers::Named { names: search.names_of(&host), host, port, resolvers: addresses }
+        });
+        let copies = self.servers.into_iter().filter_map(|address| match address {
+            Address::Embedded => None,
+            Address::Ip(address) => Some(Servers::Fixed(address)),
+            Address::Host(host, port) => {
+                let names = resolvers.search.names_of(&host);
+                Some(Servers::Named { names, host, port, resolvers: resolvers.addresses.clone() })
             }
-            None => {
-                let name = self.dns_srv.or(self.key.as_ref().map(ApiKey::default_dns_name))?;
-                Servers::Discovered { name, resolvers: resolvers().addresses }
+        });
+        let mut copies: Vec<_> = copies.collect();
+        let servers = match copies.len() {
+            0 => {
+                let name = self.dns_srv.unwrap_or_else(|| key.default_dns_name());
+                Servers::Discovered { name, resolvers: resolvers.addresses.clone() }
             }
+            1 => copies.remove(0),
+            _ => Servers::Copies(copies),
         };
         Some(Store::Servers(Arc::new(ConnectionConfig {
-            key: self.key?,
+            key,
             servers,
             protocol: self.protocol,
             policy: self.policy.map(|(policy, _)| policy).unwrap_or_default(),
@@ -157,6 +166,20 @@ impl ConnectionDraft {
             debug: self.debug,
         })))
     }
+}
+
+fn read_servers(field: &Field) -> Result<Vec<Address>, Problem> {
+    let Ok(items) = field.items() else { return Ok(vec![field.parse(grammar::server)?]) };
+    let servers: Vec<_> =
+        items.map(|item| item.parse(grammar::server)).collect::<Result<_, _>>()?;
+    if !(1..=Servers::MAX_ADDRESSES).contains(&servers.len()) {
+        return Err(field.problem(format!("must list 1 to {} servers", Servers::MAX_ADDRESSES)));
+    } else if servers.len() > 1 && servers.iter().any(|it| matches!(it, Address::Embedded)) {
+        return Err(
+            field.problem("cannot list embedded beside a server; for outages, set fail to local")
+        );
+    }
+    Ok(servers)
 }
 
 fn read_policy(field: &Field) -> Result<Policy, Problem> {

@@ -174,6 +174,7 @@ impl Reader<'_> {
         }
         let value = match name {
             "dns_resolver" => Ok(list(arguments)),
+            "server" if arguments.len() > 1 => Ok(list(arguments)),
             "status" => named(name, arguments).map(Value::Map),
             "policy" => named(name, rest).and_then(|named| with(named, "kind", Value::text(first))),
             _ => Ok(Value::text(self.one_argument(directive)?)),

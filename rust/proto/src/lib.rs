@@ -29,4 +29,4 @@ pub use policy::{Policy, PolicyError, Schedule};
 pub use reader::WireError;
 pub use response::Response;
 pub use terms::{Period, Periods, Terms};
-pub use trailer::{InForce, Progress, Restriction, Status};
+pub use trailer::{Description, InForce, Progress, Restriction, Status};

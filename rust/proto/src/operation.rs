@@ -42,6 +42,8 @@ pub enum Action {
     List {
         after: Option<Id>,
     },
+    /// Asks the server where its counts are, and what is wrong there.
+    Describe,
 }
 
 /// What an override does.
@@ -58,7 +60,7 @@ impl Action {
 
     /// Whether repeating it would change anything.
     pub fn has_effect(&self) -> bool {
-        !matches!(self, Self::Read | Self::List { .. })
+        !matches!(self, Self::Read | Self::List { .. } | Self::Describe)
     }
 
     /// Whether it is an operator's doing, as a reset is, rather than a gateway's bookkeeping.

@@ -101,7 +101,7 @@ impl Request {
         self.size() <= Auth::Aes.max_pdu()
             && match self.operation.as_ref().map(|operation| &operation.action) {
                 Some(Action::Charge | Action::Cancel) => true,
-                Some(Action::List { .. }) => guards + resources == 0,
+                Some(Action::List { .. } | Action::Describe) => guards + resources == 0,
                 Some(Action::Override { note, .. }) if note.len() > Action::MAX_NOTE => false,
                 _ => (guards, resources) == (0, 1),
             }

@@ -4,7 +4,7 @@ use crate::blocks::{Guard, Protocol, Usage};
 use crate::key::Auth;
 use crate::pdu::{PDU_HEADER_SIZE, set_size, write_pair, write_postcard};
 use crate::reader::{Reader, WireError};
-use crate::trailer::{InForce, Progress, Status};
+use crate::trailer::{Description, InForce, Progress, Status};
 
 const TRAILER: u16 = 0x544F;
 
@@ -13,9 +13,10 @@ const TRAILER: u16 = 0x544F;
 pub struct Response {
     pub guards: Vec<Guard>,
     pub usages: Vec<Usage>,
-    /// These two answer an operation.
+    /// These answer an operation.
     pub progress: Progress,
     pub in_force: Vec<InForce>,
+    pub description: Option<Description>,
 }
 
 impl Response {
@@ -30,7 +31,7 @@ impl Response {
         self.guards.clear();
         self.usages.clear();
         self.in_force.clear();
-        self.progress = Progress::Done;
+        (self.progress, self.description) = (Progress::Done, None);
     }
 
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
@@ -44,13 +45,15 @@ impl Response {
     /// A vendor's request can fill the response with its blocks, so a status past `end` is left out.
     fn write_trailer(&self, end: usize, out: &mut Vec<u8>) {
         let statuses = self.usages.iter().zip(0u8..).filter_map(|(it, at)| Some((at, it.status?)));
-        let is_plain = self.progress == Progress::Done && self.in_force.is_empty();
+        let is_plain = self.progress == Progress::Done
+            && self.in_force.is_empty()
+            && self.description.is_none();
         if is_plain && statuses.clone().next().is_none() {
             return;
         }
         let (start, mut fitting) = (out.len(), out.len());
         write_pair(TRAILER.into(), 0, out);
-        write_postcard(&(self.progress, &self.in_force), out);
+        write_postcard(&(self.progress, &self.in_force, &self.description), out);
         let mut rest = statuses;
         while out.len() <= end {
             fitting = out.len();
@@ -67,7 +70,7 @@ impl Response {
         }
         let size = usize::from(reader.u16()?).saturating_sub(4);
         let mut trailer = Reader(reader.take(size)?);
-        (self.progress, self.in_force) = trailer.postcard()?;
+        (self.progress, self.in_force, self.description) = trailer.postcard()?;
         while !trailer.0.is_empty() {
             let (at, status): (u8, Status) = trailer.postcard()?;
             self.usages.get_mut(usize::from(at)).ok_or(WireError::Malformed)?.status = Some(status);

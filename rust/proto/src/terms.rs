@@ -69,7 +69,7 @@ impl Periods {
         if end_s <= first.end_s { first } else { second }
     }
 
-    fn both(self) -> [Period; 2] {
+    pub fn both(self) -> [Period; 2] {
         let [start_s, middle_s, end_s] = self.bounds_s;
         [Period { start_s, end_s: middle_s }, Period { start_s: middle_s, end_s }]
     }

@@ -61,6 +61,16 @@ pub struct InForce {
     pub note: String,
 }
 
+/// What a server says of itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Description {
+    /// Servers that share their counts have the same. `None` until its store has answered.
+    pub counts: Option<Id>,
+    pub warnings: Vec<String>,
+    /// Why it decides nothing.
+    pub fault: Option<String>,
+}
+
 impl Status {
     pub fn is_quota(self) -> bool {
         self.left_ms > 0

@@ -6,6 +6,7 @@ use std::time::{Instant, SystemTime};
 /// fast clock would keep all later downtime from refilling buckets.
 const BELIEVED_AFTER_MS: u64 = 3_600_000;
 
+#[derive(Clone, Copy)]
 pub struct Clock {
     started: Instant,
     start: Stamp,
@@ -43,15 +44,6 @@ impl Clock {
     }
 }
 
-impl Now {
-    pub(crate) fn before(self, ms: u64) -> Self {
-        Self {
-            monotonic_ms: self.monotonic_ms.saturating_sub(ms),
-            unix_ms: self.unix_ms.saturating_sub(ms),
-        }
-    }
-}
-
 impl Stamp {
     /// Only the wall clock can tell how long the server was down.
     fn after_downtime(self, unix_ms: u64) -> Self {
@@ -73,7 +65,7 @@ impl Stamp {
     }
 }
 
-fn unix_ms() -> u64 {
+pub fn unix_ms() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 

@@ -9,11 +9,10 @@ use nix::poll::{PollFd, PollFlags, poll};
 use ratelimitly_udp::{Inbox, Outbox, Socket, kernel_time};
 
 use crate::backlog::Backlog;
-use crate::{Arrival, Server};
+use crate::{Arrival, Batch, Clock, Decider};
 
 /// How often an idle server looks for state to forget.
 const IDLE_MS: u16 = 1000;
-const TURNS_BETWEEN_READS: usize = 4;
 
 pub struct Listener(Socket);
 
@@ -27,36 +26,36 @@ impl Listener {
     }
 
     /// Serves until waiting on the socket fails.
-    pub fn serve(&self, server: &Server) -> io::Error {
+    pub fn serve(&self, decider: &Decider, clock: Clock) -> io::Error {
         let (mut inbox, mut outbox) = (Inbox::default(), Outbox::default());
         // On a wildcard, a reply must leave from the address that was asked, or a firewall drops it.
         let wildcard = self.local_addr().ip().to_canonical().is_unspecified();
-        let mut backlog = Backlog::default();
+        let (mut backlog, mut batch) = (Backlog::default(), Batch::default());
         loop {
             let mut more_to_read = backlog.has_room();
             while more_to_read && backlog.has_room() {
                 more_to_read = inbox.fill(&self.0);
                 inbox.datagrams().for_each(|(meta, datagram)| backlog.push(*meta, datagram));
             }
-            let mut decider = server.decider();
             // In this order, so that a stall between the two makes a request late, not fresh.
-            let (now, read_at) = (server.clock.now(), kernel_time());
-            for _ in 0..TURNS_BETWEEN_READS {
+            let (now, read_at) = (clock.now(), kernel_time());
+            let mut room = decider.storage().batch_size();
+            while room > 0 && !backlog.is_empty() {
                 backlog.take_turn(|meta, datagram| {
+                    room = room.saturating_sub(1);
                     let waited = read_at.saturating_sub(meta.timestamp.unwrap_or(read_at));
                     let arrival = Arrival {
                         from: meta.addr.ip().to_canonical(),
                         waited_ms: waited.as_millis() as u64,
                     };
-                    if let Some(reply) = decider.handle(datagram, arrival, now) {
-                        outbox.push((meta.addr, meta.dst_ip.filter(|_| wildcard)), reply);
-                    }
+                    let route = (meta.addr, meta.dst_ip.filter(|_| wildcard));
+                    decider.receive(&mut batch, datagram, arrival, route, now);
                 });
             }
-            let more_to_forget = decider.expire(now.monotonic_ms);
-            drop(decider);
+            decider.decide(&mut batch, now, |route, reply| outbox.push(route, reply));
             // A reply that cannot be sent is a lost datagram, which the client replays.
             outbox.drain(|(to, from), batch| drop(self.0.send(batch, to, from)));
+            let more_to_forget = decider.storage().expire(now.monotonic_ms);
 
             // Even the shortest wait lets the saver have the lock.
             if backlog.is_empty()

@@ -8,7 +8,7 @@ use crate::expiring::Expires;
 use crate::table::{AnyTable, Table};
 
 /// A quota is kept for this long after its period, in case the clock steps back into that.
-const QUOTA_GRACE_MS: u64 = 60_000;
+pub const QUOTA_GRACE_MS: u64 = 60_000;
 
 #[derive(Debug, Default)]
 pub(crate) struct Records {
@@ -23,7 +23,7 @@ pub(crate) struct Records {
 
 /// Names one of the tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, VariantArray)]
-pub(crate) enum Kind {
+pub enum Kind {
     Buckets,
     Quotas,
     Marks,
@@ -34,7 +34,7 @@ pub(crate) enum Kind {
 
 /// A value of any of them, on its way to or from the state file.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Record {
+pub enum Record {
     Bucket(Bucket),
     Quota(Quota),
     Marks(Marks),
@@ -44,7 +44,7 @@ pub(crate) enum Record {
 
 /// Shows that an operation has taken effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Receipt {
+pub struct Receipt {
     /// When, by the server's own time and by the wall clock.
     pub made_ms: u64,
     pub unix_ms: u64,

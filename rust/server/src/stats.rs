@@ -22,15 +22,8 @@ pub struct Stats {
     /// The controls that have changed something, and how many of them could not wait for the log.
     pub controls: u64,
     pub controls_unlogged: u64,
-    pub buckets: Held,
-    pub quotas: Held,
-    /// With resets and top-ups.
-    pub bans: Held,
-    pub overrides: Held,
-    /// Those whose repeats are known.
-    pub operations: Held,
-    pub trackers: Held,
-    pub replies: Held,
+    /// By the kind of entry. A server that has a store holds none.
+    pub held: BTreeMap<&'static str, Held>,
 }
 
 /// A control that has changed something, for the log.
@@ -71,6 +64,8 @@ pub enum Dropped {
     Malformed,
     /// It waited at this server for longer than its sender waits.
     Late,
+    /// The store is away.
+    Store,
 }
 
 impl Dropped {
@@ -81,6 +76,7 @@ impl Dropped {
             Self::Protocol => "with guards or reports in the other protocol",
             Self::Malformed => "that are not RateLimitly's",
             Self::Late => "that this server was too slow to read in time",
+            Self::Store => "that the store did not decide",
         }
     }
 }

@@ -44,11 +44,11 @@ impl Rig {
     }
 
     fn send(&mut self, pdu: impl FnOnce(&mut Vec<u8>)) -> Option<Response> {
-        let (mut datagram, mut reply, mut response) = (Vec::new(), Vec::new(), Response::default());
+        let (mut datagram, mut response) = (Vec::new(), Response::default());
         self.envelope.seal(&self.header, &[0; 12], &mut datagram, pdu);
         let now = Now { monotonic_ms: self.now_ms, unix_ms: UNIX_MS };
         let arrival = Arrival { from: Ipv4Addr::LOCALHOST.into(), waited_ms: self.waited_ms };
-        self.decider.handle(&mut datagram, arrival, now)?(&mut reply);
+        let mut reply = self.decider.handle(&mut datagram, arrival, now)?;
         let (header, pdu) = self.envelope.open(&mut reply).unwrap();
         assert_eq!(
             (header.sender, header.request_id, header.keep_port),
@@ -89,7 +89,7 @@ impl Rig {
 
     fn held(&self) -> [usize; 3] {
         let stats = self.decider.stats();
-        [stats.buckets.count, stats.trackers.count, stats.replies.count]
+        ["buckets", "trackers", "replies"].map(|kind| stats.held[kind].count)
     }
 
     fn use_key(&mut self, key: &ApiKey) {
@@ -172,7 +172,7 @@ fn a_replay_is_answered_from_memory_for_as_long_as_the_key_allows() {
     for (now_ms, used) in [(299, 1), (300, 2), (599, 2)] {
         rig.now_ms = now_ms;
         assert_eq!(usages(rig.replay(&slow, &[])), [(used, 0)], "at {now_ms}");
-        rig.decider.expire(now_ms);
+        rig.decider.storage().expire(now_ms);
     }
 }
 
@@ -206,7 +206,7 @@ fn a_replay_that_arrived_in_time_is_not_charged_however_late_it_is_read() {
         let mut rig = Rig::new();
         rig.charge(&slow);
         (rig.now_ms, rig.waited_ms) = (299 + waited_ms, waited_ms);
-        rig.decider.expire(rig.now_ms);
+        rig.decider.storage().expire(rig.now_ms);
         rig.replay(&slow, &[]);
         rig.waited_ms = 0;
         assert_eq!(rig.charge(&slow), [(2, 0)], "after {waited_ms}");
@@ -355,7 +355,7 @@ fn state_is_bounded_and_idle_state_expires() {
     }
     assert_eq!(rig.held(), [100, 3, 200_000]);
     assert_eq!(rig.decider.stats().samples_dropped, 1);
-    assert!(rig.decider.expire(1000), "one call forgets only a share");
-    while rig.decider.expire(1000) {}
+    assert!(rig.decider.storage().expire(1000), "one call forgets only a share");
+    while rig.decider.storage().expire(1000) {}
     assert_eq!(rig.held(), [0, 0, 0]);
 }

@@ -35,11 +35,11 @@ impl Rig {
     /// Under a new request ID. The envelope refuses a reply that is too large.
     fn send(&mut self, pdu: &[u8]) -> Option<Response> {
         let (request_id, unix_ms) = (RequestId(self.rng.random()), self.now.unix_ms - self.age_ms);
-        let (mut datagram, mut reply, mut response) = (Vec::new(), Vec::new(), Response::default());
+        let (mut datagram, mut response) = (Vec::new(), Response::default());
         let header = Header { sender: 1, request_id, unix_ms, keep_port: false };
         self.envelope.seal(&header, &[0; 12], &mut datagram, |out| out.extend(pdu));
         let arrival = Arrival { from: Ipv4Addr::LOCALHOST.into(), waited_ms: 0 };
-        self.decider.handle(&mut datagram, arrival, self.now)?(&mut reply);
+        let mut reply = self.decider.handle(&mut datagram, arrival, self.now)?;
         self.envelope
             .open(&mut reply)
             .unwrap()
@@ -141,7 +141,7 @@ fn a_clock_that_is_far_ahead_for_a_while_ends_no_quota() {
     rig.age_ms = 400 * 86_400_000;
     rig.pass(rig.age_ms);
     assert_eq!(rig.send(&operation(Id([1; 16]), Action::Read, &[quota(0, 0)])), None);
-    rig.decider.expire(rig.now.monotonic_ms);
+    rig.decider.storage().expire(rig.now.monotonic_ms);
     (rig.now.unix_ms, rig.age_ms) = (right.unix_ms, 0);
     assert_eq!(rig.used(quota(0, 0)), 10);
 }

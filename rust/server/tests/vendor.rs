@@ -9,7 +9,7 @@ use ratelimitly::{Client, Decision, LatencyTracker, RequestPolicy, Resource};
 use ratelimitly_proto::{
     Action, ApiKey, Auth, Effect, Envelope, Header, Id, Operation, Pdu, Rate, Request, RequestId,
 };
-use ratelimitly_server::{Clock, Decider, Listener, Server, Stamp};
+use ratelimitly_server::{Clock, Decider, Listener, Stamp};
 
 struct Dnsmasq(Child, SocketAddr);
 
@@ -71,9 +71,7 @@ async fn limits_and_sheds(auth: Auth) {
     let listener = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = listener.local_addr();
     let dns = (0..5).find_map(|_| Dnsmasq::start(address)).expect("dnsmasq did not start");
-    std::thread::spawn(move || {
-        listener.serve(&Server::new(decider, Clock::resume(Stamp::default())))
-    });
+    std::thread::spawn(move || listener.serve(&decider, Clock::resume(Stamp::default())));
 
     let policy = RequestPolicy::builder().unit(Duration::from_millis(600)).build().unwrap();
     let builder = Client::builder(key.parse().unwrap()).service_domain("rl.test").unwrap();

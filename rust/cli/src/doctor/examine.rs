@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ratelimitly_common::ConnectionConfig;
-use ratelimitly_proto::Protocol;
+use ratelimitly_proto::{Description, Id, Protocol};
 
 use super::Finding;
 use super::probe::{Probe, Prober, Reply};
@@ -24,7 +24,8 @@ pub struct Uses {
 }
 
 pub enum Examination {
-    Answered(Vec<Finding>),
+    /// With the ID of its counts, if it tells that.
+    Answered(Vec<Finding>, Option<Id>),
     /// For a known reason.
     Unusable(String),
     Silent,
@@ -40,7 +41,17 @@ pub fn examine(
     let run = || -> io::Result<_> {
         let mut prober = Prober::new(connection, address)?;
         let mut reply = prober.ask(&[Probe::default(); TRIES], PATIENCE)?;
-        if reply.is_none() {
+        // A server that discovery has found is not ours, and is sent no operation.
+        let mut description = None;
+        if id.is_none() {
+            description =
+                describe(&mut prober, reply.as_ref().map_or(Duration::ZERO, |it| it.round_trip))?;
+        }
+        if let Some(fault) = description.as_ref().and_then(|it| it.fault.as_ref()) {
+            return Ok(Examination::Unusable(format!(
+                "it decides nothing, because its store {fault}"
+            )));
+        } else if reply.is_none() {
             reply = prober.ask(&shifted_probes(), PATIENCE)?;
         }
         let Some(reply) = reply else {
@@ -64,18 +75,12 @@ pub fn examine(
             reply.round_trip,
             uses.trackers,
         )?);
-        let operations = [Probe { is_operation: true, ..Probe::default() }; TRIES];
-        let mut knows_them = || {
-            io::Result::Ok(
-                prober
-                    .ask(&operations, patience(reply.round_trip))?
-                    .is_some_and(|it| it.probe.is_operation),
-            )
-        };
-        if uses.operations && !knows_them()? {
+        if uses.operations && description.is_none() {
             findings.push(Finding::Fault("does not answer for zones with quota, ban or refund; run `ratelimitly serve` of this version there".into()));
         }
-        Ok(Examination::Answered(findings))
+        let Description { counts, warnings, .. } = description.unwrap_or_default();
+        findings.extend(warnings.into_iter().map(Finding::Warning));
+        Ok(Examination::Answered(findings, counts))
     };
     run().unwrap_or_else(|error| {
         Examination::Unusable(match error.kind() {
@@ -85,6 +90,11 @@ pub fn examine(
             _ => format!("cannot be sent to: {error}"),
         })
     })
+}
+
+fn describe(prober: &mut Prober, round_trip: Duration) -> io::Result<Option<Description>> {
+    let probes = [Probe { asks_description: true, ..Probe::default() }; TRIES];
+    Ok(prober.ask(&probes, patience(round_trip))?.and_then(|reply| reply.description))
 }
 
 fn judge_reply(connection: &ConnectionConfig, id: Option<u64>, reply: &Reply) -> Vec<Finding> {

@@ -14,6 +14,7 @@ use ratelimitly_config::NEWER_KEY;
 use ratelimitly_proto::ApiKey;
 
 use crate::input::{Input, NO_KEY};
+use crate::store::short;
 use crate::{dns, terminal};
 use examine::{Examination, Uses, examine};
 
@@ -77,6 +78,7 @@ impl Doctor {
                 report.add(&subject, finding)?;
             }
         }
+        compare_counts(&endpoints).map_or(Ok(()), |finding| report.add("copies", finding))?;
         ensure!(report.faults == 0, "faults found: {}", report.faults);
         Ok(())
     }
@@ -86,10 +88,10 @@ impl Endpoint {
     /// What a failure means depends on how the others fared.
     fn findings(&self, all: &[Self], key: &ApiKey) -> Vec<Finding> {
         let answered = || {
-            all.iter().filter(|endpoint| matches!(endpoint.examination, Examination::Answered(_)))
+            all.iter().filter(|endpoint| matches!(endpoint.examination, Examination::Answered(..)))
         };
         let trouble = match &self.examination {
-            Examination::Answered(findings) => return findings.clone(),
+            Examination::Answered(findings, _) => return findings.clone(),
             Examination::Unusable(why) => why.clone(),
             Examination::Silent if answered().next().is_none() => unanswered(key),
             Examination::Silent => "no reply, although the key and the clock work elsewhere. \
@@ -137,6 +139,24 @@ fn examine_all(
     })
 }
 
+/// `None` unless several addresses have told the ID of their counts.
+fn compare_counts(endpoints: &[Endpoint]) -> Option<Finding> {
+    let told = endpoints.iter().filter_map(|endpoint| match endpoint.examination {
+        Examination::Answered(_, counts) => Some((endpoint.address, short(counts?))),
+        _ => None,
+    });
+    let told: Vec<_> = told.collect();
+    let [(_, first), _, ..] = &told[..] else { return None };
+    if told.iter().all(|(_, id)| id == first) {
+        return Some(Finding::Fine(format!("{} addresses share the counts {first}", told.len())));
+    }
+    let each: Vec<_> = told.iter().map(|(address, id)| format!("{address} has {id}")).collect();
+    Some(Finding::Fault(format!(
+        "they do not share one store, so each counts by itself ({}); give all the same --store and --store-prefix",
+        each.join(", ")
+    )))
+}
+
 fn unanswered(key: &ApiKey) -> String {
     let text = "no reply, and a server never answers what it cannot authenticate. \
         Suspects: a wrong or revoked key; UDP blocked in either direction; the server is down; \
@@ -149,13 +169,13 @@ fn find_servers(connection: &ConnectionConfig, report: &mut Report) -> Result<Se
     match dns::look_up(&connection.servers) {
         Ok(found) => {
             match &connection.servers {
-                Servers::Fixed(_) => {}
-                Servers::Named { host, port, .. } => report
-                    .add("dns", Finding::Fine(format!("{host}:{port} is at {}", found.servers)))?,
                 Servers::Discovered { name, .. } => {
                     let count = found.servers.len();
                     report.add("dns", Finding::Fine(format!("servers of {name}: {count}")))?
                 }
+                servers if servers.dns_name().is_none() => {}
+                servers => report
+                    .add("dns", Finding::Fine(format!("{servers} is at {}", found.servers)))?,
             }
             for target in found.unresolved {
                 report.add("dns", Finding::Fault(format!("the target {target} has no address")))?;

@@ -10,8 +10,8 @@ use rand::rngs::StdRng;
 use ratelimitly_client::Now;
 use ratelimitly_common::ConnectionConfig;
 use ratelimitly_proto::{
-    Action, Envelope, Guard, Header, Id, MAX_DATAGRAM, Operation, Pdu, Protocol, Rate, Request,
-    RequestId, Resource, Response, Tracker, TrackerSettings,
+    Action, Description, Envelope, Guard, Header, Id, MAX_DATAGRAM, Operation, Pdu, Protocol, Rate,
+    Request, RequestId, Resource, Response, Tracker, TrackerSettings,
 };
 
 /// The bucket and the service that probes name, so that no real one is touched.
@@ -31,8 +31,8 @@ pub struct Prober<'a> {
 pub struct Probe {
     /// Adds a guard in this version. Without one, both versions have the same bytes.
     pub guard: Option<Protocol>,
-    /// Reads the bucket with an operation, which only our own servers know.
-    pub is_operation: bool,
+    /// Asks for the server's description, which only our own servers give.
+    pub asks_description: bool,
     /// Seconds added to this host's clock.
     pub shift_s: i64,
 }
@@ -45,6 +45,7 @@ pub struct Reply {
     pub clock_ahead_s: i64,
     /// It had the probe's counts and IDs.
     pub matches: bool,
+    pub description: Option<Description>,
 }
 
 impl<'a> Prober<'a> {
@@ -104,6 +105,7 @@ impl<'a> Prober<'a> {
                 round_trip: now.instant - at,
                 clock_ahead_s: header.unix_ms.wrapping_sub(now.unix_ms) as i64 / 1000,
                 matches,
+                description: response.description,
             }));
         }
         Ok(None)
@@ -125,6 +127,10 @@ impl<'a> Prober<'a> {
 
     /// The resource follows the guard, so a server that reads the other version garbles its ID.
     fn request(&self, probe: Probe) -> Request {
+        if probe.asks_description {
+            let operation = Some(Operation { id: Id([0; 16]), action: Action::Describe });
+            return Request { operation, ..Request::default() };
+        }
         let guard = probe.guard.map(|protocol| {
             let buffer_size = (protocol == Protocol::V1).then_some(1);
             let settings =
@@ -133,8 +139,6 @@ impl<'a> Prober<'a> {
         });
         let window_ms = self.connection.key.quotas.window_ms.unwrap_or(u64::MAX).min(1000) as u32;
         let resources = vec![Resource::new(NAME, Rate { limit: 1000, window_ms }, 1)];
-        let operation =
-            probe.is_operation.then_some(Operation { id: Id([0; 16]), action: Action::Read });
-        Request { operation, ..Request::new(guard.into_iter().collect(), resources) }
+        Request::new(guard.into_iter().collect(), resources)
     }
 }

@@ -17,13 +17,14 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{sleep, timeout};
 
+use super::{Status, metrics};
+
 /// Idle or slow connections must not use up the descriptors that a save or a key file needs.
 const MAX_CONNECTIONS: usize = 64;
 const BACKLOG: i32 = 1024;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Asks for the text of the metrics.
-type Scrape = oneshot::Sender<String>;
+type Scrape = oneshot::Sender<Status>;
 pub type Scrapes = mpsc::UnboundedReceiver<Scrape>;
 type Scraper = mpsc::UnboundedSender<Scrape>;
 
@@ -77,15 +78,18 @@ async fn accept(listener: TcpListener, scraper: Scraper) {
 }
 
 async fn respond(request: Request<Incoming>, scraper: Scraper) -> anyhow::Result<Response<String>> {
-    // Making the text takes the deciding thread's lock, so it also shows that this is not stuck.
+    // The status takes the deciding thread's locks, so it also shows that this is not stuck.
     let scrape = async || {
-        let (scrape, text) = oneshot::channel();
+        let (scrape, status) = oneshot::channel();
         scraper.send(scrape)?;
-        anyhow::Ok(text.await?)
+        anyhow::Ok(status.await?)
     };
     let (status, body) = match request.uri().path() {
-        "/metrics" => (StatusCode::OK, scrape().await?),
-        "/healthz" => (StatusCode::OK, scrape().await.map(|_| "ok\n".into())?),
+        "/metrics" => (StatusCode::OK, metrics::text(scrape().await?)),
+        "/healthz" => match scrape().await?.description.fault {
+            Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "the store is away\n".into()),
+            None => (StatusCode::OK, "ok\n".into()),
+        },
         _ => (StatusCode::NOT_FOUND, "there are /metrics and /healthz\n".into()),
     };
     let text = "text/plain; version=0.0.4; charset=utf-8";

@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use ratelimitly_proto::Description;
 use ratelimitly_server::Rewritten;
 
 use super::Status;
+use crate::store::short;
 
 const QUIET: Duration = Duration::from_secs(60);
 
@@ -15,6 +17,8 @@ pub struct Log {
     /// For each kind: its count at its latest line, and when that was.
     told: HashMap<&'static str, (u64, Instant)>,
     has_told_of_failing_saves: bool,
+    /// As the log last had it.
+    description: Description,
 }
 
 pub fn rewritten(path: &Path, Rewritten { cause, displaced }: &Rewritten) -> String {
@@ -26,7 +30,7 @@ pub fn rewritten(path: &Path, Rewritten { cause, displaced }: &Rewritten) -> Str
 impl Log {
     /// The lines that are due. Each counts what has happened since the last one of its kind.
     pub fn lines(&mut self, status: &Status, now: Instant) -> Vec<String> {
-        let (stats, mut lines) = (&status.stats, Vec::new());
+        let (stats, mut lines) = (&status.stats, self.changes(status));
         for (reason, from) in &stats.latest_dropped_from {
             if let Some(count) = self.news(reason.into(), stats.drops[reason], now) {
                 let (name, text) = (<&str>::from(reason), reason.text());
@@ -38,18 +42,18 @@ impl Log {
         if let Some(count) = self.news("buckets", stats.evictions, now) {
             lines.push(format!(
                 "full: the least used buckets were forgotten to make room ({count}; the bound is {})",
-                stats.buckets.bound
+                stats.held["buckets"].bound
             ));
         }
         if let Some(count) = self.news("quotas", stats.quotas_refused, now) {
-            let bound = stats.quotas.bound;
+            let bound = stats.held["quotas"].bound;
             lines.push(format!("full: there is no room for another quota, so requests for new ones were refused ({count}; the bound is {bound})"));
         }
         if let Some(count) = self.news("controls", stats.controls_unlogged, now) {
             lines.push(format!("control: too many came at once to be logged one by one ({count})"));
         }
         if let Some(count) = self.news("trackers", stats.samples_dropped, now) {
-            let bound = stats.trackers.bound;
+            let bound = stats.held["trackers"].bound;
             lines.push(format!(
                 "full: samples for new trackers were dropped ({count}; the bound is {bound})"
             ));
@@ -72,6 +76,29 @@ impl Log {
             }
         }
         lines
+    }
+
+    /// What is new of the storage. A store's trouble is told when it begins and when it ends.
+    fn changes(&mut self, Status { stats, description: now, .. }: &Status) -> Vec<String> {
+        let (before, has_store) =
+            (std::mem::replace(&mut self.description, now.clone()), stats.held.is_empty());
+        let is_new = |warning: &&String| !before.warnings.contains(warning);
+        let topic = if has_store { "store" } else { "state" };
+        let mut lines =
+            Vec::from_iter(match (&before.fault, &now.fault, before.counts, now.counts) {
+                (None, Some(fault), ..) => Some(format!("nothing is decided, because {fault}")),
+                (_, None, None, Some(id)) if has_store => {
+                    Some(format!("its ID is {}, as it must be for every copy", short(id)))
+                }
+                (_, None, Some(old), Some(id)) if old != id => Some(format!(
+                    "it has lost its counts, or is another: its ID is now {}",
+                    short(id)
+                )),
+                (Some(_), None, ..) => Some("it answers again".into()),
+                _ => None,
+            });
+        lines.extend(now.warnings.iter().filter(is_new).cloned());
+        lines.iter().map(|line| format!("{topic}: {line}")).collect()
     }
 
     /// How far a count has risen since its latest line, if it is time for another.

@@ -32,19 +32,15 @@ impl Collector for Status {
         out.single("quotas_refused_total", help, stats.quotas_refused)?;
         out.single("controls_total", "Resets, grants and overrides.", stats.controls)?;
 
-        let tables = [
-            ("buckets", stats.buckets),
-            ("quotas", stats.quotas),
-            ("bans", stats.bans),
-            ("overrides", stats.overrides),
-            ("trackers", stats.trackers),
-            ("replies", stats.replies),
-            ("operations", stats.operations),
-        ];
-        let counts = tables.map(|(kind, held)| (kind, held.count as u64));
-        out.labelled("held", "Entries in memory.", "kind", counts)?;
-        let bounds = tables.map(|(kind, held)| (kind, held.bound as u64));
-        out.labelled("bound", "The most entries that are kept.", "kind", bounds)?;
+        if stats.held.is_empty() {
+            let is_up = self.description.fault.is_none();
+            out.single("store_up", "1 if the store takes our writes.", u64::from(is_up))?;
+        } else {
+            let counts = stats.held.iter().map(|(&kind, held)| (kind, held.count as u64));
+            out.labelled("held", "Entries in memory.", "kind", counts)?;
+            let bounds = stats.held.iter().map(|(&kind, held)| (kind, held.bound as u64));
+            out.labelled("bound", "The most entries that are kept.", "kind", bounds)?;
+        }
 
         let help = "1 if the latest SIGHUP found a bad key file.";
         out.single("keys_stale", help, u64::from(self.has_stale_keys))?;

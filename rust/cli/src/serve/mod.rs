@@ -1,12 +1,13 @@
-//! `serve`. One thread decides and one saves; this one takes signals, logs and serves metrics.
+//! `serve`. One thread decides, and one saves or watches the store; this one takes signals, logs and serves metrics.
 
 mod http;
 mod log;
 mod metrics;
 mod state_path;
+mod storage;
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
@@ -15,15 +16,17 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use nix::sys::signal::Signal::SIGXFSZ;
 use ratelimitly_config::read_key_file;
-use ratelimitly_proto::{ApiKey, Protocol};
-use ratelimitly_server::{Clock, Decider, Listener, Saver, Saving, Server, Stamp, Stats, Store};
+use ratelimitly_proto::{ApiKey, Description, Protocol};
+use ratelimitly_server::{Clock, Decider, Listener, Saver, Saving, Stats};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::control::report;
+use crate::store::StoreOptions;
 use crate::{keys, terminal};
 use log::Log;
+use storage::Opened;
 
 #[derive(Args)]
 pub struct Serve {
@@ -41,15 +44,18 @@ pub struct Serve {
     key_files: Vec<PathBuf>,
     /// Keep the counts in this file across restarts; `none` keeps nothing [default: PORT.state in
     /// $STATE_DIRECTORY, or else in $XDG_STATE_HOME/ratelimitly or ~/.local/state/ratelimitly]
-    #[arg(long, value_name = "FILE|none")]
+    #[arg(long, value_name = "FILE|none", conflicts_with = "store")]
     state: Option<PathBuf>,
+    #[command(flatten)]
+    store: StoreOptions,
     /// Serve /metrics and /healthz over HTTP
     #[arg(long, value_name = "IP:PORT")]
     metrics: Option<SocketAddr>,
 }
 
 struct Service {
-    server: Arc<Server>,
+    decider: Arc<Decider>,
+    clock: Clock,
     saver: Option<Saver>,
     /// Whether the latest SIGHUP found a bad file.
     has_stale_keys: bool,
@@ -59,6 +65,7 @@ struct Service {
 #[derive(Debug)]
 struct Status {
     stats: Stats,
+    description: Description,
     saving: Option<Saving>,
     has_stale_keys: bool,
 }
@@ -73,12 +80,14 @@ impl Serve {
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(&self) -> Result<()> {
         // A key may come through a pipe, and a signal must be able to end that wait.
-        let decider = Decider::new(self.keys()?, self.protocol, self.server_id);
+        let (keys, settings) = (self.keys()?, self.store.settings()?);
         let signals = Signals::take()?;
         let cannot_listen = |address| format!("cannot listen on {address}");
         let listener = Listener::bind(self.listen).with_context(|| cannot_listen(self.listen))?;
-        let state = state_path::choose(self.state.as_deref(), self.listen.port())?;
-        let (server, store) = self.load(decider, state.as_deref())?;
+        let opened = match settings {
+            Some(settings) => Opened::store(settings)?,
+            None => Opened::file(self.state.as_deref(), self.listen.port())?,
+        };
         let protocols = match self.protocol {
             Some(only) => format!("protocol {}", only as u8),
             None => "protocols 1 and 2".into(),
@@ -93,18 +102,14 @@ impl Serve {
             let bound = http::start(address, scraper).with_context(|| cannot_listen(address))?;
             ready += &format!(", metrics on {bound}");
         }
-        if let Some(path) = &state {
-            ready += &format!(", state in {}", path.display());
-        }
+        ready.extend(opened.place.iter().map(|place| format!(", {place}")));
 
-        let saver = store.map(|store| Saver::start(store, server.clone()));
-        let mut service = Service { server, saver, has_stale_keys: false };
+        let Opened { storage, clock, file, .. } = opened;
+        let decider = Arc::new(Decider::with_storage(storage, keys, self.protocol, self.server_id));
+        let (state, saver) =
+            file.map(|(path, file, memory)| (path, Saver::start(file, memory, clock))).unzip();
+        let mut service = Service { decider, clock, saver, has_stale_keys: false };
         terminal::print(ready)?;
-        if state.is_none() {
-            terminal::eprint(
-                "state: there is no state file, so quotas, bans and overrides are kept only in memory, and a restart resets them",
-            );
-        }
         if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
             terminal::eprint(format!("systemd: cannot be told that the server is ready: {error}"));
         }
@@ -118,23 +123,6 @@ impl Serve {
             }
         }
         result
-    }
-
-    fn load(
-        &self,
-        mut decider: Decider,
-        state: Option<&Path>,
-    ) -> Result<(Arc<Server>, Option<Store>)> {
-        let (mut store, mut clock) = (None, Clock::resume(Stamp::default()));
-        if let Some(path) = state {
-            let (opened, saved) = Store::open(path).with_context(|| match self.state {
-                Some(_) => path.display().to_string(),
-                None => format!("{}: {}", state_path::DEFAULT_IS_UNUSABLE, path.display()),
-            })?;
-            (store, clock) = (Some(opened), Clock::resume(saved.stamp));
-            decider.restore(saved, clock.now());
-        }
-        Ok((Arc::new(Server::new(decider, clock)), store))
     }
 
     fn keys(&self) -> Result<Vec<ApiKey>> {
@@ -153,8 +141,8 @@ impl Serve {
         mut scrapes: http::Scrapes,
     ) -> Result<()> {
         let (ended, mut end) = oneshot::channel();
-        let server = service.server.clone();
-        thread::spawn(move || ended.send(listener.serve(&server)));
+        let (decider, clock) = (service.decider.clone(), service.clock);
+        thread::spawn(move || ended.send(listener.serve(&decider, clock)));
         let (mut log, mut seconds) =
             (Log::default(), tokio::time::interval(Duration::from_secs(1)));
         loop {
@@ -166,7 +154,7 @@ impl Serve {
                     service.log_controls();
                     log.lines(&service.status(), now.into()).iter().for_each(terminal::eprint);
                 }
-                Some(scrape) = scrapes.recv() => drop(scrape.send(metrics::text(service.status()))),
+                Some(scrape) = scrapes.recv() => drop(scrape.send(service.status())),
                 error = &mut end => {
                     let error = error.context("the deciding thread panicked")?;
                     return Err(anyhow!(error).context("cannot wait for datagrams"));
@@ -186,7 +174,7 @@ impl Serve {
         match keys {
             Ok(keys) => {
                 let ids: Vec<_> = keys.iter().map(|key| key.id.to_string()).collect();
-                service.server.decider().set_keys(keys);
+                service.decider.set_keys(keys);
                 terminal::eprint(format!("keys: now taking the IDs {}", ids.join(", ")));
             }
             Err(error) => terminal::eprint(format!("keys: keeping the old ones: {error:#}")),
@@ -196,14 +184,15 @@ impl Serve {
 
 impl Service {
     fn log_controls(&self) {
-        let controls = self.server.decider().take_controls();
+        let controls = self.decider.take_controls();
         controls.iter().map(report::logged).for_each(terminal::eprint_whole);
     }
 
     fn status(&self) -> Status {
-        let stats = self.server.decider().stats();
+        let stats = self.decider.stats();
         let saving = self.saver.as_ref().map(Saver::saving);
-        Status { stats, saving, has_stale_keys: self.has_stale_keys }
+        let description = self.decider.storage().describe();
+        Status { stats, description, saving, has_stale_keys: self.has_stale_keys }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The one server of `server host:port`.
+//! A name in the `server` setting.
 
 use hickory_resolver::Hosts;
 use hickory_resolver::proto::op::Query;

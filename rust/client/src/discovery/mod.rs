@@ -7,6 +7,7 @@ mod srv;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hickory_resolver::proto::rr::Name;
 use ratelimitly_common::Servers;
@@ -25,8 +26,8 @@ pub struct Discovery {
 }
 
 enum Subject {
-    Fixed(ServerList),
-    Host(Host),
+    /// The `server` setting: its names, and its addresses.
+    Hosts(Vec<Host>, ServerList),
     Srv(Name),
 }
 
@@ -35,18 +36,21 @@ pub struct Found {
     /// Never empty.
     pub servers: ServerList,
     pub refresh: Duration,
-    /// SRV targets that gave no address. Each keeps the addresses it was known by.
+    /// SRV targets or copies that gave no address. Each keeps the addresses it was known by.
     pub unresolved: Vec<String>,
 }
 
 impl Discovery {
     pub fn new(servers: &Servers) -> Result<Self, String> {
         let subject = match servers {
-            Servers::Fixed(address) => Subject::Fixed(ServerList::fixed(*address)),
-            Servers::Named { host, port, names, .. } => {
-                Subject::Host(Host::new(host, *port, names)?)
-            }
             Servers::Discovered { name, .. } => Subject::Srv(srv::name(name)?),
+            _ => {
+                let hosts = servers.copies().iter().filter_map(|copy| match copy {
+                    Servers::Named { host, port, names, .. } => Some(Host::new(host, *port, names)),
+                    _ => None,
+                });
+                Subject::Hosts(hosts.collect::<Result<_, _>>()?, ServerList::fixed(servers))
+            }
         };
         let name_servers = servers.resolvers().iter().map(NameServer::new);
         Ok(Self { subject, name_servers: name_servers.collect::<Result<_, _>>()? })
@@ -54,15 +58,59 @@ impl Discovery {
 
     pub async fn look_up(&self, known: &ServerList) -> Result<Found, String> {
         match &self.subject {
-            Subject::Fixed(servers) => Ok(Found::new(servers.clone(), [])),
-            Subject::Host(host) => match host.in_hosts_file() {
-                Some(found) => Ok(found),
-                None => self.ask_all(&host.name, known, |server| host.look_up(server, known)).await,
-            },
+            Subject::Hosts(hosts, fixed) => self.look_up_all(hosts, fixed, known).await,
             Subject::Srv(name) => {
                 self.ask_all(name, known, |server| srv::look_up(server, name, known)).await
             }
         }
+    }
+
+    /// A name that fails must not take the other copies with it.
+    async fn look_up_all(
+        &self,
+        hosts: &[Host],
+        fixed: &ServerList,
+        known: &ServerList,
+    ) -> Result<Found, String> {
+        let answers = join_all(hosts.iter().map(async |host| match host.in_hosts_file() {
+            Some(found) => Ok(found),
+            None => self.ask_all(&host.name, known, |server| host.look_up(server, known)).await,
+        }));
+        let (mut lists, mut refresh, mut failures) =
+            (vec![fixed.clone()], Duration::MAX, Vec::new());
+        for (host, answer) in hosts.iter().zip(answers.await) {
+            match answer {
+                Ok(found) => {
+                    refresh = refresh.min(found.refresh);
+                    lists.push(found.servers);
+                }
+                Err(why) => failures.push((host.name.to_string(), why)),
+            }
+        }
+        let (unresolved, errors): (Vec<_>, Vec<_>) = failures.into_iter().unzip();
+        if lists.iter().all(|list| list.is_empty()) {
+            return Err(errors.join("; "));
+        }
+        let mut addresses: BTreeSet<_> =
+            lists.iter().flat_map(|list| list.addresses_of(None)).collect();
+        // Nothing tells which of those were the failed names'.
+        let room = if unresolved.is_empty() {
+            0
+        } else {
+            Servers::MAX_ADDRESSES.saturating_sub(addresses.len())
+        };
+        let kept: Vec<_> = known
+            .addresses_of(None)
+            .iter()
+            .filter(|it| !addresses.contains(it))
+            .take(room)
+            .collect();
+        addresses.extend(kept);
+        Ok(Found {
+            servers: addresses.into_iter().map(|&address| (None, address)).collect(),
+            refresh,
+            unresolved,
+        })
     }
 
     /// Asks every name server at once, and takes the first whole answer. One that knows nothing

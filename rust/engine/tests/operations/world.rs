@@ -228,15 +228,15 @@ impl World {
             unix_ms: now.unix_ms,
             keep_port: false,
         };
-        let (mut datagram, mut reply, mut response) = (Vec::new(), Vec::new(), Response::default());
+        let (mut datagram, mut response) = (Vec::new(), Response::default());
         envelope.seal(&header, &[0; 12], &mut datagram, |out| {
             Pdu::write_request(request, HORIZON_MS as u32, out)
         });
-        self.server.handle(
+        let mut reply = self.server.handle(
             &mut datagram,
             Arrival { from: Ipv4Addr::LOCALHOST.into(), waited_ms: 0 },
             now,
-        )?(&mut reply);
+        )?;
         envelope.open(&mut reply).unwrap().1.read_response(Protocol::V2, &mut response).unwrap();
         response.judge(request).unwrap();
         Some(response)

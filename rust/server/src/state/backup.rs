@@ -14,9 +14,9 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 
+use super::file::{LOCK, NEW, beside, if_found, install};
 use super::guarded::GuardedFile;
 use super::saver::PAUSE;
-use super::store::{LOCK, NEW, beside, if_found, install};
 use super::{Saved, StateError, format};
 
 const TRIES: u32 = 3000;

@@ -1,26 +1,27 @@
 //! Keeping the records across restarts.
 //!
 //! The state file is a series of saves, in which the latest record under an ID stands. The serving
-//! thread gathers [`Changes`], and the [`Saver`]'s thread takes them and has the [`Store`] add them.
+//! thread gathers [`Changes`], and the [`Saver`]'s thread takes them and has the [`StateFile`] add them.
 
 mod backup;
 mod changes;
+mod file;
 mod format;
 mod guarded;
 mod overlay;
 mod saver;
-mod store;
 
-use strum::EnumCount;
+use ratelimitly_proto::Id;
+use strum::{EnumCount, VariantArray};
 
 pub use backup::back_up;
 pub use changes::Changes;
 pub(crate) use changes::{Sweep, TableChanges};
+pub use file::StateFile;
 pub use saver::{Rewritten, Saver, Saving};
-pub use store::Store;
 
 use crate::clock::Stamp;
-use crate::records::{Kind, Records};
+use crate::records::{Kind, Record, Records};
 
 /// What a state file holds.
 #[derive(Debug, Default)]
@@ -31,6 +32,12 @@ pub struct Saved {
 }
 
 impl Saved {
+    pub fn records(&self) -> impl Iterator<Item = (Kind, Id, Record)> {
+        let of =
+            |&kind| self.records.table(kind).records().map(move |(id, record)| (kind, id, record));
+        Kind::VARIANTS.iter().flat_map(of)
+    }
+
     /// How many buckets, quotas and overrides it has.
     pub fn sizes(&self) -> [usize; 3] {
         [self.records.buckets.len(), self.records.quotas.len(), self.records.overrides.len()]

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::{Changes, StateError, Store};
-use crate::{Server, Stamp, lock};
+use super::{Changes, StateError, StateFile};
+use crate::{Clock, Memory, Stamp, lock};
 
 /// A change is on disk within this and the time of two saves.
 pub(super) const PAUSE: Duration = Duration::from_millis(250);
@@ -48,15 +48,15 @@ impl Saving {
 }
 
 impl Saver {
-    pub fn start(mut store: Store, server: Arc<Server>) -> Self {
+    pub fn start(mut file: StateFile, memory: Arc<Memory>, clock: Clock) -> Self {
         let (stop, stopped) = mpsc::channel();
         let saving = Arc::new(Mutex::new(Saving::new()));
         let shared = saving.clone();
         let thread = thread::spawn(move || {
-            let unsaved = keep_saving(&server, &stopped, &shared, |changes, stamp| {
-                store.save(changes, stamp)
+            let unsaved = keep_saving(&memory, clock, &stopped, &shared, |changes, stamp| {
+                file.save(changes, stamp)
             });
-            save_last(store, &server, unsaved)
+            save_last(file, &memory, clock, unsaved)
         });
         Self { stop, thread, saving }
     }
@@ -74,7 +74,8 @@ impl Saver {
 
 /// Returns the changes that are still unsaved when it is told to stop.
 fn keep_saving(
-    server: &Server,
+    memory: &Memory,
+    clock: Clock,
     stopped: &Receiver<()>,
     saving: &Mutex<Saving>,
     mut save: impl FnMut(&Changes, Stamp) -> Result<(), StateError>,
@@ -83,9 +84,9 @@ fn keep_saving(
     let mut copied_since = None;
     while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
         let result = catching_panics(|| {
-            let began_ms = server.clock.now().monotonic_ms;
-            let stamp = gather(server, &mut unsaved);
-            save(&unsaved, stamp).inspect(|()| server.decider().note_saved(began_ms))
+            let began_ms = clock.now().monotonic_ms;
+            let stamp = gather(memory, clock, &mut unsaved);
+            save(&unsaved, stamp).inspect(|()| memory.lock().note_saved(began_ms))
         });
         if matches!(result, Err(StateError::BeingCopied)) && !is_overdue(&mut copied_since) {
             continue;
@@ -108,22 +109,21 @@ fn is_overdue(since: &mut Option<Instant>) -> bool {
     since.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(30)
 }
 
-fn save_last(mut store: Store, server: &Server, mut unsaved: Changes) -> LastSave {
-    server.decider().set_keys(Vec::new());
+fn save_last(mut file: StateFile, memory: &Memory, clock: Clock, mut unsaved: Changes) -> LastSave {
+    memory.lock().close();
     let closed = catching_panics(|| {
-        let stamp = gather(server, &mut unsaved);
-        store.close(&unsaved, stamp)
+        let stamp = gather(memory, clock, &mut unsaved);
+        file.close(&unsaved, stamp)
     });
     let Err(cause) = closed else { return Ok(None) };
-    let displaced =
-        catching_panics(|| store.rewrite(server.decider().records(), server.clock.stamp()))?;
+    let displaced = catching_panics(|| file.rewrite(memory.lock().records(), clock.stamp()))?;
     Ok(Some(Rewritten { cause, displaced }))
 }
 
 /// Adds the latest changes to `unsaved`, and returns a time that none of them is after.
-fn gather(server: &Server, unsaved: &mut Changes) -> Stamp {
-    let latest = server.decider().take_changes();
-    let stamp = server.clock.stamp();
+fn gather(memory: &Memory, clock: Clock, unsaved: &mut Changes) -> Stamp {
+    let latest = memory.lock().take_changes();
+    let stamp = clock.stamp();
     let earlier = mem::replace(unsaved, latest);
     unsaved.include(earlier, stamp.monotonic_ms);
     stamp
@@ -142,13 +142,14 @@ mod tests {
 
     use super::*;
     use crate::records::Kind;
-    use crate::{Arrival, Clock, Decider};
+    use crate::{Arrival, Decider};
 
-    fn server_with_a_change() -> Server {
+    fn memory_with_a_change() -> (Arc<Memory>, Clock) {
         let key = ApiKey::parse(ApiKey::spell_local(Auth::Aes, 1, &[1; 32]).as_bytes()).unwrap();
         let (envelope, clock) = (Envelope::new(&key), Clock::resume(Stamp::default()));
-        let (mut decider, now) = (Decider::new(vec![key], None, 1), clock.now());
-        decider.restore(Default::default(), now);
+        let now = clock.now();
+        let memory = Arc::new(Memory::restored(Default::default(), now));
+        let decider = Decider::with_storage(memory.clone(), vec![key], None, 1);
         let (mut request, mut datagram) = (Request::default(), Vec::new());
         request.blocks.resources.push(Resource::new(
             b"a",
@@ -160,15 +161,15 @@ mod tests {
         envelope.seal(&header, &[0; 12], &mut datagram, |out| Pdu::write_request(&request, 9, out));
         let arrival = Arrival { from: Ipv4Addr::LOCALHOST.into(), waited_ms: 0 };
         assert!(decider.handle(&mut datagram, arrival, now).is_some());
-        Server::new(decider, clock)
+        (memory, clock)
     }
 
     #[test]
     fn a_panic_is_a_failed_save_whose_changes_are_in_the_next() {
-        let server = server_with_a_change();
+        let (memory, clock) = memory_with_a_change();
         let (stop, stopped) = mpsc::channel();
         let (saving, mut sizes) = (Mutex::new(Saving::new()), Vec::new());
-        let unsaved = keep_saving(&server, &stopped, &saving, |changes, _| {
+        let unsaved = keep_saving(&memory, clock, &stopped, &saving, |changes, _| {
             sizes.push(changes.of(Kind::Buckets).0.count());
             assert!(sizes.len() > 1, "the first save panics");
             stop.send(()).unwrap();

@@ -8,7 +8,7 @@ use ratelimitly_store::{apply, charge};
 use redb::BackendError;
 
 use super::*;
-use crate::counts::Counts;
+use crate::memory::counts::Counts;
 use crate::state::Changes;
 
 const HOURLY: Rate = Rate { limit: 1000, window_ms: 3_600_000 };

@@ -14,7 +14,7 @@ use super::{Changes, Saved, StateError, format};
 use crate::clock::Stamp;
 use crate::records::Records;
 
-pub struct Store {
+pub struct StateFile {
     path: PathBuf,
     /// On a file of its own, so that it holds while the state file is made or replaced.
     lock: File,
@@ -24,7 +24,7 @@ pub struct Store {
     database: Option<Database>,
 }
 
-impl Store {
+impl StateFile {
     /// Makes the file if there is none. One that is refused is left as it is.
     pub fn open(path: &Path) -> Result<(Self, Saved), StateError> {
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
@@ -47,6 +47,14 @@ impl Store {
             database => database?,
         };
         Ok((Self { path, lock, file, database }, saved))
+    }
+
+    /// Reads a file that no server is using, and changes nothing.
+    pub fn read(path: &Path) -> Result<Saved, StateError> {
+        if !path.metadata()?.is_file() {
+            return Err(StateError::Damaged("it is not a regular file".into()));
+        }
+        format::read(GuardedFile::new(locked(File::open(path)?)?)?)
     }
 
     /// If it fails, the file is as it was. With no changes, it only checks that it could save.

@@ -1,0 +1,158 @@
+//! What batch.lua is given for each job, and the reply that its answer stands for.
+//!
+//! An answer is a letter, the time, each guard's latency, and each resource's
+//! record as the job found it.
+//!
+//! | Letter | Means |
+//! |---|---|
+//! | `G`, `D` | A charge is granted, or denied. |
+//! | `L` | It came too late, or has been cancelled. |
+//! | `R` | It has been answered before, with what follows. |
+//! | `N` | Any other operation is new. |
+//! | `P` | The operation has taken effect before. For a charge, the time of that comes last. |
+//! | `W` | It must wait, because it is older than the store's memory of operations. |
+
+use std::io::Write;
+
+use bytes::BufMut;
+use ratelimitly_proto::{Action, Effect, Id, InForce, Progress, Resource, Response};
+use ratelimitly_server::{Answer, Bounds, Dropped, Job, Outcome};
+use ratelimitly_store::{in_force, tracker};
+
+use crate::record::{Reader, write_doubles, write_effect, write_u32s};
+use crate::script::parse_id;
+use crate::snapshot::Snapshot;
+
+/// `now_ms` is the store's time when the job's wait and age were taken.
+pub(crate) fn write(job: &Job, now_ms: u64, bounds: Bounds, out: &mut Vec<u8>) {
+    out.push(kind_of(job));
+    write_id(Id(job.id.0), out);
+    write_doubles([now_ms.saturating_sub(job.waited_ms), now_ms.saturating_sub(job.age_ms)], out);
+    out.put_u32_le(job.ttl_ms);
+    // A datagram has room for fewer than 256 of anything.
+    if job.is_report {
+        out.push(job.samples.len() as u8);
+        for sample in &job.samples {
+            let settings = sample.tracker.settings;
+            let room = tracker::room(settings).min(bounds.samples).max(1);
+            write_id(sample.tracker.id, out);
+            write_u32s([settings.ttl_ms, sample.observed_ms, room], out);
+        }
+        return;
+    }
+    let asked = &job.request.blocks;
+    out.push(asked.guards.len() as u8);
+    for guard in &asked.guards {
+        let settings = guard.tracker.settings;
+        write_id(guard.tracker.id, out);
+        write_u32s([settings.max_samples, settings.min_samples, guard.threshold_ms], out);
+    }
+    out.push(asked.resources.len() as u8);
+    asked.resources.iter().for_each(|resource| write_resource(resource, out));
+    if let Some(operation) = &job.request.operation {
+        write_id(operation.id, out);
+        let (number, effect, text) = match &operation.action {
+            Action::Refund { generation: Some(generation) } => {
+                (f64::from(*generation), Effect::Block, String::new())
+            }
+            Action::Override { effect, for_ms, note } => (*for_ms as f64, *effect, note.clone()),
+            Action::List { after: Some(after) } => (0.0, Effect::Block, after.to_string()),
+            _ => (-1.0, Effect::Block, String::new()),
+        };
+        out.put_f64_le(number);
+        write_effect(effect, &text, out);
+    }
+}
+
+/// A job whose answer makes no sense stays undecided.
+pub(crate) fn finish(job: &mut Job, answer: &[u8]) {
+    match conclude(job, Reader(answer)) {
+        Some(outcome @ (Outcome::Answered(_) | Outcome::Operated { .. })) => job.finish(outcome),
+        Some(outcome) => job.outcome = outcome,
+        None => {}
+    }
+}
+
+fn conclude(job: &mut Job, mut answer: Reader) -> Option<Outcome> {
+    let is_replay = answer.0.starts_with(b"R");
+    answer.0 = &answer.0[is_replay.into()..];
+    let letter = answer.byte()?;
+    match job.action() {
+        _ if job.is_report => return Some(Outcome::Recorded),
+        _ if letter == b'L' => return Some(Outcome::Dropped(Dropped::Late)),
+        Some(Action::Cancel) => {
+            job.acknowledge();
+            return Some(Outcome::Operated { has_changed: false });
+        }
+        Some(Action::List { .. }) => return list(answer, &mut job.response),
+        _ => {}
+    }
+
+    let (asked, mut snapshot) = (&job.request.blocks, Snapshot::new(answer.double()?));
+    let mut latencies = Reader(answer.0.split_off(..4 * asked.guards.len())?);
+    asked.resources.iter().try_for_each(|resource| snapshot.add(resource.id, answer.sized()?))?;
+    if !job.is_charge() {
+        let has_changed = job.apply(&mut snapshot, letter == b'N');
+        if letter == b'W' {
+            job.response.progress = Progress::Later;
+        }
+        return Some(Outcome::Operated { has_changed });
+    } else if letter == b'P' {
+        snapshot.unix_ms = answer.double()?;
+        job.repeat_charge(&mut snapshot);
+        return Some(Outcome::Answered(Answer::Replayed));
+    }
+    let is_granted = letter == b'G';
+    let told = job.charge(&mut snapshot, |_| latencies.u32().unwrap_or(0), is_granted, usize::MAX);
+    let agrees = (told == Answer::Granted) == is_granted;
+    agrees.then_some(Outcome::Answered(if is_replay { Answer::Replayed } else { told }))
+}
+
+/// The answer has IDs in their order, each with its record.
+fn list(mut answer: Reader, into: &mut Response) -> Option<Outcome> {
+    let (mut snapshot, mut room) = (Snapshot::new(answer.double()?), Response::LISTING_SIZE);
+    while let Some(hex) = answer.0.split_off(..32) {
+        let id = parse_id(hex)?;
+        snapshot.add(id, answer.sized()?)?;
+        let found: Vec<_> = in_force(&snapshot, id).collect();
+        let Some(left) = room.checked_sub(found.iter().map(InForce::size).sum()) else { break };
+        room = left;
+        into.in_force.extend(found);
+    }
+    Some(Outcome::Operated { has_changed: false })
+}
+
+/// As batch.lua numbers them.
+fn kind_of(job: &Job) -> u8 {
+    match job.action() {
+        _ if job.is_report => 0,
+        None => 1,
+        Some(Action::Charge) => 2,
+        Some(Action::Cancel) => 3,
+        Some(Action::Spend) => 4,
+        Some(Action::Refund { .. }) => 5,
+        Some(Action::Read) => 6,
+        Some(Action::Reset) => 7,
+        Some(Action::Grant) => 8,
+        Some(Action::Override { .. }) => 9,
+        Some(Action::ClearOverride) => 10,
+        Some(Action::List { .. } | Action::Describe) => 11,
+    }
+}
+
+/// It ends with 0 for a rate, 1 and the periods for a quota, or 2 for a bucket that is named by its ID.
+fn write_resource(resource: &Resource, out: &mut Vec<u8>) {
+    let Resource { id, rate, tokens, .. } = *resource;
+    write_id(id, out);
+    write_u32s([rate.limit, rate.window_ms, tokens, resource.ban_ms()], out);
+    let Some(periods) = resource.periods() else {
+        return out.push(if *resource == Resource::by_id(id, tokens) { 2 } else { 0 });
+    };
+    let [first, second] = periods.both();
+    out.push(1);
+    write_u32s([first.start_s, second.start_s, second.end_s, periods.current().start_s], out);
+}
+
+fn write_id(id: Id, out: &mut Vec<u8>) {
+    write!(out, "{id}").expect("a Vec takes any bytes");
+}

@@ -1,0 +1,110 @@
+//! Calling the script, and what can go wrong.
+
+use std::sync::LazyLock;
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use ratelimitly_proto::Id;
+use redis::{Connection, ErrorKind, RedisError, RedisResult, Script};
+
+use crate::address::{Node, Settings};
+
+/// A store has no `require`, so the modules go first.
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(concat!(
+        "local modules = {} local function require(name) return modules[name] end\n",
+        "modules.rules = (function()\n",
+        include_str!("rules.lua"),
+        "end)() modules.records = (function()\n",
+        include_str!("records.lua"),
+        "end)()\n",
+        include_str!("batch.lua"),
+    ))
+});
+
+/// Each has a message that names the node, and holds no password.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Waiting will not help.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Dropped(String),
+    #[error("{0}")]
+    Away(String),
+}
+
+pub(crate) struct Caller {
+    format_key: String,
+    rng: StdRng,
+}
+
+pub(crate) struct Called {
+    /// By the store's clock.
+    pub now_ms: u64,
+    /// Tells this store and prefix from any other.
+    pub id: Id,
+    pub answers: Vec<Vec<u8>>,
+}
+
+impl Caller {
+    pub fn new(settings: &Settings) -> Self {
+        Self { format_key: settings.key("format"), rng: rand::make_rng() }
+    }
+
+    /// An empty batch decides nothing, and fails as any other would. Only tests have a `clock_ms`.
+    pub fn call(
+        &mut self,
+        connection: &mut Connection,
+        batch: &[u8],
+        clock_ms: Option<u64>,
+    ) -> RedisResult<Called> {
+        // The store takes this ID as its own, if it has none yet.
+        let (mut call, proposed_id) = (SCRIPT.key(&self.format_key), Id(self.rng.random()));
+        let (now_ms, id, answers): (_, String, _) =
+            call.arg(batch).arg(proposed_id.to_string()).arg(clock_ms).invoke(connection)?;
+        let id = parse_id(id.as_bytes()).ok_or((ErrorKind::Parse, "its format key is damaged"))?;
+        Ok(Called { now_ms, id, answers })
+    }
+}
+
+impl Error {
+    pub(crate) fn of(error: &RedisError, node: &Node, settings: &Settings) -> Self {
+        let detail = error.detail().unwrap_or_default();
+        let (kind, text): (fn(_) -> _, _) = match error.code() {
+            _ if error.kind() == ErrorKind::AuthenticationFailed => {
+                (Self::Refused, "refuses the user or the password".into())
+            }
+            Some("NOAUTH") => (
+                Self::Refused,
+                "needs a password; set RATELIMITLY_STORE_PASSWORD or --store-password-file".into(),
+            ),
+            Some("NOPERM") => (Self::Refused, format!("gives the user too few rights: {detail}")),
+            Some("FORMAT") => (
+                Self::Refused,
+                format!(
+                    "has version {detail} of our format, and this release reads version 1; run the newer release"
+                ),
+            ),
+            Some("READONLY") => (Self::Away, "is a replica, and takes no writes".into()),
+            Some("OOM") => (Self::Away, "is full; raise its maxmemory".into()),
+            _ if error.is_timeout() => (Self::Away, "does not answer".into()),
+            _ if error.is_connection_dropped() => {
+                (Self::Dropped, format!("cannot be reached: {error}"))
+            }
+            _ => (Self::Away, format!("fails: {error}")),
+        };
+        // A server that does not know AUTH repeats its arguments.
+        let text =
+            settings.password.iter().fold(text, |text, password| text.replace(&**password, "***"));
+        kind(format!("{node} {text}"))
+    }
+
+    pub(crate) fn is_lasting(&self) -> bool {
+        matches!(self, Self::Refused(_))
+    }
+}
+
+pub(crate) fn parse_id(hex: &[u8]) -> Option<Id> {
+    Some(Id(u128::from_str_radix(str::from_utf8(hex).ok()?, 16).ok()?.to_be_bytes()))
+}
