@@ -42,17 +42,10 @@ pub fn examine(
         let mut prober = Prober::new(connection, address)?;
         let mut reply = prober.ask(&[Probe::default(); TRIES], PATIENCE)?;
         // A server that discovery has found is not ours, and is sent no operation.
-        let mut description = None;
-        if id.is_none() {
-            description =
-                describe(&mut prober, reply.as_ref().map_or(Duration::ZERO, |it| it.round_trip))?;
-        }
-        if let Some(fault) = description.as_ref().and_then(|it| it.fault.as_ref()) {
-            return Ok(Examination::Unusable(format!(
-                "it decides nothing, because its store {fault}"
-            )));
-        } else if reply.is_none() {
-            reply = prober.ask(&shifted_probes(), PATIENCE)?;
+        let asks_description = id.is_none();
+        let describing = [Probe { asks_description, ..Probe::default() }; TRIES];
+        if reply.is_none() {
+            reply = prober.ask(&[&describing[..], &shifted_probes()].concat(), PATIENCE)?;
         }
         let Some(reply) = reply else {
             let strange =
@@ -66,6 +59,16 @@ pub fn examine(
             return Ok(Examination::Unusable(format!(
                 "it answers only a shifted timestamp: {}; the key and the network are fine",
                 skew(reply.clock_ahead_s)
+            )));
+        }
+        let described = match asks_description {
+            true => prober.ask(&describing, patience(reply.round_trip))?,
+            false => None,
+        };
+        let description = described.and_then(|reply| reply.description);
+        if let Some(fault) = description.as_ref().and_then(|it| it.fault.as_ref()) {
+            return Ok(Examination::Unusable(format!(
+                "it decides nothing, because its store {fault}"
             )));
         }
         let mut findings = judge_reply(connection, id, &reply);
@@ -90,11 +93,6 @@ pub fn examine(
             _ => format!("cannot be sent to: {error}"),
         })
     })
-}
-
-fn describe(prober: &mut Prober, round_trip: Duration) -> io::Result<Option<Description>> {
-    let probes = [Probe { asks_description: true, ..Probe::default() }; TRIES];
-    Ok(prober.ask(&probes, patience(round_trip))?.and_then(|reply| reply.description))
 }
 
 fn judge_reply(connection: &ConnectionConfig, id: Option<u64>, reply: &Reply) -> Vec<Finding> {
