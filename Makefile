@@ -102,7 +102,7 @@ lint:
 	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir "$(TARGET)" --no-default-features --locked -- -D warnings
 	luacheck --quiet .
 	$(TOOLS) stylua --check .
-	for folder in lua rust/valkey/src; do \
+	for folder in lua rust/valkey/lua; do \
 	    $(TOOLS) lua-language-server --check $$folder --checklevel Information --logpath build/luals --metapath build/luals/meta || exit; \
 	done
 	shellcheck $(SCRIPTS)

@@ -15,7 +15,7 @@
 use std::io::Write;
 
 use bytes::BufMut;
-use ratelimitly_proto::{Action, Effect, Id, InForce, Progress, Resource, Response};
+use ratelimitly_proto::{Action, Effect, Id, InForce, Progress, RequestId, Resource, Response};
 use ratelimitly_server::{Answer, Bounds, Dropped, Job, Outcome};
 use ratelimitly_store::{in_force, tracker};
 
@@ -23,15 +23,38 @@ use crate::record::{Reader, write_doubles, write_effect, write_u32s};
 use crate::script::parse_id;
 use crate::snapshot::Snapshot;
 
-/// `now_ms` is the store's time when the job's wait and age were taken.
-pub(crate) fn write(job: &Job, now_ms: u64, bounds: Bounds, out: &mut Vec<u8>) {
+/// How long a report may wait, or anything else that names no TTL.
+const DEFAULT_TTL_MS: u32 = 500;
+/// No datagram is taken for longer after it was sent.
+const LONGEST_TTL_MS: u32 = 30_000;
+
+#[derive(Default)]
+pub(crate) struct Batch {
+    pub jobs: Vec<u8>,
+    pub ids: Vec<RequestId>,
+    pub longest_ttl_ms: u32,
+}
+
+impl Batch {
+    /// `now_ms` is the store's time when the job's wait and age were taken.
+    pub fn add(&mut self, job: &Job, now_ms: u64, bounds: Bounds) {
+        self.ids.push(job.id);
+        self.longest_ttl_ms = self.longest_ttl_ms.max(ttl_ms(job));
+        write(job, now_ms, bounds, &mut self.jobs);
+    }
+}
+
+pub(crate) fn ttl_ms(job: &Job) -> u32 {
+    if job.is_report || job.ttl_ms == 0 { DEFAULT_TTL_MS } else { job.ttl_ms.min(LONGEST_TTL_MS) }
+}
+
+fn write(job: &Job, now_ms: u64, bounds: Bounds, out: &mut Vec<u8>) {
     out.push(kind_of(job));
-    write_id(Id(job.id.0), out);
     write_doubles([now_ms.saturating_sub(job.waited_ms), now_ms.saturating_sub(job.age_ms)], out);
-    out.put_u32_le(job.ttl_ms);
+    out.put_u32_le(ttl_ms(job));
     // A datagram has room for fewer than 256 of anything.
     if job.is_report {
-        out.push(job.samples.len() as u8);
+        out.extend([job.samples.len() as u8, 0]);
         for sample in &job.samples {
             let settings = sample.tracker.settings;
             let room = tracker::room(settings).min(bounds.samples).max(1);
@@ -41,13 +64,12 @@ pub(crate) fn write(job: &Job, now_ms: u64, bounds: Bounds, out: &mut Vec<u8>) {
         return;
     }
     let asked = &job.request.blocks;
-    out.push(asked.guards.len() as u8);
+    out.extend([asked.guards.len() as u8, asked.resources.len() as u8]);
     for guard in &asked.guards {
         let settings = guard.tracker.settings;
         write_id(guard.tracker.id, out);
         write_u32s([settings.max_samples, settings.min_samples, guard.threshold_ms], out);
     }
-    out.push(asked.resources.len() as u8);
     asked.resources.iter().for_each(|resource| write_resource(resource, out));
     if let Some(operation) = &job.request.operation {
         write_id(operation.id, out);
@@ -122,7 +144,7 @@ fn list(mut answer: Reader, into: &mut Response) -> Option<Outcome> {
     Some(Outcome::Operated { has_changed: false })
 }
 
-/// As batch.lua numbers them.
+/// As batch.lua and jobs.lua number them.
 fn kind_of(job: &Job) -> u8 {
     match job.action() {
         _ if job.is_report => 0,

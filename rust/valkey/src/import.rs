@@ -10,13 +10,14 @@ use ratelimitly_store::{Bucket, Marks, Override};
 use redis::{Connection, Pipeline, RedisResult};
 
 use crate::address::Settings;
+use crate::batch::Batch;
 use crate::primary::Finder;
 use crate::record::{Record, write_doubles};
 use crate::script::{Caller, Error};
 
 /// One transaction holds a whole state file.
 const PATIENCE: Duration = Duration::from_secs(120);
-/// As in batch.lua.
+/// As in keys.lua.
 const LONGEST_MS: u64 = 4000 * 86_400_000;
 
 /// Copies all or nothing, and returns the store's warnings. It replaces no count that the store has.
@@ -28,7 +29,7 @@ pub fn import(saved: &Saved, settings: Settings) -> Result<Vec<String>, Error> {
         let connection = &mut settings.connect(&primary)?;
         connection.set_read_timeout(Some(PATIENCE))?;
         connection.set_write_timeout(Some(PATIENCE))?;
-        let store_ms = Caller::new(&settings).call(connection, b"", None)?.now_ms;
+        let store_ms = Caller::new(&settings).call(connection, &Batch::default(), None)?.now_ms;
         let own_ms = Clock::resume(saved.stamp).now().monotonic_ms;
         copy(saved, &settings, connection, own_ms, store_ms)
     };

@@ -9,6 +9,7 @@ use ratelimitly_proto::Id;
 use redis::{Connection, RedisResult};
 
 use crate::address::{Node, Settings};
+use crate::batch::Batch;
 use crate::examine;
 use crate::script::{Called, Caller, Error};
 
@@ -93,7 +94,9 @@ impl Finder {
     }
 
     fn write_to(&mut self, node: &Node) -> RedisResult<Called> {
-        self.with(node, Settings::connect, |caller, connection| caller.call(connection, b"", None))
+        self.with(node, Settings::connect, |caller, connection| {
+            caller.call(connection, &Batch::default(), None)
+        })
     }
 
     fn examine(&mut self, primary: &Node, now_ms: u64) {

@@ -1,4 +1,4 @@
-//! All that the store keeps under a bucket's ID. Its bytes are a stored format, which records.lua
+//! All that the store keeps under a bucket's ID. Its bytes are a stored format, which lua/records.lua
 //! reads and writes too.
 //!
 //! Each part that it has is a letter and its fields, little-endian. `d` is a double, since the

@@ -8,18 +8,24 @@ use ratelimitly_proto::Id;
 use redis::{Connection, ErrorKind, RedisError, RedisResult, Script};
 
 use crate::address::{Node, Settings};
+use crate::batch::Batch;
 
-/// A store has no `require`, so the modules go first.
+/// A store has no `require`, so each module comes after those that it needs.
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(concat!(
-        "local modules = {} local function require(name) return modules[name] end\n",
-        "modules.rules = (function()\n",
-        include_str!("rules.lua"),
-        "end)() modules.records = (function()\n",
-        include_str!("records.lua"),
-        "end)()\n",
-        include_str!("batch.lua"),
-    ))
+    let modules = [
+        ("rules", include_str!("../lua/rules.lua")),
+        ("records", include_str!("../lua/records.lua")),
+        ("keys", include_str!("../lua/keys.lua")),
+        ("replies", include_str!("../lua/replies.lua")),
+        ("trackers", include_str!("../lua/trackers.lua")),
+        ("jobs", include_str!("../lua/jobs.lua")),
+        ("batch", include_str!("../lua/batch.lua")),
+    ];
+    let modules = modules
+        .map(|(name, text)| format!("modules.{name} = (function() {text} end)()\n"))
+        .concat();
+    let require = "local modules = {} local function require(name) return modules[name] end";
+    Script::new(&format!("{require} {modules} return modules.batch"))
 });
 
 /// Each has a message that names the node, and holds no password.
@@ -56,13 +62,15 @@ impl Caller {
     pub fn call(
         &mut self,
         connection: &mut Connection,
-        batch: &[u8],
+        batch: &Batch,
         clock_ms: Option<u64>,
     ) -> RedisResult<Called> {
         // The store takes this ID as its own, if it has none yet.
         let (mut call, proposed_id) = (SCRIPT.key(&self.format_key), Id(self.rng.random()));
-        let (now_ms, id, answers): (_, String, _) =
-            call.arg(batch).arg(proposed_id.to_string()).arg(clock_ms).invoke(connection)?;
+        let clock = clock_ms.map(|ms| ms.to_string()).unwrap_or_default();
+        call.arg(&batch.jobs).arg(proposed_id.to_string()).arg(clock).arg(batch.longest_ttl_ms);
+        batch.ids.iter().for_each(|id| _ = call.arg(&id.0));
+        let (now_ms, id, answers): (_, String, _) = call.invoke(connection)?;
         let id = parse_id(id.as_bytes()).ok_or((ErrorKind::Parse, "its format key is damaged"))?;
         Ok(Called { now_ms, id, answers })
     }

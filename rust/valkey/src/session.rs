@@ -7,11 +7,8 @@ use ratelimitly_server::{Bounds, Dropped, Job, Now, Outcome, unix_ms};
 use redis::Connection;
 
 use crate::address::{Node, Settings};
-use crate::batch;
+use crate::batch::{self, Batch};
 use crate::script::{Called, Caller, Error};
-
-/// How long a datagram that names no TTL may wait.
-const DEFAULT_TTL_MS: u32 = 1000;
 
 pub(crate) struct Session {
     settings: Arc<Settings>,
@@ -22,7 +19,6 @@ pub(crate) struct Session {
     /// its own queue, however its clock differs from ours.
     opened_ms: i64,
     opened: Instant,
-    batch: Vec<u8>,
 }
 
 impl Session {
@@ -30,9 +26,8 @@ impl Session {
         let connection =
             settings.connect(&node).map_err(|error| Error::of(&error, &node, settings))?;
         let (settings, caller, opened) = (settings.clone(), Caller::new(settings), Instant::now());
-        let mut session =
-            Self { settings, node, connection, caller, opened_ms: 0, opened, batch: Vec::new() };
-        session.call()?;
+        let mut session = Self { settings, node, connection, caller, opened_ms: 0, opened };
+        session.call(&Batch::default())?;
         Ok(session)
     }
 
@@ -44,18 +39,18 @@ impl Session {
     pub fn decide(&mut self, jobs: &mut [Job], read: Now, bounds: Bounds) -> Result<(), Error> {
         let since_ms = unix_ms().saturating_sub(read.unix_ms) as i64;
         let read_ms = self.opened_ms + self.running_ms() - since_ms;
-        self.batch.clear();
+        let mut batch = Batch::default();
         let (late, fresh): (Vec<_>, Vec<_>) = jobs.iter_mut().partition(|job| is_late(job));
         late.into_iter().for_each(|job| job.outcome = Outcome::Dropped(Dropped::Late));
-        fresh.iter().for_each(|job| batch::write(job, read_ms as u64, bounds, &mut self.batch));
-        let answers = if fresh.is_empty() { Vec::new() } else { self.call()?.answers };
+        fresh.iter().for_each(|job| batch.add(job, read_ms as u64, bounds));
+        let answers = if fresh.is_empty() { Vec::new() } else { self.call(&batch)?.answers };
         fresh.into_iter().zip(answers).for_each(|(job, answer)| batch::finish(job, &answer));
         Ok(())
     }
 
-    fn call(&mut self) -> Result<Called, Error> {
+    fn call(&mut self, batch: &Batch) -> Result<Called, Error> {
         let sent_ms = self.running_ms();
-        let called = self.caller.call(&mut self.connection, &self.batch, None);
+        let called = self.caller.call(&mut self.connection, batch, None);
         let called = called.map_err(|error| Error::of(&error, &self.node, &self.settings))?;
         // The store read its clock somewhere between our two readings.
         let store_ms = called.now_ms as i64;
@@ -70,5 +65,5 @@ impl Session {
 
 /// Such jobs never reach the store, or a slow one would spend its time on a queue that nobody waits for.
 fn is_late(job: &Job) -> bool {
-    job.waited_ms >= if job.ttl_ms > 0 { job.ttl_ms } else { DEFAULT_TTL_MS }.into()
+    job.waited_ms >= batch::ttl_ms(job).into()
 }

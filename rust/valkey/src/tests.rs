@@ -19,7 +19,7 @@ use redis::{Commands, Connection};
 use tempfile::TempDir;
 
 use crate::address::Settings;
-use crate::batch;
+use crate::batch::{self, Batch};
 use crate::record::Record;
 use crate::script::Caller;
 
@@ -212,7 +212,7 @@ fn the_script_and_the_memory_give_equal_replies() {
         memory.set_bounds(BOUNDS);
         for step in 0..1000 {
             maker.now_ms += maker.pick(&[0, 1, 13, 100, 100, 700, 2500]);
-            let (now_ms, mut bytes) = (maker.now_ms, Vec::new());
+            let (now_ms, mut batch) = (maker.now_ms, Batch::default());
             let mut pairs: Vec<(Job, Job)> =
                 (0..maker.pick(&[1, 2, 8])).map(|_| maker.jobs().into()).collect();
             // The script's list leaves out what its own batch adds.
@@ -225,8 +225,8 @@ fn the_script_and_the_memory_give_equal_replies() {
                 while memory.expire(now_ms) {}
                 memory.decide(std::slice::from_mut(job), now);
             }
-            theirs.iter().for_each(|job| batch::write(job, now_ms, BOUNDS, &mut bytes));
-            let answers = caller.call(&mut connection, &bytes, Some(now_ms)).unwrap().answers;
+            theirs.iter().for_each(|job| batch.add(job, now_ms, BOUNDS));
+            let answers = caller.call(&mut connection, &batch, Some(now_ms)).unwrap().answers;
             assert_eq!(answers.len(), ours.len());
             for ((ours, mut theirs), answer) in ours.into_iter().zip(theirs).zip(answers) {
                 batch::finish(&mut theirs, &answer);
@@ -278,7 +278,7 @@ fn a_record_of_version_1_opens_whole() {
     // The script changes the quota and the override's bucket, and writes the rest back as it was.
     let store = Store::start();
     let ((mut caller, mut connection), mut job, mut batch) =
-        (store.connect("p".into()), Job::default(), Vec::new());
+        (store.connect("p".into()), Job::default(), Batch::default());
     let resource = Resource::quota(b"q", 60, 100, Periods::only(period), 0);
     let key = format!("{{p}}:b:{}", resource.id);
     let record = Record { marks: record.marks.map(|it| Marks { top_up: 0, ..it }), ..record };
@@ -286,7 +286,7 @@ fn a_record_of_version_1_opens_whole() {
     let operation = Some(Operation { id: Id([1; 16]), action: Action::Spend });
     job.request =
         Request { operation, ..Request::new(vec![], vec![Resource { tokens: 1, ..resource }]) };
-    batch::write(&job, START_MS, BOUNDS, &mut batch);
+    batch.add(&job, START_MS, BOUNDS);
     caller.call(&mut connection, &batch, Some(START_MS)).unwrap();
     let quota = record.quota.map(|it| Quota { used: it.used + 1, ..it });
     let overridden =

@@ -1,4 +1,4 @@
--- The rules of rust/store, as far as they change anything. tests/rules.rs holds the two equal.
+-- The rules of rust/store, as far as they change anything. src/tests.rs holds the two equal.
 -- The server works out each answer from the records as they were, so nothing here words one.
 --
 -- Numbers are doubles. A bucket therefore counts whole tokens, and beside them the parts of one,
@@ -128,6 +128,44 @@ function rules.expiries(record)
         record.quota and record.quota.stop * 1000 + QUOTA_GRACE_MS or 0,
         marks and max(marks.banned, marks.kept) or 0,
         record.override and record.override.stop or 0
+end
+
+---Drops what has expired, and refills the bucket.
+---@param record ratelimitly.store.Record
+---@param now integer
+function rules.age(record, now)
+    local bucket, quota, marks, override = rules.expiries(record)
+    record.bucket, record.quota =
+        bucket > now and refilled(record.bucket, now) or nil, quota > now and record.quota or nil
+    record.marks, record.override = marks > now and record.marks or nil, override > now and record.override or nil
+end
+
+---Whether a rate alone decides, so that the next two may change the record in place.
+---@param record ratelimitly.store.Record
+---@param resource ratelimitly.store.Resource
+---@return boolean
+function rules.is_plain(record, resource)
+    return not (record.marks or record.override or resource.bounds) and resource.ban == 0 and resource.tokens > 0
+end
+
+---@param record ratelimitly.store.Record
+---@param resource ratelimitly.store.Resource
+---@param now integer
+---@return boolean fits
+function rules.take_plain(record, resource, now)
+    local bucket = record.bucket or new_bucket(resource.limit, resource.window, 0, now)
+    if not bucket or used(bucket) + resource.tokens > bucket.limit then
+        return false
+    end
+    record.bucket, bucket.tokens = bucket, bucket.tokens + resource.tokens
+    return true
+end
+
+---@param record ratelimitly.store.Record
+---@param resource ratelimitly.store.Resource
+function rules.return_plain(record, resource)
+    take(record.bucket, -resource.tokens)
+    record.bucket = used(record.bucket) > 0 and record.bucket or nil
 end
 
 ---The bucket whose refill decides.

@@ -2,6 +2,7 @@
 
 local pack, unpack = struct.pack, struct.unpack
 local BUCKET, QUOTA, MARKS, OVERRIDE = "<I4I4dI4d", "<I4I4I4ddI4", "<dddI4", "<dBI4I4I2c0"
+local SIZED_BUCKET, BUCKET_SIZE = "<I2c1" .. BUCKET, 29
 
 local records = {}
 
@@ -66,6 +67,18 @@ function records.write(record)
         bytes = bytes .. write_bucket("r", override.bucket)
     end
     return bytes
+end
+
+---As an answer has it, after its size.
+---@param record ratelimitly.store.Record
+---@return string
+function records.write_sized(record)
+    local it = record.bucket
+    if it and not (record.quota or record.marks or record.override) then
+        return pack(SIZED_BUCKET, BUCKET_SIZE, "b", it.limit, it.window, it.tokens, it.parts, it.updated)
+    end
+    local bytes = records.write(record)
+    return pack("<I2", #bytes) .. bytes
 end
 
 return records
