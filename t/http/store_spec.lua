@@ -3,13 +3,12 @@ local system = require("support.system")
 local world = require("support.world")
 
 local PASSWORD = "s3cret pass/word"
-local ZONES = [[
+local ZONES = ([[
     ratelimitly_zone api bucket=api rate=10r/100h;
-    ratelimitly_zone plan bucket=plan quota=100 period=month period_start=]] .. os.date("!%Y-%m-%d", os.time() - 86400) .. [[
-        cost=10 final_cost=$arg_used refund=on;
+    ratelimitly_zone plan bucket=plan quota=100 period=month period_start=%s cost=10 final_cost=$arg_used refund=on;
     ratelimitly_zone login bucket=login rate=2r/100h ban=1h;
     ratelimitly_zone other bucket=other rate=10r/100h;
-]]
+]]):format(os.date("!%Y-%m-%d", os.time() - 86400))
 
 -- The output of a `serve` that must not start.
 local function refusal(flags, env)
@@ -195,5 +194,15 @@ describe("a list of servers", function()
         nginx:allow_log("ratelimitly: limited"):await_log("no address for gone.test")
         nginx:allow_log("no address for gone.test")
         assert.same({ ["200 allowed"] = 2, ["429 limited"] = 2 }, nginx:tally("/z", 4))
+    end)
+
+    it("is refused with embedded in it, with a bad address, or with too many", function()
+        for servers, complaint in pairs({
+            ["127.0.0.1:1 embedded"] = "cannot list embedded beside a server",
+            ["127.0.0.1:1 127.0.0.1"] = "an IP address and a port",
+            [("127.0.0.1:1 "):rep(17)] = "must list 1 to 16 servers",
+        }) do
+            assert.matches(complaint, (doctor(servers)))
+        end
     end)
 end)

@@ -30,7 +30,7 @@ fuzz_target!(|input: (u8, &[u8])| {
         breaker: false,
         debug: true,
     };
-    let servers = Supply::Ready(ServerList::fixed(address));
+    let servers = Supply::Ready(ServerList::fixed(&Servers::Fixed(address)));
     let mut exchange = Exchange::new(Arc::new(connection), servers, StdRng::seed_from_u64(0));
     let (now, out) = (Now::read(), &mut Output::default());
     exchange.set_port(Supply::Ready(()), now, out);

@@ -70,7 +70,7 @@ fn resource((bucket, [limit, window_ms], tokens, ban_ms, bounds): Asked) -> Reso
 fn action(kind: u8, number: u64, note: &str) -> Action {
     let rate = Rate { limit: number as u32, window_ms: (number >> 32) as u32 };
     let overriding = |effect| Action::Override { effect, for_ms: number, note: note.into() };
-    match kind % 12 {
+    match kind % 13 {
         0 => Action::Charge,
         1 => Action::Cancel,
         2 => Action::Spend,
@@ -82,6 +82,7 @@ fn action(kind: u8, number: u64, note: &str) -> Action {
         8 => overriding(Effect::Allow),
         9 => overriding(Effect::Rate(rate)),
         10 => Action::ClearOverride,
+        11 => Action::Describe,
         _ => Action::List { after: None },
     }
 }

@@ -198,9 +198,9 @@ end
 ---@param after string an ID, or nothing
 ---@return string
 function jobs.list(after)
-    local text, ids = "N" .. NOW, nil
+    local text = "N" .. NOW
     repeat
-        ids = redis.call("ZRANGEBYLEX", keys.prefix .. "listed", "(" .. after, "+", "LIMIT", 0, LISTED)
+        local ids = redis.call("ZRANGEBYLEX", keys.prefix .. "listed", "(" .. after, "+", "LIMIT", 0, LISTED)
         local size = #text
         for _, id in ipairs(ids) do
             local record = keys.record(id)

@@ -16,9 +16,27 @@ local QUOTA_GRACE_MS = 60000
 ---@field parts integer
 ---@field updated integer
 
----@alias ratelimitly.store.Quota { start: integer, stop: integer, limit: integer, used: integer, top_up: integer, generation: integer }
----@alias ratelimitly.store.Marks { banned: integer, kept: integer, reset: integer, top_up: integer }
----@alias ratelimitly.store.Override { stop: integer, effect: integer, limit: integer, window: integer, note: string, bucket: ratelimitly.store.Bucket? }
+---@class ratelimitly.store.Quota
+---@field start integer
+---@field stop integer
+---@field limit integer
+---@field used integer
+---@field top_up integer
+---@field generation integer
+
+---@class ratelimitly.store.Marks
+---@field banned integer
+---@field kept integer
+---@field reset integer
+---@field top_up integer
+
+---@class ratelimitly.store.Override
+---@field stop integer
+---@field effect integer
+---@field limit integer
+---@field window integer
+---@field note string
+---@field bucket ratelimitly.store.Bucket?
 
 ---All that is kept under one ID. As an entry, it is as one resource finds it now.
 ---@class ratelimitly.store.Record
@@ -201,7 +219,8 @@ end
 function rules.refund(entry, tokens)
     local own, override = entry.bucket, entry.override
     if not (own and override) then
-        return give_back(entry, tokens)
+        give_back(entry, tokens)
+        return
     end
     local spared = override.effect == ALLOW and tokens or max(used(override.bucket) - max(own.limit, used(own)), 0)
     take(own, -max(tokens - spared, 0))
@@ -262,7 +281,7 @@ function rules.load(record, resource, now)
         local quota = start and copy(record.quota)
         if quota and start <= quota.start then
             quota.stop, quota.limit = max(quota.stop, stop), resource.limit
-        elseif start then
+        elseif start and stop then
             quota = { start = start, stop = stop, limit = resource.limit, used = 0, top_up = 0, generation = start }
         end
         entry.quota, entry.is_stored = quota, record.quota ~= nil
