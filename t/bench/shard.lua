@@ -5,7 +5,7 @@ local system = require("support.system")
 local world = require("support.world")
 local wrk = require("bench.wrk")
 
-local FAILOVERS = 5
+local FAILOVERS = 3
 local DIRECTIVES = [[
 ratelimitly_fail close;
 ratelimitly_zone a bucket=a$http_x_real_ip rate=1000r/h;
@@ -25,7 +25,7 @@ local function capacity(scope, copies)
     local peer = { key = world.keys.aes, protocol = 2, address = table.concat(addresses, " ") }
     local nginx = world.nginx({ directives = world.reach(peer) .. DIRECTIVES })
     local before = system.cpu_us(redis.process.pid)
-    local run = wrk(nginx, "/" .. scope, { connections = 256, seconds = 10, addresses = 100000 })
+    local run = wrk(nginx, "/" .. scope, { connections = 256, seconds = 5, addresses = 100000 })
     local seconds = (system.cpu_us(redis.process.pid) - before) / 1e6
     assert(run.refused == 0, "some requests got no decision")
     local bytes = redis:call("info memory"):match("used_memory:(%d+)") / redis:call("dbsize")
@@ -48,17 +48,16 @@ return function()
         capacity(scope, 2)
     end
     print("\n| Failover | Seconds | Past the rate | Past the quota |\n|---|---|---|---|")
-    for _, kind in ipairs({ "sentinels", "cluster" }) do
+    for _, case in ipairs({
+        { "Sentinel, killed", stores.fail_over, stores.sentinels },
+        { "Cluster, killed", stores.fail_over, stores.cluster },
+        { "Sentinel, planned", stores.hand_over, stores.sentinels },
+    }) do
+        local title, cause, start = unpack(case)
         for _ = 1, FAILOVERS do
-            local seconds, admitted = stores.fail_over(stores[kind]())
-            print(
-                ("| %s | %.1f | %d | %d |"):format(
-                    kind,
-                    seconds,
-                    admitted[1] - stores.LIMIT,
-                    admitted[2] - stores.LIMIT
-                )
-            )
+            local seconds, admitted = cause(start())
+            local rate, quota = admitted[1] - stores.LIMIT, admitted[2] - stores.LIMIT
+            print(("| %s | %.1f | %d | %d |"):format(title, seconds, rate, quota))
             world.clean_up()
         end
     end

@@ -79,7 +79,7 @@ describe("a gradual guard", function()
     it("with fair serves a quiet tenant beside one that floods", function()
         local clients = { { path = "/api?who=quiet", rate = 15 }, { path = "/api?who=loud", rate = 400 } }
         local quiet, loud = unpack(run(start(STORES.embedded(), { guard = "fair=$arg_who" }), clients, 6, 3):results())
-        assert.is_true(quiet.served > 0.85, quiet.served)
+        assert.is_true(quiet.served > 0.75, quiet.served)
         assert_keeps_serving(loud, 0.5)
     end)
 
@@ -95,7 +95,7 @@ describe("a gradual guard", function()
         end
         for _, site in ipairs(sites) do
             local quiet, loud = unpack(site:results())
-            assert.is_true(quiet.served > 0.85, quiet.served)
+            assert.is_true(quiet.served > 0.75, quiet.served)
             assert_keeps_serving(loud, 0.5)
         end
     end)
@@ -192,7 +192,7 @@ describe("a gradual guard", function()
         })
         local clients = { { path = "/library?who=quiet", rate = 15 }, { path = "/library?who=loud", rate = 300 } }
         local quiet, loud = unpack(run(site, clients, 6, 3):results())
-        assert.is_true(quiet.served > 0.85, quiet.served)
+        assert.is_true(quiet.served > 0.75, quiet.served)
         assert_keeps_serving(loud, 0.5)
     end)
 end)

@@ -67,19 +67,35 @@ describe("two copies on one store, under load,", function()
         end)
     end
 
-    it("follow a primary that was demoted while it lived", function()
+    it("follow a primary that is replaced while it lives, and stay with one whose Sentinels are gone", function()
         local store = stores.sentinels()
-        local load = stores.load(store, "standard unit=100ms")
-        load.fleet:allow_log("ratelimitly: timeout", "ratelimitly: .* recovered")
-        system.run(("redis-cli -e -p %s sentinel failover main"):format(store.flag:match(":(%d+)")))
-        system.await("the old primary to be left", function()
-            load:await_more()
-            return not store.primary:call("client list"):find("idle=0 [^\n]*cmd=evalsha")
+        local _, admitted, load = stores.hand_over(store)
+        -- What the old primary took after its replica had left it is admitted again.
+        assert.is_true(LIMIT - 50 <= admitted[1] and admitted[1] < 1.15 * LIMIT, admitted[1])
+        for _, node in ipairs({ store.primary, unpack(store.sentinels) }) do
+            node:stop()
+        end
+        system.sleep(0.5)
+        assert.equal(0, load.fleet:admitted("/rate", 8))
+    end)
+end)
+
+describe("a copy that is far away", function()
+    after_each(world.clean_up)
+
+    it("charges nothing that another has decided, though it hears of it long after the horizon", function()
+        local redis = world.redis()
+        local near, far = world.server({ store = redis.flag }), world.server({ store = redis.flag })
+        local both = { key = near.key, protocol = 2, address = near.address .. " " .. world.relay(far, 1600).address }
+        local nginx = world.nginx({
+            directives = world.reach(both, "single_round unit=400ms")
+                .. "ratelimitly_zone z bucket=z rate=20r/100h; scope z { ratelimitly zone=z; }",
+        })
+        assert.same({ ["200 allowed"] = 5 }, nginx:tally("/z", 5))
+        system.await("the far copy to answer", function()
+            return far:metric('decisions_total{outcome="replayed"}') == 5
         end)
-        store.primary:stop()
-        local undecided = load:undecided()
-        load:await_more(300)
-        assert.equal(undecided, load:undecided())
+        assert.equal(5, near:used("z", "20r/100h"))
     end)
 end)
 

@@ -87,10 +87,24 @@ describe("a store", function()
         assert.matches("nothing was copied, because .* already counts 4 of these", (system.try(import)))
     end)
 
+    it("forgets a flood of bans that have ended, and lists the rest", function()
+        local redis = world.redis()
+        local fleet = fleets.start(ZONES, { store = redis.flag })
+        assert.equal(2, fleet:admitted("/login", 4))
+        local flood = "for i = 1, 30000 do local id = ('%032x'):format(i) "
+            .. "redis.call('zadd', KEYS[1], 0, id) redis.call('zadd', KEYS[2], 1, id) end"
+        redis:call(("eval %s 2 {ratelimitly}:listed {ratelimitly}:ends"):format(system.quote(flood)))
+        assert.matches("^%x+  ban[^\n]*\n$", fleet:run("overrides"))
+        assert.equal("1\n", redis:call("zcard {ratelimitly}:listed"))
+        fleet:run("reset --zone login")
+        assert.equal("0\n", redis:call("exists {ratelimitly}:listed {ratelimitly}:ends"))
+    end)
+
     it("is refused in a newer format, and left as it is", function()
         local redis = world.redis()
         redis:call("set {ratelimitly}:format '2 what comes'")
         assert.matches("has version 2 of our format, and this release reads version 1", refusal(redis.flag))
+        assert.matches("has no such database", refusal(redis.flag .. "/99"))
         assert.same({ "1\n", "2 what comes\n" }, { redis:call("dbsize"), redis:call("get {ratelimitly}:format") })
     end)
 
@@ -99,7 +113,10 @@ describe("a store", function()
         local fleet = fleets.start(ZONES, { store = "--store redis://127.0.0.1:" .. port })
         fleet.server:await_log("store: nothing is decided, because 127.0.0.1:%d+ cannot be reached")
         assert.equal(503, fleet.server:get("/healthz").status)
-        local redis = world.redis({ port = port })
+        local redis = world.redis({ port = port, conf = "requirepass late", login = "--no-auth-warning -a late" })
+        fleet.server:await_log("store: nothing is decided, because [^\n]* needs a password")
+        redis:call("config set requirepass ''")
+        redis.options.login = nil
         fleet.server:await_log("store: its ID is %x+")
         assert.equal(3, fleet:admitted("/api", 3))
         redis:call("config set maxmemory 1")
@@ -166,7 +183,10 @@ describe("a store", function()
         local output, code = doctor(first.address .. " " .. second.address)
         assert.matches("copies: 2 addresses share the counts " .. first:await_log("its ID is (%x+)"), output)
         assert.equal(0, code)
-        for _, apart in ipairs({ { store = redis.flag .. " --store-prefix other" }, { state = true } }) do
+        local restored = world.redis()
+        restored:call("set {ratelimitly}:format " .. system.quote(redis:call("get {ratelimitly}:format"):sub(1, -2)))
+        local other_prefix = redis.flag .. " --store-prefix other"
+        for _, apart in ipairs({ { store = other_prefix }, { store = restored.flag }, { state = true } }) do
             output, code = doctor(first.address .. " " .. world.server(apart).address)
             assert.matches("FAULT    copies: they do not share one store", output)
             assert.equal(1, code)

@@ -147,12 +147,13 @@ function Fleet:used(bucket)
 end
 
 function Fleet:await_used(bucket, tokens)
-    local used
-    pcall(system.await, "the usage", function()
-        used = self:used(bucket)
-        return used == tokens
+    local output
+    -- Under an impatient policy, a peek may time out.
+    local is_reached = pcall(system.await, "the usage", function()
+        output = self:try("peek " .. bucket)
+        return tonumber(output:match("^used +(%d+)")) == tokens
     end, 15)
-    assert(used == tokens, ("%s has used %s, not %d"):format(bucket, used, tokens))
+    assert(is_reached, ("%s has not used %d:\n%s"):format(bucket, tokens, output))
 end
 
 function Fleet:reload()

@@ -22,7 +22,11 @@ function _M.sentinels()
     for _, sentinel in ipairs(sentinels) do
         sentinel:await("info sentinel", "slaves=1,sentinels=3")
     end
-    return { primary = primary, flag = ("--store redis+sentinel://%s/main"):format(table.concat(addresses, ",")) }
+    return {
+        primary = primary,
+        sentinels = sentinels,
+        flag = ("--store redis+sentinel://%s/main"):format(table.concat(addresses, ",")),
+    }
 end
 
 -- Three shards, which give up a node after a second. The URL names one that does not have our slot.
@@ -140,6 +144,19 @@ function _M.fail_over(store)
     system.sleep(0.3)
     load:await_more(1)
     return system.now() - killed, load:finish(), load
+end
+
+-- The same for a primary that lives, and that the Sentinels are told to replace.
+-- The seconds are until they name another.
+function _M.hand_over(store)
+    local load = _M.load(store, "standard unit=100ms")
+    load.fleet:allow_log("ratelimitly: timeout", "ratelimitly: .* recovered")
+    local asked, sentinel = system.now(), store.sentinels[1]
+    sentinel:call("sentinel failover main")
+    system.await("another primary", function()
+        return not sentinel:call("sentinel get-master-addr-by-name main"):find(store.primary.port)
+    end)
+    return system.now() - asked, load:finish(), load
 end
 
 return _M

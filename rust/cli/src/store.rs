@@ -51,13 +51,13 @@ impl StoreOptions {
             address.is_tls || self.store_ca_file.is_none(),
             Usage("--store-ca-file needs a rediss URL")
         );
+        let password = self.password()?;
+        ensure!(
+            address.user.is_none() || password.is_some(),
+            "the store's user needs a password; set {PASSWORD} or --store-password-file"
+        );
         let authorities = self.store_ca_file.as_deref().map(read_authorities).transpose()?;
-        Ok(Some(Settings {
-            address,
-            prefix: self.store_prefix.clone(),
-            password: self.password()?,
-            authorities,
-        }))
+        Ok(Some(Settings { address, prefix: self.store_prefix.clone(), password, authorities }))
     }
 
     fn password(&self) -> Result<Option<Zeroizing<String>>> {

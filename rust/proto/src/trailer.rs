@@ -66,6 +66,8 @@ pub struct InForce {
 pub struct Description {
     /// Servers that share their counts have the same. `None` until its store has answered.
     pub counts: Option<Id>,
+    /// Tells a store's primary from one that began as its copy, and so has the same `counts`.
+    pub primary: Option<Id>,
     pub warnings: Vec<String>,
     /// Why it decides nothing.
     pub fault: Option<String>,

@@ -18,7 +18,9 @@ local version, store_id, born = format:match("^(%d+) (%x+) (%d+)$")
 if tonumber(version) ~= FORMAT then
     return redis.error_reply("FORMAT " .. format:match("^%d*"))
 elseif batch == "" or not keys.get("format") then
-    -- A call with nothing to decide must still find out whether the store takes writes.
+    -- A call with nothing to decide must fail where others would: on a replica, in a full store, and
+    -- while a Cluster moves the slot, when it refuses to look for a key that it lacks.
+    keys.get("none")
     keys.set("format", format, math.huge)
 end
 
@@ -96,4 +98,7 @@ for i = 1, #ARGV - 4 do
 end
 keys.write()
 replies.write()
+if batch == "" then
+    keys.unlist_ended()
+end
 return { now, store_id, answers }

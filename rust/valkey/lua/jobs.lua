@@ -101,7 +101,8 @@ end
 function jobs.charge(job)
     local earlier, receipt_name = replies.get(job.id), job.operation and "c:" .. job.operation
     local receipt = receipt_name and keys.get(receipt_name)
-    if earlier and unpack("<d", earlier, 2) + job.ttl > job.arrived then
+    -- One that was too late and comes again after its TTL shows a sender that waits.
+    if earlier and (earlier:sub(1, 1) ~= "L" or unpack("<d", earlier, 2) + job.ttl > job.arrived) then
         return "R" .. earlier
     elseif receipt then
         local at, is_cancelled = unpack("<dB", receipt)
@@ -198,6 +199,10 @@ end
 ---@param after string an ID, or nothing
 ---@return string
 function jobs.list(after)
+    -- Passing over a flood of bans that have ended would hold up the store.
+    if not keys.unlist_ended() then
+        return "W" .. NOW
+    end
     local text = "N" .. NOW
     repeat
         local ids = redis.call("ZRANGEBYLEX", keys.prefix .. "listed", "(" .. after, "+", "LIMIT", 0, LISTED)

@@ -4,6 +4,7 @@
 local records = require("records")
 local rules = require("rules")
 
+local UNLISTED = 2000
 local call, max = redis.call, math.max
 local time = call("TIME")
 -- The tests bring a clock of their own, and a grace that keeps the store's from ending their keys.
@@ -74,18 +75,27 @@ function keys.life(expiry)
     return ("%d"):format(math.min(max(expiry - now, 1) + grace_ms, keys.LONGEST_MS))
 end
 
----Notes a ban or an override in the two sorted sets, and forgets some that have ended.
----@param id string
----@param expiry integer
-local function list(id, expiry)
-    local listed, ends = prefix .. "listed", prefix .. "ends"
-    for _, ended in ipairs(call("ZRANGEBYSCORE", ends, 0, ("%d"):format(now), "LIMIT", 0, 2)) do
-        call("ZREM", ends, ended)
-        call("ZREM", listed, ended)
+---Takes some of the bans and overrides that have ended off the list.
+---@return boolean is_done
+function keys.unlist_ended()
+    local ended = call("ZRANGEBYSCORE", prefix .. "ends", 0, ("%d"):format(now), "LIMIT", 0, UNLISTED)
+    if ended[1] then
+        call("ZREM", prefix .. "ends", unpack(ended))
+        call("ZREM", prefix .. "listed", unpack(ended))
     end
-    for key, score in pairs({ [listed] = 0, [ends] = expiry }) do
-        call("ZADD", key, ("%d"):format(score), id)
-        call("PEXPIRE", key, keys.life(math.huge))
+    return #ended < UNLISTED
+end
+
+---@param id string
+---@param expiry integer of its ban and its override
+local function list(id, expiry)
+    for key, score in pairs({ [prefix .. "listed"] = 0, [prefix .. "ends"] = expiry }) do
+        if expiry > now then
+            call("ZADD", key, ("%d"):format(score), id)
+            call("PEXPIRE", key, keys.life(math.huge))
+        else
+            call("ZREM", key, id)
+        end
     end
 end
 
@@ -99,9 +109,7 @@ function keys.write()
         call("SET", prefix .. name, values[name], "PX", keys.life(expiry))
     end
     for id, expiry in pairs(controlled) do
-        if expiry > now then
-            list(id, expiry)
-        end
+        list(id, expiry)
     end
 end
 

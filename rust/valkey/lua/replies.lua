@@ -1,11 +1,13 @@
 -- Recent answers by their request's ID, since every copy is sent each request. A key for each would cost
--- more than its decision, so those of half a second share a hash, and a batch reads and writes them together.
+-- more than its decision, so those of one second share a hash, and a batch reads and writes them together.
 
 local keys = require("keys")
 
-local SPAN_MS = 500
-local call, now, longest_ttl = redis.call, keys.now, tonumber(ARGV[4])
-local span = math.floor(now / SPAN_MS)
+local SPAN_MS = 1000
+local call, now = redis.call, keys.now
+-- A request may come up to its TTL after the first, and then wait for as long again. It may also
+-- reach one copy much later than another, whatever its TTL.
+local span, kept_ms = math.floor(now / SPAN_MS), math.max(2 * tonumber(ARGV[4]), 2000)
 
 -- `known` is by ID, and `new` has IDs and answers in turn.
 local replies, known, new = {}, {}, {}
@@ -16,9 +18,8 @@ local function key_of(number)
     return ("%sr:%d"):format(keys.prefix, number)
 end
 
--- A request may come up to its TTL after the first, and then wait for as long again.
 function replies.read()
-    for number = math.floor((now - 2 * longest_ttl) / SPAN_MS), span do
+    for number = math.floor((now - kept_ms) / SPAN_MS), span do
         local answers = call("HMGET", key_of(number), unpack(ARGV, 5))
         for i = 1, #answers do
             if answers[i] then
@@ -44,7 +45,7 @@ function replies.remember(id, answer)
 end
 
 function replies.write()
-    local key, life = key_of(span), keys.life(now + SPAN_MS + 2 * longest_ttl)
+    local key, life = key_of(span), keys.life(now + SPAN_MS + kept_ms)
     if new[1] then
         call("HSET", key, unpack(new))
         if call("PTTL", key) < tonumber(life) - SPAN_MS then

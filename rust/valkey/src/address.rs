@@ -36,7 +36,7 @@ pub struct Address {
     /// By which the Sentinels know the primary.
     pub(crate) name: Option<String>,
     pub is_tls: bool,
-    user: Option<String>,
+    pub user: Option<String>,
     database: u16,
 }
 

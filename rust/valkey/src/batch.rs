@@ -10,7 +10,7 @@
 //! | `R` | It has been answered before, with what follows. |
 //! | `N` | Any other operation is new. |
 //! | `P` | The operation has taken effect before. For a charge, the time of that comes last. |
-//! | `W` | It must wait, because it is older than the store's memory of operations. |
+//! | `W` | It must come again: it is older than the store's memory of operations, or the list is being tidied. |
 
 use std::io::Write;
 
@@ -104,6 +104,10 @@ fn conclude(job: &mut Job, mut answer: Reader) -> Option<Outcome> {
         _ if letter == b'L' => return Some(Outcome::Dropped(Dropped::Late)),
         Some(Action::Cancel) => {
             job.acknowledge();
+            return Some(Outcome::Operated { has_changed: false });
+        }
+        Some(Action::List { .. }) if letter == b'W' => {
+            job.response.progress = Progress::Later;
             return Some(Outcome::Operated { has_changed: false });
         }
         Some(Action::List { .. }) => return list(answer, &mut job.response),

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use ratelimitly_proto::{Description, Id};
 use ratelimitly_server::unix_ms;
 use redis::{Connection, InfoDict, Value, from_redis_value_ref};
 
@@ -9,8 +10,8 @@ use crate::address::Node;
 
 const NOTABLE_SKEW_S: u64 = 5;
 
-/// How it could lose counts.
-pub(crate) fn warnings(connection: &mut Connection, store_ms: u64) -> Vec<String> {
+/// Which process it is, and how it could lose counts.
+pub(crate) fn describe(connection: &mut Connection, store_ms: u64) -> Description {
     let skew_s = unix_ms().abs_diff(store_ms) / 1000;
     let mut warnings = Vec::from_iter((skew_s >= NOTABLE_SKEW_S).then(|| {
         format!("the store's clock, which says when a period ends, is {skew_s} s off the server's")
@@ -19,7 +20,7 @@ pub(crate) fn warnings(connection: &mut Connection, store_ms: u64) -> Vec<String
         warnings.push(
             "the store refuses INFO, so it may evict keys or keep nothing on disk unnoticed".into(),
         );
-        return warnings;
+        return Description { warnings, ..Description::default() };
     };
     let policy = info.get::<String>("maxmemory_policy").unwrap_or_default();
     if policy != "noeviction" && info.get("maxmemory") != Some(0u64) {
@@ -40,7 +41,8 @@ pub(crate) fn warnings(connection: &mut Connection, store_ms: u64) -> Vec<String
         };
         warnings.push(format!("the store {loss}; set appendonly yes"));
     }
-    warnings
+    let primary = info.get::<String>("run_id").map(|run_id| Id::of(&run_id));
+    Description { primary, warnings, ..Description::default() }
 }
 
 /// The nodes that serve its Cluster's slots, with their replicas. Empty if it is in none.

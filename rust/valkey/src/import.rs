@@ -23,8 +23,7 @@ const LONGEST_MS: u64 = 4000 * 86_400_000;
 /// Copies all or nothing, and returns the store's warnings. It replaces no count that the store has.
 pub fn import(saved: &Saved, settings: Settings) -> Result<Vec<String>, Error> {
     let settings = Arc::new(settings);
-    let mut finder = Finder::new(settings.clone());
-    let (primary, _) = finder.find()?;
+    let (primary, description) = Finder::new(settings.clone()).find()?;
     let copy = || {
         let connection = &mut settings.connect(&primary)?;
         connection.set_read_timeout(Some(PATIENCE))?;
@@ -34,7 +33,7 @@ pub fn import(saved: &Saved, settings: Settings) -> Result<Vec<String>, Error> {
         copy(saved, &settings, connection, own_ms, store_ms)
     };
     match copy().map_err(|error| Error::of(&error, &primary, &settings))? {
-        0 => Ok(finder.warnings().into()),
+        0 => Ok(description.warnings),
         known => Err(Error::Refused(format!(
             "nothing was copied, because {primary} already counts {known} of these buckets; copy before \
              any server uses the store, or give another --store-prefix"

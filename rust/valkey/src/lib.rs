@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::Duration;
 
-use ratelimitly_proto::{Description, Id};
+use ratelimitly_proto::Description;
 use ratelimitly_server::{Bounds, Job, Now, Storage, lock};
 
 use address::Node;
@@ -64,15 +64,10 @@ impl Valkey {
     }
 
     fn look(&self, finder: &mut Finder) -> Result<(), Error> {
-        let (primary, id) = finder.find().inspect_err(|error| self.note_away(error))?;
-        self.note_found(primary, id, finder.warnings());
-        Ok(())
-    }
-
-    fn note_found(&self, primary: Node, id: Id, warnings: &[String]) {
+        let (primary, description) = finder.find().inspect_err(|error| self.note_away(error))?;
         let mut view = lock(&self.view);
-        view.primary = Some(primary);
-        view.description = Description { counts: Some(id), warnings: warnings.into(), fault: None };
+        (view.primary, view.description) = (Some(primary), description);
+        Ok(())
     }
 
     fn note_away(&self, error: &Error) {

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ratelimitly_proto::Id;
+use ratelimitly_proto::Description;
 use redis::{Connection, RedisResult};
 
 use crate::address::{Node, Settings};
@@ -22,7 +22,8 @@ pub(crate) struct Finder {
     nodes: Vec<Node>,
     connections: HashMap<Node, Connection>,
     examined: Option<(Node, Instant)>,
-    warnings: Vec<String>,
+    description: Description,
+    latest: Option<Node>,
 }
 
 impl Finder {
@@ -34,32 +35,35 @@ impl Finder {
             nodes,
             connections: HashMap::new(),
             examined: None,
-            warnings: Vec::new(),
+            description: Description::default(),
+            latest: None,
         }
     }
 
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
+    /// The primary, once it has taken a write. The error is that of the first node.
+    pub fn find(&mut self) -> Result<(Node, Description), Error> {
+        let (primary, called) = self.reach().inspect_err(|_| self.examined = None)?;
+        self.examine(&primary, called.now_ms);
+        self.latest = Some(primary.clone());
+        Ok((primary, Description { counts: Some(called.id), ..self.description.clone() }))
     }
 
-    /// The primary, once it has taken a write, and the store's ID. The error is that of the first node.
-    pub fn find(&mut self) -> Result<(Node, Id), Error> {
-        let mut first_error = None;
+    fn reach(&mut self) -> Result<(Node, Called), Error> {
+        let (mut first_error, has_sentinels) = (None, self.settings.address.name.is_some());
         for node in self.nodes.clone() {
             match self.find_through(&node) {
                 Ok((primary, called)) => {
-                    self.examine(&primary, called.now_ms);
-                    self.put_first(if self.settings.address.name.is_some() {
-                        node
-                    } else {
-                        primary.clone()
-                    });
-                    return Ok((primary, called.id));
+                    self.put_first(if has_sentinels { node } else { primary.clone() });
+                    return Ok((primary, called));
                 }
                 Err(error) => drop(first_error.get_or_insert(error)),
             }
         }
-        Err(first_error.expect("an address has a node"))
+        // A primary outlives its Sentinels.
+        let latest = self.latest.clone().filter(|_| has_sentinels);
+        let reached =
+            latest.and_then(|primary| self.write_to(&primary).ok().map(|called| (primary, called)));
+        reached.ok_or_else(|| first_error.expect("an address has a node"))
     }
 
     fn find_through(&mut self, node: &Node) -> Result<(Node, Called), Error> {
@@ -108,7 +112,7 @@ impl Finder {
             return;
         };
         self.examined = Some((primary.clone(), Instant::now()));
-        self.warnings = examine::warnings(connection, now_ms);
+        self.description = examine::describe(connection, now_ms);
         let (given, peers) =
             (&self.settings.address.nodes, examine::cluster_nodes(connection, primary));
         if !peers.is_empty() {

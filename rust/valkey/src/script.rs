@@ -78,11 +78,17 @@ impl Caller {
 
 impl Error {
     pub(crate) fn of(error: &RedisError, node: &Node, settings: &Settings) -> Self {
+        // A server that does not know AUTH repeats its arguments.
+        let told = settings
+            .password
+            .iter()
+            .fold(error.to_string(), |text, password| text.replace(&**password, "***"));
         let detail = error.detail().unwrap_or_default();
         let (kind, text): (fn(_) -> _, _) = match error.code() {
-            _ if error.kind() == ErrorKind::AuthenticationFailed => {
-                (Self::Refused, "refuses the user or the password".into())
-            }
+            _ if error.kind() == ErrorKind::AuthenticationFailed => (
+                Self::Refused,
+                "refuses the user or the password, wants none, or has too many clients".into(),
+            ),
             Some("NOAUTH") => (
                 Self::Refused,
                 "needs a password; set RATELIMITLY_STORE_PASSWORD or --store-password-file".into(),
@@ -94,17 +100,17 @@ impl Error {
                     "has version {detail} of our format, and this release reads version 1; run the newer release"
                 ),
             ),
+            _ if told.contains("DB index is out of range") => {
+                (Self::Refused, "has no such database".into())
+            }
             Some("READONLY") => (Self::Away, "is a replica, and takes no writes".into()),
             Some("OOM") => (Self::Away, "is full; raise its maxmemory".into()),
             _ if error.is_timeout() => (Self::Away, "does not answer".into()),
             _ if error.is_connection_dropped() => {
-                (Self::Dropped, format!("cannot be reached: {error}"))
+                (Self::Dropped, format!("cannot be reached: {told}"))
             }
-            _ => (Self::Away, format!("fails: {error}")),
+            _ => (Self::Away, format!("fails: {told}")),
         };
-        // A server that does not know AUTH repeats its arguments.
-        let text =
-            settings.password.iter().fold(text, |text, password| text.replace(&**password, "***"));
         kind(format!("{node} {text}"))
     }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ratelimitly_common::ConnectionConfig;
-use ratelimitly_proto::{Description, Id, Protocol};
+use ratelimitly_proto::{Description, Protocol};
 
 use super::Finding;
 use super::probe::{Probe, Prober, Reply};
@@ -24,8 +24,7 @@ pub struct Uses {
 }
 
 pub enum Examination {
-    /// With the ID of its counts, if it tells that.
-    Answered(Vec<Finding>, Option<Id>),
+    Answered(Vec<Finding>, Description),
     /// For a known reason.
     Unusable(String),
     Silent,
@@ -81,9 +80,9 @@ pub fn examine(
         if uses.operations && description.is_none() {
             findings.push(Finding::Fault("does not answer for zones with quota, ban or refund; run `ratelimitly serve` of this version there".into()));
         }
-        let Description { counts, warnings, .. } = description.unwrap_or_default();
-        findings.extend(warnings.into_iter().map(Finding::Warning));
-        Ok(Examination::Answered(findings, counts))
+        let description = description.unwrap_or_default();
+        findings.extend(description.warnings.iter().cloned().map(Finding::Warning));
+        Ok(Examination::Answered(findings, description))
     };
     run().unwrap_or_else(|error| {
         Examination::Unusable(match error.kind() {

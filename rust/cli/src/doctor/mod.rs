@@ -11,7 +11,7 @@ use clap::Args;
 use ratelimitly_client::{Server, ServerList};
 use ratelimitly_common::{ConnectionConfig, Servers, redact};
 use ratelimitly_config::NEWER_KEY;
-use ratelimitly_proto::ApiKey;
+use ratelimitly_proto::{ApiKey, Description};
 
 use crate::input::{Input, NO_KEY};
 use crate::store::short;
@@ -142,7 +142,10 @@ fn examine_all(
 /// `None` unless several addresses have told the ID of their counts.
 fn compare_counts(endpoints: &[Endpoint]) -> Option<Finding> {
     let told = endpoints.iter().filter_map(|endpoint| match endpoint.examination {
-        Examination::Answered(_, counts) => Some((endpoint.address, short(counts?))),
+        Examination::Answered(_, Description { counts, primary, .. }) => {
+            let place = primary.map(|primary| format!(" on the primary {}", short(primary)));
+            Some((endpoint.address, short(counts?) + &place.unwrap_or_default()))
+        }
         _ => None,
     });
     let told: Vec<_> = told.collect();

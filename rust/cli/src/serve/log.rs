@@ -78,7 +78,7 @@ impl Log {
         lines
     }
 
-    /// What is new of the storage. A store's trouble is told when it begins and when it ends.
+    /// What is new of the storage. A store's trouble is told when it begins, changes or ends.
     fn changes(&mut self, Status { stats, description: now, .. }: &Status) -> Vec<String> {
         let (before, has_store) =
             (std::mem::replace(&mut self.description, now.clone()), stats.held.is_empty());
@@ -86,7 +86,9 @@ impl Log {
         let topic = if has_store { "store" } else { "state" };
         let mut lines =
             Vec::from_iter(match (&before.fault, &now.fault, before.counts, now.counts) {
-                (None, Some(fault), ..) => Some(format!("nothing is decided, because {fault}")),
+                (old, Some(fault), ..) if old.as_ref() != Some(fault) => {
+                    Some(format!("nothing is decided, because {fault}"))
+                }
                 (_, None, None, Some(id)) if has_store => {
                     Some(format!("its ID is {}, as it must be for every copy", short(id)))
                 }

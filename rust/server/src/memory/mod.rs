@@ -101,7 +101,7 @@ impl Storage for Memory {
         let contents = self.lock();
         let warning = "there is no state file, so quotas, bans and overrides are kept only in memory, and a restart resets them";
         let warnings = contents.saved_ms.map_or_else(|| vec![warning.into()], |_| Vec::new());
-        Description { counts: Some(contents.id), warnings, fault: None }
+        Description { counts: Some(contents.id), warnings, ..Description::default() }
     }
 
     fn expire(&self, monotonic_ms: u64) -> bool {
