@@ -28,21 +28,12 @@ local function capacity(scope, copies)
     local run = wrk(nginx, "/" .. scope, { connections = 256, seconds = 5, addresses = 100000 })
     local seconds = (system.cpu_us(redis.process.pid) - before) / 1e6
     assert(run.refused == 0, "some requests got no decision")
-    local bytes = redis:call("info memory"):match("used_memory:(%d+)") / redis:call("dbsize")
-    print(
-        ("| %s | %d | %.0f | %.0f | %.0f |"):format(
-            scope,
-            copies,
-            run.requests / run.seconds,
-            run.requests / seconds,
-            bytes
-        )
-    )
+    print(("| %s | %d | %.0f | %.0f |"):format(scope, copies, run.requests / run.seconds, run.requests / seconds))
     world.clean_up()
 end
 
 return function()
-    print("\n| Zones | Copies | req/s | For a second of the store's processor | Bytes a key |\n|---|---|---|---|---|")
+    print("\n| Zones | Copies | req/s | For a second of the store's processor |\n|---|---|---|---|")
     for _, scope in ipairs({ "one", "three", "quota" }) do
         capacity(scope, 1)
         capacity(scope, 2)

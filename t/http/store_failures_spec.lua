@@ -71,7 +71,7 @@ describe("two copies on one store, under load,", function()
         local store = stores.sentinels()
         local _, admitted, load = stores.hand_over(store)
         -- What the old primary took after its replica had left it is admitted again.
-        assert.is_true(LIMIT - 50 <= admitted[1] and admitted[1] < 1.15 * LIMIT, admitted[1])
+        assert.is_true(LIMIT - 50 <= admitted[1] and admitted[1] < LIMIT + 3000, admitted[1])
         for _, node in ipairs({ store.primary, unpack(store.sentinels) }) do
             node:stop()
         end

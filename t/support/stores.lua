@@ -5,7 +5,7 @@ local system = require("support.system")
 local tablex = require("pl.tablex")
 local world = require("support.world")
 
-local _M = { LIMIT = 20000 }
+local _M = { LIMIT = 12000 }
 
 -- A primary and a replica under three Sentinels, which give it up after a second.
 function _M.sentinels()
@@ -58,7 +58,7 @@ function _M.cluster()
     return { primary = primary, seed = seed, flag = seed.flag }
 end
 
--- A plain request and an operation take different ways through the store. The rate refills a token in 215 s.
+-- A plain request and an operation take different ways through the store. The rate refills a token in 358 s.
 local ZONES = ([[
     ratelimitly_fail close;
     ratelimitly_zone rate bucket=rate rate=%dr/1193h;
