@@ -123,7 +123,8 @@ end
 
 -- The variables under which a command's wall clock obeys libfaketime's `settings`.
 function _M.fake_clock(settings)
-    local library = _M.run("faketime -m -f +0 printenv LD_PRELOAD"):match("%S+")
+    -- Running the wrapper would fail wherever a killed process of the same pid has left its semaphore.
+    local library = _M.read(_M.run("command -v faketime"):match("%S+")):match("/[%w$/_-]+/libfaketimeMT%.so%.1")
     return ("%s DONT_FAKE_MONOTONIC=1 LD_PRELOAD=%s"):format(settings, _M.quote(library))
 end
 
@@ -184,6 +185,9 @@ function Process:stop()
         self:signal("KILL")
         self.pipe:close()
         self.pipe = nil
+        -- libfaketime leaves these.
+        os.remove("/dev/shm/faketime_shm_" .. self.pid)
+        os.remove("/dev/shm/sem.faketime_sem_" .. self.pid)
         assert(stopped, err)
     end
 end
