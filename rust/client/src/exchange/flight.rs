@@ -210,22 +210,15 @@ impl<P: Clone> Exchange<P> {
     }
 
     /// Whether a flight may wait past its horizon: it is in a crowd, the servers are working
-    /// through what the host sent before it, it is about to be sent in the other protocol, or it has
-    /// just been sent again.
+    /// through what the host sent before it, or it is about to be sent in the other protocol.
     fn is_patient(&self, id: RequestId, at: Instant) -> bool {
         let is_behind = |flight: &Flight<P>| {
             self.answered.max(self.silence.heard_on_host()) > Some(flight.sent)
                 && !self.replays.is_overtaken(flight.number + 1)
         };
         let will_move = |flight: &Flight<P>| self.version.is_moving() && flight.call.is_guarded();
-        // The servers take it to wait for a whole horizon, and may charge it until then.
-        let is_resent =
-            |flight: &Flight<P>| flight.is_old && at < flight.sent + self.config.policy.horizon();
         self.is_crowded(at)
-            || self
-                .flights
-                .get(&id)
-                .is_some_and(|flight| is_behind(flight) || will_move(flight) || is_resent(flight))
+            || self.flights.get(&id).is_some_and(|flight| is_behind(flight) || will_move(flight))
     }
 
     /// Ends a flight that has no reply, unless it may wait on and the servers answer others.
