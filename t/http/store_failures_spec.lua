@@ -102,6 +102,25 @@ end)
 describe("a copy with a slow store", function()
     after_each(world.clean_up)
 
+    it("charges hardly any request that its gateway has given up, under the default policy", function()
+        local server = world.server({ store = "--store redis://" .. world.relay(world.redis(), 40, "tcp").address })
+        local nginx = world.nginx({
+            directives = world.reach(server, "standard")
+                .. "ratelimitly_fail close; ratelimitly_zone z bucket=z rate=9999r/1000h; scope z { ratelimitly zone=z; }",
+        })
+        nginx:allow_log("ratelimitly: timeout", "ratelimitly: .* recovered")
+        local pauses = system.write(nginx.dir .. "/pauses.lua", "function delay() return math.random(1, 100) end")
+        local function count(outcome)
+            return nginx:metric(('ratelimitly_requests_total{scope="z",outcome="%s"}'):format(outcome)) or 0
+        end
+        system.await("some requests to be decided in time, and some not", function()
+            system.run(("wrk -t1 -c10 -d2s -s %s %s"):format(pauses, nginx:url("/z")))
+            return count("allowed") > 50 and count("unavailable") > 50
+        end)
+        system.sleep(0.5)
+        assert.near(count("allowed"), server:used("z", "9999r/1000h"), count("unavailable") / 4)
+    end)
+
     it("drops what it cannot decide in time, in bounded memory, and keeps no queue for afterwards", function()
         local slow = world.relay(world.redis(), 200, "tcp")
         local server = world.server({ store = "--store redis://" .. slow.address })

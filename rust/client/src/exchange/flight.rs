@@ -24,6 +24,8 @@ pub(super) struct Flight<P> {
     follower: u64,
     /// It has waited past its first horizon, after which a server may have forgotten its ID.
     is_old: bool,
+    /// It only waits out the TTL of its latest transmission, and is not sent again.
+    is_ending: bool,
     /// A replay of it waits for evidence of loss.
     withheld: bool,
     /// A replay of it waits for room on the wire.
@@ -59,6 +61,7 @@ impl<P: Clone> Exchange<P> {
             number,
             follower,
             is_old: false,
+            is_ending: false,
             withheld: false,
             lost: false,
             delivery,
@@ -229,25 +232,34 @@ impl<P: Clone> Exchange<P> {
             since = since.min(self.guarded_silence.handle_timeout(flight.sent, now.instant));
         }
         let (outage, overdue) = (self.outage_after(since), self.overdue_after(flight.submitted));
-        if outage <= now.instant || !self.is_patient(id, now.instant) {
+        // One that was sent again past its horizon has stated a whole TTL, within which a slow
+        // server may still charge it. So it must not be given up sooner.
+        let last_chance = (flight.sent + self.config.policy.horizon()).min(outage);
+        let is_patient = !flight.is_ending && self.is_patient(id, now.instant);
+        let is_ending = !is_patient && flight.is_old && now.instant < last_chance;
+        if outage <= now.instant || !(is_patient || is_ending) {
             return self.land(id, Some(Cause::Timeout), now, out);
         }
-        if overdue <= now.instant {
+        if is_patient && overdue <= now.instant {
             return self.land(id, Some(Cause::Overload), now, out);
         }
 
         let (policy, servers) = (&self.config.policy, flight.route.servers.len());
-        let horizon = (now.instant + policy.horizon()).min(outage).min(overdue);
+        let horizon = match is_ending {
+            true => last_chance,
+            false => (now.instant + policy.horizon()).min(outage).min(overdue),
+        };
         let delivery = Delivery::new(policy, servers, now.instant, horizon);
-        self.flights
-            .entry(id)
-            .and_modify(|flight| (flight.delivery, flight.is_old) = (delivery, true));
+        self.flights.entry(id).and_modify(|flight| {
+            (flight.delivery, flight.is_old, flight.is_ending) = (delivery, true, is_ending)
+        });
         self.replay(id, ServerSet::first(servers), now, out);
     }
 
     fn replay(&mut self, id: RequestId, servers: ServerSet, now: Now, out: &mut Output<P>) {
         let is_crowded = self.is_crowded(now.instant);
-        let Some(flight) = self.flights.get_mut(&id).filter(|flight| !flight.lost) else { return };
+        let flight = self.flights.get_mut(&id).filter(|flight| !flight.lost && !flight.is_ending);
+        let Some(flight) = flight else { return };
         let replay = Replay { id, servers, follower: flight.follower };
         let newest = flight.number + 1 == self.window.next_number();
         if self.replays.is_overtaken(flight.follower) {
@@ -268,7 +280,7 @@ impl<P: Clone> Exchange<P> {
     }
 
     fn send_again(&mut self, Replay { id, servers, .. }: Replay, now: Now, out: &mut Output<P>) {
-        let Some(flight) = self.flights.get_mut(&id) else { return };
+        let Some(flight) = self.flights.get_mut(&id).filter(|it| !it.is_ending) else { return };
         if flight.lost {
             // The port may have been left since, for being the one that gets no replies.
             let route = self.route.as_ref().filter(|route| route.servers == flight.route.servers);
