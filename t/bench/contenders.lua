@@ -28,6 +28,7 @@ _M.list = {
         conf = "log_by_lua_block { rl.log() }",
         redis_peer = "redis3",
     },
+    { name = "three", title = "ratelimitly, three zones", lua = 'rl.access("three")', redis_peer = "redis3" },
     { name = "store", title = "ratelimitly on Redis", lua = 'rl.access("one")', on_redis = true, redis_peer = "redis" },
     {
         name = "store3",

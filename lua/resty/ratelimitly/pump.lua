@@ -1,7 +1,7 @@
 -- Moves work between nginx's event loop and the core, from inside the worker's one long timer.
 --
 -- It has two light threads. The flusher is woken by the first request of an event-loop turn and
--- runs at the end of that turn, so requests leave in a batch and a lone one is not delayed. The
+-- runs at the end of that turn, so requests leave in batches and a lone one is not delayed. The
 -- listener waits at the doorbell, which the core's thread rings with answers and as a heartbeat.
 
 local log = require("resty.ratelimitly.log")

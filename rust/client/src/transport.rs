@@ -21,6 +21,8 @@ const MAX_PENDING: usize = 65_536;
 const MAX_INCIDENTAL: usize = 16_384;
 /// Spare calls beyond this are freed, so that a burst leaves little behind.
 const MAX_SPARE: usize = 1024;
+/// So many leave without waiting for a flush, and the servers decide them while the host reads more requests.
+const EARLY_BATCH: usize = 32;
 
 /// Holds no thread and no socket until something is flushed or a doorbell is installed.
 #[derive(Default)]
@@ -56,7 +58,7 @@ impl Transport {
         self.spare.pop().unwrap_or_default()
     }
 
-    /// Queues a call for the next [`Self::flush`]. Unless this fails, the call comes back exactly
+    /// Queues a call, until the next [`Self::flush`] at most. Unless this fails, the call comes back exactly
     /// once from [`Self::collect`], whether or not anyone still wants it.
     pub fn submit(&mut self, connection: &Connection, mut call: Box<Call>) -> Result<(), Cause> {
         connection.0.config.prepare(&mut call.request)?;
@@ -67,6 +69,9 @@ impl Transport {
             self.pending += 1;
         }
         self.enqueue(connection, call.request.size(), Job::Call(call));
+        if self.queue.len() >= EARLY_BATCH {
+            self.flush();
+        }
         Ok(())
     }
 

@@ -55,8 +55,7 @@ end
 ---@param job ratelimitly.store.Job
 ---@param guards integer
 ---@param resources integer
----@return string
-local function request(job, guards, resources)
+local function read_blocks(job, guards, resources)
     job.resources, job.latencies, job.guards_pass, job.operation = {}, "", true, nil
     for _ = 1, guards do
         local tracker, max_samples, min_samples, threshold
@@ -68,10 +67,11 @@ local function request(job, guards, resources)
     for i = 1, resources do
         job.resources[i] = read_resource()
     end
-    if job.kind == PLAIN then
-        return jobs.charge(job)
-    end
+end
 
+---@param job ratelimitly.store.Job
+---@return string
+local function operation(job)
     local number, effect, limit, window, text
     job.operation, number, effect, limit, window, text, at = unpack("<c32dBI4I4I2c0", batch, at)
     if job.kind == CHARGE then
@@ -90,11 +90,20 @@ local answers, job = {}, {}
 if batch ~= "" then
     replies.read()
 end
-for i = 1, #ARGV - 4 do
-    local trackers_named, resources
-    job.id = ARGV[i + 4]
-    job.kind, job.arrived, job.sent, job.ttl, trackers_named, resources, at = unpack("<BddI4BB", batch, at)
-    answers[i] = job.kind == REPORT and report(job, trackers_named) or request(job, trackers_named, resources)
+while at <= #batch do
+    local index, count, trackers_named, resources = #answers + 1, 1, 0, 0
+    job.id = ARGV[index + 4]
+    count, job.kind, job.arrived, job.sent, job.ttl, trackers_named, resources, at = unpack("<BBddI4BB", batch, at)
+    if job.kind == REPORT then
+        answers[index] = report(job, trackers_named)
+    else
+        read_blocks(job, trackers_named, resources)
+        if job.kind == PLAIN then
+            jobs.charge_alike(job, count, answers)
+        else
+            answers[index] = operation(job)
+        end
+    end
 end
 keys.write()
 replies.write()

@@ -5,7 +5,7 @@ local records = require("records")
 local replies = require("replies")
 local rules = require("rules")
 
-local pack, unpack, max, now = struct.pack, struct.unpack, math.max, keys.now
+local pack, unpack, char, max, now = struct.pack, struct.unpack, string.char, math.max, keys.now
 
 local SPEND, REFUND, READ, RESET, GRANT, CLEAR = 4, 5, 6, 7, 8, 10
 -- Every request of a quota leaves a key for its charge, so those are kept for less long.
@@ -40,15 +40,20 @@ end
 ---The short way for buckets that have nothing but a rate, which most requests take.
 ---@param resources ratelimitly.store.Resource[]
 ---@param may_grant boolean
+---@param times integer how many requests ask for these
 ---@return boolean? fits nil if it is not the way for these
-local function charge_plain(resources, may_grant)
+local function charge_plain(resources, may_grant, times)
     for i = 1, #resources do
         if not rules.is_plain(keys.record(resources[i].id), resources[i]) then
             return nil
         end
     end
     local taken = 0
-    while taken < #resources and rules.take_plain(keys.record(resources[taken + 1].id), resources[taken + 1], now) do
+    while taken < #resources do
+        local resource = resources[taken + 1]
+        if not rules.take_plain(keys.record(resource.id), resource, resource.tokens * times, now) then
+            break
+        end
         taken = taken + 1
     end
     local fits = taken == #resources
@@ -56,7 +61,7 @@ local function charge_plain(resources, may_grant)
         if fits and may_grant then
             keys.touch(resources[i].id)
         else
-            rules.return_plain(keys.record(resources[i].id), resources[i])
+            rules.return_plain(keys.record(resources[i].id), resources[i].tokens * times)
         end
     end
     return fits
@@ -66,7 +71,7 @@ end
 ---@param may_grant boolean
 ---@return boolean fits
 local function charge(resources, may_grant)
-    local fits = charge_plain(resources, may_grant)
+    local fits = charge_plain(resources, may_grant, 1)
     if fits ~= nil then
         return fits
     end
@@ -116,6 +121,26 @@ function jobs.charge(job)
         keys.set(receipt_name, NOW .. "\0", now + CHARGE_KEPT_MS)
     end
     return replies.remember(job.id, (fits and "G" or "D") .. found)
+end
+
+---Plain requests that differ only in their IDs. If all are new and all fit, they are charged as one.
+---@param job ratelimitly.store.Job
+---@param count integer
+---@param answers string[] to which theirs are added
+function jobs.charge_alike(job, count, answers)
+    local first, last = #answers + 1, #answers + count
+    local may_grant = count > 1 and job.guards_pass and now - job.arrived < job.ttl
+    local grant = may_grant and replies.are_new(first, last) and "G" .. findings(job)
+    if grant and charge_plain(job.resources, true, count) then
+        for i = first, last do
+            answers[i] = replies.remember(ARGV[i + 4], grant .. char(i - first))
+        end
+        return
+    end
+    for i = first, last do
+        job.id = ARGV[i + 4]
+        answers[i] = jobs.charge(job)
+    end
 end
 
 ---@param job ratelimitly.store.Job

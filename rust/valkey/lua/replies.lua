@@ -35,6 +35,19 @@ function replies.get(id)
     return known[id]
 end
 
+---Whether none of the batch's requests from `first` to `last` has been answered.
+---@param first integer
+---@param last integer
+---@return boolean
+function replies.are_new(first, last)
+    for i = first + 4, last + 4 do
+        if known[ARGV[i]] then
+            return false
+        end
+    end
+    return true
+end
+
 ---@param id string
 ---@param answer string
 ---@return string answer

@@ -168,21 +168,22 @@ end
 
 ---@param record ratelimitly.store.Record
 ---@param resource ratelimitly.store.Resource
+---@param tokens integer
 ---@param now integer
 ---@return boolean fits
-function rules.take_plain(record, resource, now)
+function rules.take_plain(record, resource, tokens, now)
     local bucket = record.bucket or new_bucket(resource.limit, resource.window, 0, now)
-    if not bucket or used(bucket) + resource.tokens > bucket.limit then
+    if not bucket or used(bucket) + tokens > bucket.limit then
         return false
     end
-    record.bucket, bucket.tokens = bucket, bucket.tokens + resource.tokens
+    record.bucket, bucket.tokens = bucket, bucket.tokens + tokens
     return true
 end
 
 ---@param record ratelimitly.store.Record
----@param resource ratelimitly.store.Resource
-function rules.return_plain(record, resource)
-    take(record.bucket, -resource.tokens)
+---@param tokens integer
+function rules.return_plain(record, tokens)
+    take(record.bucket, -tokens)
     record.bucket = used(record.bucket) > 0 and record.bucket or nil
 end
 

@@ -1,7 +1,9 @@
 //! What batch.lua is given for each job, and the reply that its answer stands for.
 //!
-//! An answer is a letter, the time, each guard's latency, and each resource's
-//! record as the job found it.
+//! Plain requests that are alike, as those of a flood are, are given once with their number.
+//!
+//! An answer is a letter, the time, each guard's latency, and each resource's record as the job
+//! found it. For requests that were granted together, that is before the first, and each one's place comes last.
 //!
 //! | Letter | Means |
 //! |---|---|
@@ -17,7 +19,7 @@ use std::io::Write;
 use bytes::BufMut;
 use ratelimitly_proto::{Action, Effect, Id, InForce, Progress, RequestId, Resource, Response};
 use ratelimitly_server::{Answer, Bounds, Dropped, Job, Outcome};
-use ratelimitly_store::{in_force, tracker};
+use ratelimitly_store::{apply, in_force, tracker};
 
 use crate::record::{Reader, write_doubles, write_effect, write_u32s};
 use crate::script::parse_id;
@@ -27,20 +29,38 @@ use crate::snapshot::Snapshot;
 const DEFAULT_TTL_MS: u32 = 500;
 /// No datagram is taken for longer after it was sent.
 const LONGEST_TTL_MS: u32 = 30_000;
+/// The kind of a vendor's request.
+const PLAIN: u8 = 1;
 
 #[derive(Default)]
 pub(crate) struct Batch {
     pub jobs: Vec<u8>,
     pub ids: Vec<RequestId>,
     pub longest_ttl_ms: u32,
+    /// Where the last of `jobs` starts.
+    last: usize,
 }
 
 impl Batch {
     /// `now_ms` is the store's time when the job's wait and age were taken.
     pub fn add(&mut self, job: &Job, now_ms: u64, bounds: Bounds) {
+        let start = self.jobs.len();
+        self.jobs.push(1);
+        write(job, now_ms, bounds, &mut self.jobs);
+        match self.jobs[self.last..].split_at_mut(start - self.last) {
+            ([count, earlier @ ..], [_, new @ ..])
+                if kind_of(job) == PLAIN
+                    && earlier == new
+                    && *count < u8::MAX
+                    && !self.ids[self.ids.len() - usize::from(*count)..].contains(&job.id) =>
+            {
+                *count += 1;
+                self.jobs.truncate(start);
+            }
+            _ => self.last = start,
+        }
         self.ids.push(job.id);
         self.longest_ttl_ms = self.longest_ttl_ms.max(ttl_ms(job));
-        write(job, now_ms, bounds, &mut self.jobs);
     }
 }
 
@@ -128,7 +148,11 @@ fn conclude(job: &mut Job, mut answer: Reader) -> Option<Outcome> {
         job.repeat_charge(&mut snapshot);
         return Some(Outcome::Answered(Answer::Replayed));
     }
-    let is_granted = letter == b'G';
+    let (is_granted, ahead) = (letter == b'G', answer.byte().unwrap_or(0));
+    for resource in asked.resources.iter().filter(|_| ahead > 0) {
+        let tokens = resource.tokens.saturating_mul(ahead.into());
+        apply(&mut snapshot, &Action::Spend, &Resource { tokens, ..*resource });
+    }
     let told = job.charge(&mut snapshot, |_| latencies.u32().unwrap_or(0), is_granted, usize::MAX);
     let agrees = (told == Answer::Granted) == is_granted;
     agrees.then_some(Outcome::Answered(if is_replay { Answer::Replayed } else { told }))
@@ -152,7 +176,7 @@ fn list(mut answer: Reader, into: &mut Response) -> Option<Outcome> {
 fn kind_of(job: &Job) -> u8 {
     match job.action() {
         _ if job.is_report => 0,
-        None => 1,
+        None => PLAIN,
         Some(Action::Charge) => 2,
         Some(Action::Cancel) => 3,
         Some(Action::Spend) => 4,

@@ -171,8 +171,8 @@ impl Maker {
         }
     }
 
-    /// Two of the same.
-    fn jobs(&mut self) -> [Job; 2] {
+    /// Pairs of the same. There are several where one client sends a few requests at once.
+    fn jobs(&mut self) -> Vec<(Job, Job)> {
         let (mut id, mut request, kind) =
             (RequestId(self.rng.random()), self.request(), self.rng.random_range(0..20));
         self.recent.retain(|(at_ms, ..)| self.now_ms - at_ms < 5000);
@@ -192,12 +192,19 @@ impl Maker {
         if !is_report {
             self.recent.push((self.now_ms, id, request.clone()));
         }
-        [(); 2].map(|()| {
+        let mut ids = vec![id];
+        while !is_report && request.operation.is_none() && self.rng.random_bool(0.4) {
+            let new = RequestId(self.rng.random());
+            ids.push(self.pick(&[new, new, new, new, id]));
+            self.recent.push((self.now_ms, ids[ids.len() - 1], request.clone()));
+        }
+        let job = |id| {
             let mut job = Job::default();
             (job.id, job.waited_ms, job.ttl_ms) = (id, waited_ms, 300);
             (job.request, job.samples, job.is_report) = (request.clone(), vec![sample], is_report);
             job
-        })
+        };
+        ids.into_iter().map(|id| (job(id), job(id))).collect()
     }
 }
 
@@ -213,8 +220,8 @@ fn the_script_and_the_memory_give_equal_replies() {
         for step in 0..1000 {
             maker.now_ms += maker.pick(&[0, 1, 13, 100, 100, 700, 2500]);
             let (now_ms, mut batch) = (maker.now_ms, Batch::default());
-            let mut pairs: Vec<(Job, Job)> =
-                (0..maker.pick(&[1, 2, 8])).map(|_| maker.jobs().into()).collect();
+            let mut pairs: Vec<_> =
+                (0..maker.pick(&[1, 2, 8])).flat_map(|_| maker.jobs()).collect();
             // The script's list leaves out what its own batch adds.
             pairs.sort_by_key(|(job, _)| !matches!(job.action(), Some(Action::List { .. })));
             let (mut ours, theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
