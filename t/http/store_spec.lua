@@ -154,6 +154,8 @@ describe("a store", function()
         local wrong, missing = refusal(url .. trust, env .. "x"), refusal(url .. trust)
         assert.matches("refuses the user or the password", wrong)
         assert.matches("needs a password", missing)
+        local damaged = system.write(dir .. "/damaged.pem", (system.read(dir .. "/ca.pem"):gsub("\nMII", "\nXII")))
+        assert.matches("damaged.pem: a certificate is damaged", refusal(url .. " --store-ca-file " .. damaged, env))
         local in_url = refusal(system.quote(("--store=redis://me:%s@127.0.0.1:1"):format(PASSWORD)))
         assert.matches("must hold no password", in_url)
         for _, server in ipairs({ fleet.server, trusting, doubting }) do

@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bstr::ByteSlice;
 use clap::Args;
 use ratelimitly_proto::Id;
 use ratelimitly_server::StateFile;
 use ratelimitly_valkey::{Address, Settings};
+use rustls::RootCertStore;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use zeroize::Zeroizing;
 
 use crate::{Usage, backup, terminal};
@@ -70,9 +71,8 @@ impl StoreOptions {
                 .map_err(|_| anyhow!("{PASSWORD} is not UTF-8"))?
                 .map(Zeroizing::new));
         };
-        let text =
-            Zeroizing::new(fs::read_to_string(path).with_context(|| path.display().to_string())?);
-        let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        let text = read_text(path)?;
+        let line = text.trim_end_matches(['\r', '\n']);
         ensure!(
             line.lines().count() == 1,
             "{}: it must have one line, with the password",
@@ -99,14 +99,18 @@ pub fn short(id: Id) -> String {
 }
 
 fn read_authorities(path: &Path) -> Result<Vec<u8>> {
+    let (pem, mut trusted) = (read_text(path)?, RootCertStore::empty());
+    CertificateDer::pem_slice_iter(pem.as_bytes())
+        .try_for_each(|certificate| anyhow::Ok(trusted.add(certificate?)?))
+        .with_context(|| format!("{}: a certificate is damaged", path.display()))?;
+    ensure!(!trusted.is_empty(), "{}: it has no certificate in PEM", path.display());
+    Ok(pem.as_bytes().into())
+}
+
+/// Without a byte-order mark.
+fn read_text(path: &Path) -> Result<Zeroizing<String>> {
     let text = fs::read_to_string(path).with_context(|| path.display().to_string())?;
-    let pem = text.trim_start_matches('\u{feff}').as_bytes();
-    ensure!(
-        pem.contains_str("-BEGIN CERTIFICATE-"),
-        "{}: it has no certificate in PEM",
-        path.display()
-    );
-    Ok(pem.into())
+    Ok(Zeroizing::new(Zeroizing::new(text).trim_start_matches('\u{feff}').into()))
 }
 
 fn prefix(text: &str) -> Result<String, &'static str> {
