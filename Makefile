@@ -34,7 +34,7 @@ install: build
 	sed 's/@VERSION@/$(VERSION)/' lua/resty/ratelimitly/native.lua > "$(DESTDIR)$(LUADIR)/resty/ratelimitly/native.lua"
 	install -m 755 "$(BUILT)/libratelimitly_core.so" "$(DESTDIR)$(LIBDIR)/resty/ratelimitly/core.so"
 	install -m 755 "$(BUILT)/ratelimitly" "$(DESTDIR)$(BINDIR)/"
-	install -m 644 nginx-conf/*.conf deploy/alerts.yml deploy/ratelimitly.service "$(DESTDIR)$(CONFDIR)/"
+	install -m 644 nginx-conf/*.conf deploy/alerts.yml deploy/grafana.json deploy/ratelimitly.service "$(DESTDIR)$(CONFDIR)/"
 
 # The demo, the specs and the benchmark all run an installed copy.
 stage: PROFILE := test

@@ -146,6 +146,12 @@ function _M.metrics()
     ngx.print(metrics.text(), config.session and config.handle.metrics() or "")
 end
 
+---A content handler: JSON with each zone's busiest buckets, for all workers.
+function _M.top()
+    ngx.header["Content-Type"] = "application/json"
+    ngx.say(native.top())
+end
+
 ---A content handler: JSON health for all workers, with 503 while none knows a server.
 function _M.status()
     -- A balancer that waits for readiness sends no request that would start the worker's connection.

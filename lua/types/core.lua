@@ -180,10 +180,11 @@ function core.prepare(client, request, is_peek, is_counted) end
 ---@param request userdata
 ---@param usable boolean whether replies can come back
 ---@param buckets string[]?
+---@param keys ratelimitly.gateway.Keys? what they were made of
 ---@return integer check
 ---@return boolean waits
 ---@return boolean queued whether there is something to flush
-function core.begin(request, usable, buckets) end
+function core.begin(request, usable, buckets, keys) end
 
 ---@param request userdata
 ---@param check integer
@@ -259,6 +260,9 @@ function core.count_unusable_final_cost(zone) end
 ---@param workers integer
 ---@return string
 function core.metrics(worker, workers) end
+
+---@return string json of the host's busiest buckets
+function core.top() end
 
 ---@param worker integer?
 ---@param workers integer

@@ -8,6 +8,13 @@ local WARM_UP, COUNTED, CONNECTIONS = 6400, 12800, 32
 
 local CASES = {
     { title = "Embedded", zone = "", scope = "", store = world.embedded },
+    {
+        title = "Embedded, each from a new client",
+        zone = "key=$args",
+        scope = "",
+        store = world.embedded,
+        new = 100000,
+    },
     { title = "Leased", zone = "lease=10s", scope = "" },
     { title = "Waits", zone = "", scope = "" },
     { title = "Waits, and reports", zone = "", scope = "ratelimitly_report t;" },
@@ -34,25 +41,35 @@ local function count(case)
             .. ("scope api { ratelimitly zone=z; %s }"):format(case.scope),
         server = 'location /api { access_by_lua_block { rl.access("api") } empty_gif; }',
     })
-    nginx:tally("/api", WARM_UP, CONNECTIONS)
+    local sent, warm_up = 0, case.new or WARM_UP
+    local function path()
+        sent = sent + 1
+        return case.new and "/api?" .. sent or "/api"
+    end
+    nginx:tally(path, warm_up, CONNECTIONS)
     system.run("callgrind_control --zero " .. nginx.process.pid)
-    nginx:tally("/api", COUNTED, CONNECTIONS)
+    nginx:tally(path, COUNTED, CONNECTIONS)
     system.run("callgrind_control --dump " .. nginx.process.pid)
-    assert(nginx:metric('ratelimitly_requests_total{scope="api",outcome="allowed"}') == WARM_UP + COUNTED)
+    assert(nginx:metric('ratelimitly_requests_total{scope="api",outcome="allowed"}') == warm_up + COUNTED)
     local total = system.read(dir .. "/counts.1"):match("\nsummary: (%d+)")
+    local functions = system.run(("callgrind_annotate --inclusive=yes --threshold=100 %s/counts.1"):format(dir))
+    local for_top = functions:match("([%d,]+) %b()[^\n]*Engine::count_requests"):gsub(",", "")
     world.clean_up()
-    return total / COUNTED
+    return { all = total / COUNTED, for_top = for_top / total }
 end
 
 return function(rounds)
-    print("\n| A request | Instructions |\n|---|---|")
+    print("\n| A request | Instructions | Of those, for top |\n|---|---|---|")
     for _, case in ipairs(CASES) do
         local counts = {}
         for round = 1, rounds do
             counts[round] = count(case)
         end
-        table.sort(counts)
+        table.sort(counts, function(a, b)
+            return a.all < b.all
+        end)
         local median = counts[math.ceil(rounds / 2)]
-        print(("| %s | %.0f (%.0f to %.0f) |"):format(case.title, median, counts[1], counts[rounds]))
+        local row = "| %s | %.0f (%.0f to %.0f) | %.1f%% |"
+        print(row:format(case.title, median.all, counts[1].all, counts[rounds].all, 100 * median.for_top))
     end
 end

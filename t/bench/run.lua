@@ -1,5 +1,5 @@
 -- `make bench`: this project beside limit_req and Redis, on loopback and behind a relay.
--- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,memory,shard,instructions,shedding"
+-- BENCH="rounds=5 seconds=1 connections=1 only=redis,ours,exactness,memory,shard,replay,instructions,shedding"
 -- changes what is run.
 -- Only a run with no settings draws the charts, and one of the shedding alone draws its own.
 
@@ -9,6 +9,7 @@ local contenders = require("bench.contenders")
 local exactness = require("bench.exactness")
 local instructions = require("bench.instructions")
 local memory = require("bench.memory")
+local replay = require("bench.replay")
 local shard = require("bench.shard")
 local shedding = require("bench.shedding")
 local speed = require("bench.speed")
@@ -103,6 +104,9 @@ local function main()
     end
     if is_chosen("shard") then
         shard()
+    end
+    if is_chosen("replay") then
+        replay(math.min(settings.rounds, 3))
     end
     if is_chosen("instructions") then
         instructions(math.min(settings.rounds, 5))

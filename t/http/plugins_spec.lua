@@ -171,6 +171,27 @@ for _, gateway in ipairs(gateways.both) do
             system.run("promtool check metrics < " .. system.write(node.dir .. "/metrics", node:scrape().body))
         end)
 
+        it("lists its busiest buckets, and masks a key unless told to show it", function()
+            local connection = reach(world.server())
+            local by_header = gateway == gateways.kong and { limit_by = "header", header_name = "X-Key" }
+                or { key = "http_x_key" }
+            local node = gateway.start({
+                a = route(connection, 1),
+                masked = route(connection, 1, by_header),
+                shown = route(connection, 1, join(by_header, { show = true })),
+            }, { snippet = true })
+            for path, count in pairs({ ["/a"] = 4, ["/masked"] = 3, ["/shown"] = 2 }) do
+                for _ = 1, count do
+                    node:get(path, { ["X-Key"] = "s3cret" })
+                end
+            end
+            local list = node:top()[gateway == gateways.kong and "day" or "count"]
+            assert.matches(
+                "^%a+=127.0.0.1 on %S+ 4 3;%a+=%*%*%* on %S+ 3 2;%a+=s3cret on %S+ 2 1$",
+                table.concat(list, ";")
+            )
+        end)
+
         it("answers from a lease, on credit and from its cache", function()
             local connection = reach(world.server())
             local node = gateway.start({

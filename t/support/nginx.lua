@@ -1,5 +1,6 @@
 -- A real nginx, running the installed copy of the project.
 
+local cjson = require("cjson")
 local http = require("support.http")
 local system = require("support.system")
 
@@ -29,6 +30,7 @@ http {
         {{headers}}
         location = /metrics { access_by_lua_block { return } content_by_lua_block { rl.metrics() } }
         location = /status { access_by_lua_block { return } content_by_lua_block { rl.status() } }
+        location = /top { access_by_lua_block { return } content_by_lua_block { rl.top() } }
         {{server}}
     }
 }
@@ -175,8 +177,20 @@ function Nginx:await_result(path, result, seconds)
     end, seconds)
 end
 
-function Nginx:scrape()
-    return self:get("/metrics")
+function Nginx:scrape(page)
+    return self:get("/" .. (page or "metrics"))
+end
+
+-- Each zone's busiest buckets, as "ip=127.0.0.1 REQUESTS REFUSED"; and the JSON's own lists.
+function Nginx:top()
+    local zones, lines = cjson.decode(self:scrape("top").body).zones, {}
+    for name, list in pairs(zones) do
+        lines[name] = {}
+        for i, busy in ipairs(list) do
+            lines[name][i] = ("%s %d %d"):format(busy.bucket, busy.requests, busy.refused)
+        end
+    end
+    return lines, zones
 end
 
 -- The value of one series of the metrics, or nil.

@@ -3,6 +3,7 @@
 local Limiter = require("resty.ratelimitly.gateway.limiter")
 local core = require("apisix.core")
 local limits_of = require("apisix.plugins.ratelimitly.rules")
+local pages = require("resty.ratelimitly.gateway.pages")
 local plugin = require("apisix.plugin")
 local fields = require("resty.ratelimitly.gateway.fields")
 local schema = require("apisix.plugins.ratelimitly.schema")
@@ -155,11 +156,11 @@ function _M.access(conf, ctx)
         return
     end
 
-    local owner, buckets = owner_of(conf, ctx), {}
+    local keys = { owner = owner_of(conf, ctx) }
     for i, limit in ipairs(limits) do
-        buckets[i] = Limiter.bucket(owner, limit.key)
+        keys[i] = limit.key
     end
-    local result = limiter:decide(route, limits, buckets, conf.guard and service_of(ctx))
+    local result = limiter:decide(route, limits, keys, conf.guard and service_of(ctx))
 
     if result.decision and conf.show_limit_quota_header then
         set_headers(limits, result.decision, shared)
@@ -183,23 +184,33 @@ function _M.log(_, ctx)
     end
 end
 
----@return integer status
----@return string body
-local function send_metrics()
-    local status, body, content_type = Limiter.metrics()
-    core.response.set_header("Content-Type", content_type)
-    return status, body
+---@param prefix string
+---@return table[] routes as either of APISIX's APIs takes them
+local function routes_of_pages(prefix)
+    local routes = {}
+    for name, page in pairs(pages) do
+        local function handler()
+            local status, body, content_type = page()
+            core.response.set_header("Content-Type", content_type)
+            return status, body
+        end
+        table.insert(
+            routes,
+            { methods = { "GET" }, uri = prefix .. name, uris = { prefix .. name }, handler = handler }
+        )
+    end
+    return routes
 end
 
 ---@return table[]
 function _M.control_api()
-    return { { methods = { "GET" }, uris = { "/v1/plugin/ratelimitly/metrics" }, handler = send_metrics } }
+    return routes_of_pages("/v1/plugin/ratelimitly/")
 end
 
 ---For the `public-api` plugin to expose.
 ---@return table[]
 function _M.api()
-    return { { methods = { "GET" }, uri = "/apisix/ratelimitly/metrics", handler = send_metrics } }
+    return routes_of_pages("/apisix/ratelimitly/")
 end
 
 return _M

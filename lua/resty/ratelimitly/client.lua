@@ -140,12 +140,13 @@ end
 ---Decides a prepared request, and makes no garbage. May yield.
 ---@param prepared ratelimitly.core.Prepared
 ---@param buckets string[]? one for each resource, in place of those that it was prepared with
+---@param keys ratelimitly.gateway.Keys? what those were made of
 ---@return ratelimitly.Decision decision the prepared request's own, overwritten
 ---@return string? state for `native.settle`
-function Client:decide(prepared, buckets)
+function Client:decide(prepared, buckets, keys)
     local session, decision = self.session, prepared.decision
     ---@cast session -nil
-    local check, waits, queued = native.begin(prepared.request, sessions.start(session), buckets)
+    local check, waits, queued = native.begin(prepared.request, sessions.start(session), buckets, keys)
     if waits then
         supervisor.await(waiters.enlist(check), session)
     elseif queued then

@@ -9,11 +9,14 @@ mod doctor;
 mod handler;
 mod input;
 mod keys;
+mod nginx;
 mod paths;
+mod replay;
 mod rewrites;
 mod serve;
 mod store;
 mod terminal;
+mod top;
 mod translate;
 
 use std::process::ExitCode;
@@ -43,6 +46,10 @@ enum Command {
     Check(check::Check),
     /// Try the key, DNS and each server with real exchanges, and say what is wrong
     Doctor(doctor::Doctor),
+    /// Show each zone's busiest buckets, on this host or on several
+    Top(top::Top),
+    /// Run access logs through a scope's limits, and tell who would have been refused
+    Replay(replay::Replay),
     /// Show a bucket's used and remaining tokens, and any ban or override
     Peek(control::Target),
     /// Forget a bucket's usage, and lift its ban
@@ -82,6 +89,8 @@ fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
         Command::Doctor(doctor) => doctor.run(),
+        Command::Top(top) => top.run(),
+        Command::Replay(replay) => replay.run(),
         Command::Peek(target) => target.peek(),
         Command::Reset(target) => target.reset(),
         Command::Grant(grant) => grant.run(),

@@ -7,10 +7,20 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use ratelimitly_common::redact;
+use serde::Serialize;
 
 /// Writes one line to standard output.
 pub fn print(line: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{}", escape(&line.to_string()))
+}
+
+/// Writes one line of JSON to standard output. What [`escape`] would change gets JSON's own escapes.
+pub fn print_json(value: &impl Serialize) -> io::Result<()> {
+    let spell = |character| match is_unsafe(character) {
+        true => format!("\\u{:04x}", u32::from(character)),
+        false => character.into(),
+    };
+    print(serde_json::to_string(value)?.chars().map(spell).collect::<String>())
 }
 
 /// Writes one line to standard error, with any key hidden. A log that nobody reads any more, or on
@@ -24,20 +34,23 @@ pub fn eprint_whole(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escape(&line.to_string()));
 }
 
-fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
-        // These end a line, or reverse the text after them.
-        let is_layout = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         if character.is_ascii_control() {
             escaped.extend((character as u8).escape_ascii().map(char::from));
-        } else if character.is_control() || is_layout {
+        } else if is_unsafe(character) {
             escaped.extend(character.escape_unicode());
         } else {
             escaped.push(character);
         }
     }
     escaped
+}
+
+fn is_unsafe(character: char) -> bool {
+    // These end a line, or reverse the text after them.
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 #[cfg(test)]

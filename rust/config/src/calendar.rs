@@ -33,6 +33,10 @@ impl Unit {
         ("week", Self::Week),
         ("month", Self::Month),
     ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|(_, unit)| *unit == self).map_or("", |(name, _)| name)
+    }
 }
 
 impl Start {

@@ -28,7 +28,7 @@ pub(crate) struct Definitions {
 /// The definitions of one kind, in order, each with the place where it was made.
 pub(crate) struct Registry<T>(pub IndexMap<BString, (T, String)>);
 
-const ZONE_SETTINGS: [&str; 10] = [
+const ZONE_SETTINGS: [&str; 11] = [
     "bucket",
     "key",
     "rate",
@@ -39,6 +39,7 @@ const ZONE_SETTINGS: [&str; 10] = [
     "local_rate",
     "invalid",
     "dry_run",
+    "show",
 ];
 pub(crate) const TRACKER_SETTINGS: [&str; 5] =
     ["service", "ttl", "max_samples", "buffer_size", "min_sample_threshold"];
@@ -46,7 +47,8 @@ pub(crate) const TRACKER_SETTINGS: [&str; 5] =
 impl Definitions {
     pub fn zone(&mut self, name: &[u8], field: &Field) -> Result<(), Problem> {
         field.only(&[&ZONE_SETTINGS[..], &ModeDraft::SETTINGS, &terms::SETTINGS].concat())?;
-        let mode = ModeDraft::read(field)?;
+        let draft = ModeDraft::read(field)?;
+        let mode = draft.finish(0);
         let known = &mut self.variables;
         let bucket = read_name(&field.require("bucket")?, known)?;
         let limit = match Quota::read(field, Some(known))? {
@@ -55,9 +57,7 @@ impl Definitions {
         };
         let final_cost =
             field.optional("final_cost", |cost| Dynamic::read_number(cost, Some(known)))?;
-        if let Some(refund) =
-            field.get("refund").filter(|_| mode.finish(0).refunds && final_cost.is_none())
-        {
+        if let Some(refund) = field.get("refund").filter(|_| mode.refunds && final_cost.is_none()) {
             return Err(refund.problem("needs a final_cost, which says how much was really used"));
         }
         let cost =
@@ -82,11 +82,12 @@ impl Definitions {
         let zone = Zone {
             name: name.into(),
             fixed: fixed().filter(|_| is_plain),
-            delay: read_delay(field, burst, mode.finish(0))?,
+            delay: read_delay(field, burst, mode)?,
             invalid: field.optional("invalid", |invalid| invalid.choice(&Invalid::NAMES))?,
             dry_run: field.optional("dry_run", |dry_run| dry_run.flag())?.unwrap_or(false),
-            mode: mode.finish(0),
-            terms: read_terms(field, mode.finish(0))?,
+            show: field.optional("show", |show| show.flag())?.unwrap_or(false),
+            mode,
+            terms: read_terms(field, mode)?,
             bucket,
             key,
             limit,
@@ -96,7 +97,7 @@ impl Definitions {
             final_cost,
         };
         self.zones.define(name, zone, field)?;
-        self.zone_modes.push(mode);
+        self.zone_modes.push(draft);
         Ok(())
     }
 

@@ -15,6 +15,7 @@ mod grammar;
 mod instead;
 mod keys;
 pub mod library;
+mod mask;
 mod mode;
 mod model;
 mod notes;
@@ -40,6 +41,7 @@ pub use grammar::{
     server as parse_server,
 };
 pub use keys::{read_key_file, read_key_variable};
+pub use mask::mask;
 pub use model::{
     Config, ErrorPages, GuardDef, Invalid, Limit, MAX_NAME, Scope, Source, Status, TrackerDef, Zone,
 };

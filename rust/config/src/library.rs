@@ -19,8 +19,8 @@ use crate::shed::Shed;
 use crate::terms::{self, Quota, StoreKind, read_terms, with_terms};
 use crate::value::{Field, Value};
 
-const RESOURCE_SETTINGS: [&str; 9] =
-    ["bucket", "rate", "tokens", "name", "burst", "dry_run", "cache", "lease", "credit"];
+const RESOURCE_SETTINGS: [&str; 10] =
+    ["bucket", "rate", "tokens", "name", "burst", "dry_run", "show", "cache", "lease", "credit"];
 
 /// What `new` is given.
 pub struct Settings {
@@ -36,7 +36,15 @@ pub struct Prepared {
     pub rules: Vec<Rule>,
     /// What each rule is called, in printable ASCII.
     pub names: Vec<String>,
+    /// For each resource. Only one that has a name is listed among the busiest.
+    pub listings: Vec<Option<Listing>>,
     pub label: Vec<u8>,
+}
+
+pub struct Listing {
+    pub bucket: Vec<u8>,
+    /// It is not to be masked.
+    pub show: bool,
 }
 
 /// A relative path starts at `folder`.
@@ -104,7 +112,8 @@ pub fn read_peeks(store: &Store, table: &Value) -> Result<Prepared, Problem> {
         Rule::zone(index, Resource { tokens: 0, ..resource.without_ban() })
     };
     let rules: Vec<_> = resources.enumerate().map(peek).collect();
-    Ok(Prepared { names: vec![String::new(); rules.len()], rules, label: Vec::new() })
+    let (names, listings, label) = (vec![String::new(); rules.len()], Vec::new(), Vec::new());
+    Ok(Prepared { rules, names, listings, label })
 }
 
 /// Reads `{ service }`, with any tracker settings and the `fair` that the request was checked with.
@@ -145,11 +154,12 @@ fn read_request(
     table: &Field,
 ) -> Result<Prepared, Problem> {
     table.only(&["resources", "guards", "label"])?;
-    let (mut rules, mut names) = (Vec::new(), Vec::new());
+    let (mut rules, mut names, mut listings) = (Vec::new(), Vec::new(), Vec::new());
     if let Some(resources) = table.get("resources") {
         for field in resources.items()? {
             rules.push(resource(names.len(), &field, 1, kind)?);
             names.push(name(&field)?);
+            listings.push(listing(&field)?);
         }
     }
     if let Some(guards) = table.get("guards") {
@@ -164,7 +174,7 @@ fn read_request(
         }
     }
     let label = table.optional("label", |label| sized(label, 0..=MAX_LABEL).map(Vec::from))?;
-    Ok(Prepared { rules, names, label: label.unwrap_or_default() })
+    Ok(Prepared { rules, names, listings, label: label.unwrap_or_default() })
 }
 
 fn resource(
@@ -198,6 +208,13 @@ fn resource(
     }
     let rule = Rule::zone(index, if dry_run { resource.without_ban() } else { resource });
     Ok(Rule { written_rate, mode, dry_run, ..rule })
+}
+
+fn listing(resource: &Field) -> Result<Option<Listing>, Problem> {
+    let show = resource.optional("show", |show| show.flag())?.unwrap_or(false);
+    resource.optional("name", |_| {
+        Ok(Listing { bucket: resource.require("bucket")?.text()?.into(), show })
+    })
 }
 
 /// Nothing tells whether the caller will report, so the default waits until it has.

@@ -85,6 +85,8 @@ pub struct Zone {
     pub local_rate: Option<Dynamic<Rate>>,
     pub invalid: Option<Invalid>,
     pub dry_run: bool,
+    /// Its buckets are listed in clear.
+    pub show: bool,
     pub mode: Mode,
     /// The block, worked out once, if nothing in it varies and it has no key or burst.
     pub fixed: Option<Resource>,

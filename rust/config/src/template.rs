@@ -30,6 +30,16 @@ pub trait Variables {
     }
 }
 
+impl<V: Variables> Variables for &mut V {
+    fn append(&mut self, slot: usize, out: &mut Vec<u8>) {
+        (**self).append(slot, out);
+    }
+
+    fn now(&self) -> Timestamp {
+        (**self).now()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Template(Vec<Part>);
 
@@ -110,19 +120,31 @@ impl Template {
     pub(crate) fn render(&self, variables: &mut impl Variables, out: &mut Vec<u8>) -> bool {
         out.clear();
         let mut whole = true;
+        self.append(variables, out, |_, out, start| whole &= out.len() > start);
+        whole
+    }
+
+    /// After each variable, `visit` gets its slot, and `out` with where the value starts in it.
+    #[inline]
+    pub fn append(
+        &self,
+        variables: &mut impl Variables,
+        out: &mut Vec<u8>,
+        mut visit: impl FnMut(usize, &mut Vec<u8>, usize),
+    ) {
         for part in &self.0 {
             let start = out.len();
             match part {
                 Part::Text(text) => out.extend_from_slice(text),
-                Part::Variable(slot) => variables.append(*slot, out),
-                Part::Client(slot) => {
-                    variables.append(*slot, out);
-                    address::generalize(out, start);
+                &(Part::Variable(slot) | Part::Client(slot)) => {
+                    variables.append(slot, out);
+                    if matches!(part, Part::Client(_)) {
+                        address::generalize(out, start);
+                    }
+                    visit(slot, out, start);
                 }
             }
-            whole &= out.len() > start;
         }
-        whole
     }
 
     pub(crate) fn read(field: &Field, known: &mut IndexSet<Variable>) -> Result<Self, Problem> {
@@ -145,7 +167,8 @@ impl Template {
         }
     }
 
-    fn parse(mut text: &[u8], known: &mut IndexSet<Variable>) -> Result<Self, &'static str> {
+    /// It adds its variables to those that are `known`. The error reads on from the text.
+    pub fn parse(mut text: &[u8], known: &mut IndexSet<Variable>) -> Result<Self, &'static str> {
         let mut slot = |variable| known.insert_full(variable).0;
         let mut parts = Vec::new();
         while !text.is_empty() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use ratelimitly_common::Cause;
-use ratelimitly_host::{Host, Moment};
+use ratelimitly_host::{Host, Moment, ZoneName};
 use ratelimitly_proto::{ApiKey, Id, Request, Resource, Response, Sample, TrackerSettings};
 use ratelimitly_store::Bucket;
 
@@ -140,6 +140,29 @@ impl Engine {
     /// until [`RequestState::forget`].
     pub fn note_asked(&self, id: CheckId, waiter: Waiter, state: &mut RequestState) {
         self.checks.get(&id).inspect(|check| state.note_asked(&check.plan, waiter));
+    }
+
+    /// Counts a check that has just begun among the host's busiest buckets, under the names that
+    /// `zones` has for its zones. `spell` writes how a zone's bucket is shown, if it is new there.
+    // The benchmark finds its cost by its name.
+    #[inline(never)]
+    pub fn count_requests(
+        &self,
+        id: CheckId,
+        zones: &[Option<ZoneName>],
+        spell: impl FnMut(usize, &mut Vec<u8>),
+        now: Moment,
+    ) {
+        let memory = self.keeper.host.memory();
+        self.checks.get(&id).inspect(|check| check.plan.count_requests(memory, zones, spell, now));
+    }
+
+    /// The same for the denials of the check that was finished last. Those of a dry run count too.
+    #[inline]
+    pub fn count_refusals(&self, zones: &[Option<ZoneName>], now: Moment) {
+        if let Some(check) = self.spare.last().filter(|_| !self.decision.denials.is_empty()) {
+            check.plan.count_refusals(self.keeper.host.memory(), zones, now);
+        }
     }
 
     pub fn has_calls(&self) -> bool {

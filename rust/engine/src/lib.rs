@@ -21,6 +21,7 @@ mod reservations;
 mod rule;
 mod shedding;
 mod shown;
+mod top;
 
 pub use calls::Outgoing;
 pub use charge::Creditor;

@@ -2,9 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 use ratelimitly_proto::{Id, Rate, Resource};
-use ratelimitly_store::{Bucket, Marks, Override, Tables};
+use ratelimitly_store::{Bucket, Marks, Override, Quota, Tables};
 
 use crate::host::Locked;
+use crate::moment::Moment;
 use crate::table::{Key, Record};
 
 /// It keeps three quarters of its ID, so as to fit 32 bytes. The time at which it is full says nearly all.
@@ -82,6 +83,22 @@ impl Tables for Locked<'_> {
 
     fn put_override(&mut self, id: Id, record: Override, note: Option<&str>) -> bool {
         self.host.controls.put_override(self, id, record, note)
+    }
+
+    fn unix_ms(&self) -> u64 {
+        self.now_ms.saturating_sub(Moment::BOOT.as_ms())
+    }
+
+    fn quota(&self, id: Id) -> Option<Quota> {
+        self.host.quotas.as_ref()?.borrow().get(&id).copied()
+    }
+
+    fn room_for_quotas(&self) -> usize {
+        if self.host.quotas.is_some() { usize::MAX } else { 0 }
+    }
+
+    fn put_quota(&mut self, id: Id, quota: Quota) {
+        self.host.quotas.as_ref().map(|quotas| quotas.borrow_mut().insert(id, quota));
     }
 
     /// A request that costs nothing needs a token beside those that others like it have reserved.

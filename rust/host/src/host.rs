@@ -4,8 +4,10 @@ use std::cell::RefCell;
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering;
 
+use foldhash::HashMap;
 use ratelimitly_proto::Id;
 use ratelimitly_shm::{Seat, SeatId, Transaction};
+use ratelimitly_store::Quota;
 
 use crate::buckets::StoredBucket;
 use crate::controls::Controls;
@@ -25,6 +27,8 @@ pub struct Host {
     pub(crate) trackers: Table<Chunk>,
     pub(crate) reservations: Table<Reserved>,
     pub(crate) counters: RefCell<KnownCounters>,
+    /// Only [`Self::for_replay`] has them.
+    pub(crate) quotas: Option<RefCell<HashMap<Id, Quota>>>,
     seat: Seat,
 }
 
@@ -48,9 +52,16 @@ impl Host {
             trackers: Table::new(layout.trackers, memory),
             reservations,
             counters: RefCell::default(),
+            quotas: None,
             seat: memory.region.take_seat().expect("there is a seat for all that nginx can start"),
             memory: memory.clone(),
         }
+    }
+
+    /// A host that lives in this process alone, and so may keep quotas too. Its wall clock is the
+    /// time since [`Moment::BOOT`].
+    pub fn for_replay(memory: &Memory) -> Self {
+        Self { quotas: Some(RefCell::default()), ..Self::join(memory) }
     }
 
     pub fn memory(&self) -> &Memory {

@@ -2,8 +2,10 @@
 
 use ratelimitly_shm::Region;
 
+use crate::top::Places;
+
 /// Raise it with any change to this file, or to a record that lies in one of its areas.
-pub(crate) const VERSION: u32 = 4;
+pub(crate) const VERSION: u32 = 5;
 
 /// The indexes of the atomic words. The counters take all from their first.
 pub(crate) mod word {
@@ -44,6 +46,7 @@ pub(crate) struct Layout {
     pub reservations: Area,
     pub servers: Area,
     pub health: Area,
+    pub top: Places,
 }
 
 impl Layout {
@@ -62,15 +65,16 @@ impl Layout {
             buckets: area(buckets),
             marks: area(5 * percent),
             overrides: area(2 * percent),
-            accounts: area(38 * percent),
-            adjustments: area(7 * percent),
+            accounts: area(33 * percent),
+            adjustments: area(6 * percent),
             sweeps: area(percent),
             trackers: area(7 * percent),
             gates: area(5 * percent),
             tenants: area(3 * percent),
             reservations: area(4 * percent),
-            servers: area(3 * percent),
+            servers: area(2 * percent),
             health: area(percent),
+            top: Places::of(area(7 * percent)),
         }
     }
 }

@@ -29,6 +29,7 @@ mod memory;
 mod moment;
 mod reservations;
 mod table;
+mod top;
 mod trackers;
 mod workers;
 
@@ -39,4 +40,5 @@ pub use memory::Memory;
 pub use moment::Moment;
 pub use ratelimitly_shm::SeatId;
 pub use table::{Key, Record, Table};
+pub use top::{Busiest, Busy, Top, ZoneName, readable};
 pub use workers::Health;

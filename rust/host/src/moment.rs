@@ -14,7 +14,7 @@ pub struct Moment(u64);
 impl Moment {
     pub const LONG_AGO: Self = Self(0);
     /// When the system started.
-    pub const BOOT: Self = Self(1 << 50);
+    pub const BOOT: Self = Self(1_000_000_000_000_000);
 
     pub fn now() -> Self {
         Self::BOOT + clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()

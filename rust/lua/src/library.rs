@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use mlua::{AnyUserData, BString, Lua, LuaString, Result, Table, UserDataRef, Value};
 use ratelimitly_common::Cause;
-use ratelimitly_config::{Problem, Source, library, parse_duration};
+use ratelimitly_config::{Problem, Source, library, mask, parse_duration};
 use ratelimitly_engine::{
     Ask, Creditor, Fail, Finished, Headers, Item, Name, Plan, Quota, RequestState, ScopeOptions,
     Timing,
 };
-use ratelimitly_host::Moment;
+use ratelimitly_host::{Moment, ZoneName};
 use ratelimitly_proto::{Guard, Rate, Resource};
 use ratelimitly_worker::{Next, SessionHandle, Worker};
 
@@ -28,6 +28,8 @@ struct ReusableCheck {
     session: usize,
     options: ScopeOptions,
     request: library::Prepared,
+    /// For each resource, among the busiest buckets.
+    listed: Vec<Option<ZoneName>>,
 }
 
 type ClientRef = UserDataRef<Client>;
@@ -62,18 +64,30 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
 
     core.define("prepare", prepare)?;
     let plan = RefCell::new(Plan::default());
-    core.define("begin", move |worker, _, (prepared, usable, buckets): (CheckRef, bool, _)| {
-        let (plan, state) = (&mut *plan.borrow_mut(), RequestState::default());
-        fill(plan, &prepared.request, buckets)?;
-        let options = ScopeOptions { offline: !usable, ..prepared.options };
-        let (check, next) = worker.begin(prepared.session, plan, options, &state, Moment::now());
-        Ok((check, next == Next::Wait, next == Next::FinishAndSend))
-    })?;
+    core.define(
+        "begin",
+        move |worker, _, (prepared, usable, buckets, keys): (CheckRef, bool, _, Option<Table>)| {
+            let (plan, state, now) =
+                (&mut *plan.borrow_mut(), RequestState::default(), Moment::now());
+            fill(plan, &prepared.request, buckets)?;
+            let options = ScopeOptions { offline: !usable, ..prepared.options };
+            let (check, next) = worker.begin(prepared.session, plan, options, &state, now);
+            let spell = |index, text: &mut _| spell(&prepared.request, index, keys.as_ref(), text);
+            worker.session(prepared.session).engine.count_requests(
+                check,
+                &prepared.listed,
+                spell,
+                now,
+            );
+            Ok((check, next == Next::Wait, next == Next::FinishAndSend))
+        },
+    )?;
     core.define("finish", |worker, lua, (prepared, check, table): (CheckRef, _, Table)| {
         let engine = &mut worker.session(prepared.session).engine;
-        let state = &mut RequestState::default();
-        let finished = engine.finish(check, state, Moment::now()).ok_or_else(no_such_check)?;
+        let (state, now) = (&mut RequestState::default(), Moment::now());
+        let finished = engine.finish(check, state, now).ok_or_else(no_such_check)?;
         write_decision(lua, finished, &prepared.request.names, &table)?;
+        engine.count_refusals(&prepared.listed, now);
         let mut bytes = Vec::new();
         Ok(state.zones_to_charge().map(|_| {
             state.write(&mut bytes);
@@ -169,7 +183,10 @@ fn prepare(
         takes_final_costs: !peek && !is_counted,
         ..ScopeOptions::default()
     };
-    let request = lua.create_any_userdata(ReusableCheck { session, options, request })?;
+    let listed = request.listings.iter().zip(&request.names);
+    let listed =
+        listed.map(|(it, name)| it.as_ref().map(|_| ZoneName::new(name.as_bytes()))).collect();
+    let request = lua.create_any_userdata(ReusableCheck { session, options, request, listed })?;
     table!(lua, { decision: table!(lua, { quotas: quotas })?, request: request }).map(Ok)
 }
 
@@ -190,6 +207,21 @@ fn fill(plan: &mut Plan, request: &library::Prepared, buckets: Option<Table>) ->
         plan.push(rule);
     }
     Ok(())
+}
+
+/// How a resource is shown among the busiest. A plugin has `keys`, each a kind, `=` and a value, and
+/// beside them their `owner`.
+fn spell(request: &library::Prepared, index: usize, keys: Option<&Table>, text: &mut Vec<u8>) {
+    let Some(listing) = &request.listings[index] else { return };
+    let key = keys.and_then(|keys| keys.raw_get::<BString>(index + 1).ok());
+    let value_start = key.as_ref().and_then(|key| key.iter().position(|&byte| byte == b'='));
+    text.extend(key.as_deref().unwrap_or(&listing.bucket));
+    if !listing.show {
+        mask(text, value_start.map_or(0, |at| at + 1));
+    }
+    if let Some(owner) = keys.and_then(|keys| keys.raw_get::<BString>("owner").ok()) {
+        text.extend(b" on ".iter().chain(owner.iter()));
+    }
 }
 
 /// Overwrites a table of [`prepare`], and adds to its `resources` and `guards` if it has those lists.

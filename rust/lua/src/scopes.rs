@@ -167,12 +167,13 @@ impl Handle {
         check: CheckId,
         now: Moment,
     ) -> Result<(usize, LuaString, Option<f64>)> {
-        let Scopes { config, session, state, .. } = &mut self.scopes;
+        let Scopes { config, session, state, listed, .. } = &mut self.scopes;
         let mut worker = self.worker.borrow_mut();
-        let finished =
-            worker.session(**session).engine.finish(check, state, now).ok_or_else(no_such_check)?;
+        let engine = &mut worker.session(**session).engine;
+        let finished = engine.finish(check, state, now).ok_or_else(no_such_check)?;
         let delay = finished.delay;
         self.decision.clone_from(finished.decision);
+        engine.count_refusals(listed, now);
         if self.decision.headers_changed {
             state.headers(&self.zone_names, &mut self.text, |name, value| match value {
                 Some(value) => self.headers.raw_set(name, value),

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::time::Instant;
 
 use mlua::{BString, Result, Table};
+use ratelimitly_host::Moment;
 use ratelimitly_worker::{OneVm, Series, Worker};
 
 use crate::describe;
@@ -74,6 +75,10 @@ fn export_metrics(core: &Exporter<Worker>) -> Result<()> {
     core.define("metrics", |worker, _, (number, workers)| {
         worker.publish(number);
         Ok(worker.metrics(workers))
+    })?;
+    core.define("top", |worker, _, ()| {
+        let busiest = worker.memory.host().memory().busiest(Moment::now());
+        serde_json::to_string(&busiest).map_err(mlua::Error::external)
     })?;
     core.define("status", |worker, _, (number, workers)| {
         worker.publish(number);

@@ -1,5 +1,7 @@
 //! The fixed-size blocks inside a PDU.
 
+use std::fmt;
+
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
@@ -48,6 +50,18 @@ impl Rate {
 
     pub fn per_second(self) -> f64 {
         1000.0 * f64::from(self.limit) / f64::from(self.window_ms)
+    }
+}
+
+/// As a configuration spells it: `5r/10m`.
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { limit, window_ms } = *self;
+        let mut units = [("h", 3_600_000), ("m", 60_000), ("s", 1000)].into_iter();
+        match units.find(|(_, unit_ms)| window_ms % unit_ms == 0).unwrap_or(("ms", 1)) {
+            (unit, unit_ms) if unit_ms == window_ms => write!(f, "{limit}r/{unit}"),
+            (unit, unit_ms) => write!(f, "{limit}r/{}{unit}", window_ms / unit_ms),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use ratelimitly_common::Cause;
 use ratelimitly_config::{Config, GuardDef, Renderer, Scratch, Thresholds, Variables, quoted};
 use ratelimitly_engine::{CheckId, Decision, Fail, Name, Plan, Report, RequestState, ScopeOptions};
-use ratelimitly_host::{Counter, Moment};
+use ratelimitly_host::{Counter, Moment, ZoneName};
 
 use crate::metrics::{self, Series};
 use crate::times::Times;
@@ -12,6 +12,8 @@ use crate::worker::{Next, SessionHandle, Worker};
 pub struct Scopes {
     pub config: Config,
     pub session: SessionHandle,
+    /// For each zone, among the busiest buckets.
+    pub listed: Vec<Option<ZoneName>>,
     thresholds: Thresholds,
     /// The current request's state, loaded anew for each call from Lua.
     pub state: RequestState,
@@ -22,7 +24,8 @@ pub struct Scopes {
 impl Scopes {
     pub fn new(config: Config, session: SessionHandle) -> Self {
         let (thresholds, (state, plan, scratch)) = (Thresholds::new(&config), Default::default());
-        Self { config, session, thresholds, state, plan, scratch }
+        let listed = config.zones.iter().map(|zone| Some(ZoneName::new(&zone.name))).collect();
+        Self { config, session, listed, thresholds, state, plan, scratch }
     }
 
     /// The options that the configuration gives a scope.
@@ -47,9 +50,15 @@ impl Scopes {
         now: Moment,
     ) -> (CheckId, Next) {
         let (config, scratch) = (&self.config, &mut self.scratch);
-        Renderer { config, variables, scratch }.plan(&config.scopes[options.scope], &mut self.plan);
+        let mut renderer = Renderer { config, variables, scratch };
+        renderer.plan(&config.scopes[options.scope], &mut self.plan);
         self.thresholds.note(config, &self.plan);
-        worker.begin(*self.session, &mut self.plan, options, &self.state, now)
+        let (check, next) = worker.begin(*self.session, &mut self.plan, options, &self.state, now);
+        let spell = |zone: usize, text: &mut _| {
+            config.zones[zone].spell(config, &mut renderer.variables, text)
+        };
+        worker.session(*self.session).engine.count_requests(check, &self.listed, spell, now);
+        (check, next)
     }
 
     /// Begins to read a scope's buckets, or says what rendered unusable.

@@ -9,7 +9,7 @@ local LAUNCHER = Node.find("apisix", "APISIX")
 local HOME = os.getenv("APISIX_HOME") or "/usr/local/apisix"
 assert(system.read(HOME .. "/apisix/init.lua"), "APISIX is not in " .. HOME .. "; set APISIX_HOME")
 
-local Apisix = setmetatable({ metrics_path = "/v1/plugin/ratelimitly/metrics" }, Node)
+local Apisix = setmetatable({ pages = "/v1/plugin/ratelimitly/" }, Node)
 Apisix.__index = Apisix
 
 local function plugins_of(route)

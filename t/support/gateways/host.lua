@@ -66,7 +66,11 @@ local function as_kong()
     local handler = require("kong.plugins.ratelimitly.handler")
     local record = require("kong.plugins.ratelimitly.schema").fields[2].config
 
-    local gateway = { metrics = require("kong.plugins.ratelimitly.status_api")["/ratelimitly/metrics"].GET }
+    local gateway = {}
+
+    function gateway.page(name)
+        return require("kong.plugins.ratelimitly.status_api")["/ratelimitly/" .. name].GET()
+    end
 
     function gateway.problem(conf)
         for _, field in ipairs(record.fields) do
@@ -137,8 +141,12 @@ local function as_apisix(state)
 
     local gateway = {}
 
-    function gateway.metrics()
-        return respond(plugin.control_api()[1].handler())
+    function gateway.page(name)
+        for _, route in ipairs(plugin.control_api()) do
+            if route.uris[1] == "/v1/plugin/ratelimitly/" .. name then
+                return respond(route.handler())
+            end
+        end
     end
 
     function gateway.problem(conf)
@@ -166,7 +174,7 @@ end
 return function(kind, dir)
     local state = {}
     local gateway = (kind == "kong" and as_kong or as_apisix)(state)
-    local host = { metrics = gateway.metrics }
+    local host = { page = gateway.page }
 
     function host.load()
         local document = dofile(dir .. "/routes.lua")

@@ -26,7 +26,7 @@ lua_package_path = {{lua_path}};;
 lua_package_cpath = {{lua_cpath}};;
 ]]
 
-local Kong = setmetatable({ metrics_path = "/ratelimitly/metrics" }, Node)
+local Kong = setmetatable({ pages = "/ratelimitly/" }, Node)
 Kong.__index = Kong
 
 local function plugins_of(route)

@@ -64,9 +64,9 @@ function Node:reload()
     self:await_routes()
 end
 
-function Node:scrape()
+function Node:scrape(page)
     local connection = assert(http.connect(self.status_port))
-    local response = connection:get(self.metrics_path)
+    local response = connection:get(self.pages .. (page or "metrics"))
     connection:close()
     return response
 end

@@ -23,7 +23,8 @@ http {
     init_worker_by_lua_block { host = host or make_host() host.load() }
     server {
         listen 127.0.0.1:{{port}} reuseport;
-        location = /metrics { content_by_lua_block { host.metrics() } }
+        location = /metrics { content_by_lua_block { host.page("metrics") } }
+        location = /top     { content_by_lua_block { host.page("top") } }
         location = /load    { content_by_lua_block { host.load() } }
         location = /problem { content_by_lua_block { ngx.print(host.problem() or "") } }
         location / {

@@ -67,6 +67,7 @@ _M.route = {
         lease = TEXT,
         credit = { type = "integer" },
         dry_run = { type = "boolean", default = false },
+        show = { type = "boolean" },
         cost_header = HEADER_NAME,
         guard = TEXT,
     }),

@@ -109,13 +109,13 @@ end
 ---@return any
 function Handler.access(_, conf)
     local instance = instance_of(conf)
-    local bucket, buckets = Limiter.bucket(instance.owner, key_of(conf)), {}
+    local key, keys = key_of(conf), { owner = instance.owner }
     for i = 1, #instance.limits do
-        buckets[i] = bucket
+        keys[i] = key
     end
     local route, service = kong.router.get_route(), given(conf.guard) and kong.router.get_service()
     local watched = service and "kong|" .. service.id
-    local result = instance.limiter:decide(route.name or route.id, instance.limits, buckets, watched)
+    local result = instance.limiter:decide(route.name or route.id, instance.limits, keys, watched)
 
     if result.decision and not conf.hide_client_headers then
         set_headers(instance.limits, result.decision)

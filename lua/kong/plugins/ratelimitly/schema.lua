@@ -103,6 +103,7 @@ local CONFIG = {
     { lease = { type = "string" } },
     { credit = { type = "integer" } },
     { dry_run = { type = "boolean", required = true, default = false } },
+    { show = { type = "boolean" } },
     { cost_header = typedefs.header_name },
     { guard = { type = "string" } },
 

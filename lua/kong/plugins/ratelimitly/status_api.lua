@@ -1,12 +1,14 @@
--- The counters, on Kong's Status API.
+-- The counters and the busiest buckets, on Kong's Status API.
 
-local Limiter = require("resty.ratelimitly.gateway.limiter")
+local pages = require("resty.ratelimitly.gateway.pages")
 
-return {
-    ["/ratelimitly/metrics"] = {
+local routes = {}
+for name, page in pairs(pages) do
+    routes["/ratelimitly/" .. name] = {
         GET = function()
-            local status, body, content_type = Limiter.metrics()
+            local status, body, content_type = page()
             return kong.response.exit(status, body, { ["Content-Type"] = content_type })
         end,
-    },
-}
+    }
+end
+return routes

@@ -5,7 +5,6 @@ local clients = require("resty.ratelimitly.gateway.clients")
 local fields = require("resty.ratelimitly.gateway.fields")
 local log = require("resty.ratelimitly.log")
 local memory = require("resty.ratelimitly.memory")
-local metrics = require("resty.ratelimitly.metrics")
 local native = require("resty.ratelimitly.native")
 
 local ngx = ngx
@@ -26,6 +25,7 @@ local GUARD_CACHE = "100ms"
 ---@field private mode { cache: string?, lease: string?, credit: integer? }
 ---@field private tolerant boolean whether a request goes on when not even the fail policy can decide
 ---@field private dry_run boolean
+---@field private show boolean?
 ---@field private guard string?
 ---@field private cost_header string? as it is spelled in a variable's name
 local Limiter = {}
@@ -34,6 +34,11 @@ Limiter.__index = Limiter
 ---@class ratelimitly.gateway.Limit
 ---@field name string for the counters and the log
 ---@field rate string
+
+---Whose count each limit is: a kind, `=` and a value.
+---@class ratelimitly.gateway.Keys
+---@field [integer] string
+---@field owner string what the counts belong to, such as a route
 
 ---What came of one request. Its decision holds until the caller yields.
 ---@class ratelimitly.gateway.Result
@@ -85,17 +90,21 @@ function Limiter.new(conf, connection, tolerant)
         mode = fields.mode(conf),
         tolerant = tolerant,
         dry_run = given(conf.dry_run) or false,
+        show = given(conf.show),
         guard = given(conf.guard),
         cost_header = cost_header and cost_header:lower():gsub("%-", "_"),
     }, Limiter)
 end
 
----@param owner string what a count belongs to, such as a route
----@param key string whose count it is
----@return string bucket which names state on the servers, so its spelling must never change
-function Limiter.bucket(owner, key)
-    local bucket = #owner .. ":" .. owner .. key
-    return #bucket > LONGEST_BUCKET and ngx.sha1_bin(bucket) or bucket
+---@param keys ratelimitly.gateway.Keys
+---@return string[] buckets which name state on the servers, so their spelling must never change
+local function buckets_of(keys)
+    local buckets = {}
+    for i, key in ipairs(keys) do
+        local bucket = #keys.owner .. ":" .. keys.owner .. key
+        buckets[i] = #bucket > LONGEST_BUCKET and ngx.sha1_bin(bucket) or bucket
+    end
+    return buckets
 end
 
 ---@private
@@ -111,6 +120,7 @@ function Limiter:resources(limits, buckets, tokens)
         resource.rate = limit.rate
         resource.bucket = buckets[i]
         resource.tokens = tokens
+        resource.show = self.show
         resources[i] = resource
     end
     return resources
@@ -171,10 +181,10 @@ end
 ---May yield.
 ---@param scope string the route, in UTF-8
 ---@param limits ratelimitly.gateway.Limit[]
----@param buckets string[] one for each limit
+---@param keys ratelimitly.gateway.Keys
 ---@param service string? what the guard watches; absent if there is no guard
 ---@return ratelimitly.gateway.Result
-function Limiter:decide(scope, limits, buckets, service)
+function Limiter:decide(scope, limits, keys, service)
     local err
     if not self.client then
         -- A key file may have been put right since.
@@ -187,11 +197,12 @@ function Limiter:decide(scope, limits, buckets, service)
         return self:give_up(scope, "not_running", err)
     end
 
+    local buckets = buckets_of(keys)
     local prepared, problem = self:prepare(limits, buckets, service)
     if not prepared then
         return self:give_up(scope, "invalid", fields.explain(tostring(problem)))
     end
-    local decision = self.client:decide(prepared, buckets)
+    local decision = self.client:decide(prepared, buckets, keys)
     self:record(scope, decision)
 
     ---@type ratelimitly.gateway.Result
@@ -240,17 +251,6 @@ function Limiter.complete(completion)
     if completion.service then
         self.client:report_upstream({ service = completion.service }, self.guard)
     end
-end
-
----The counters of all workers, for Prometheus.
----@return integer status
----@return string body
----@return string content_type
-function Limiter.metrics()
-    if not native.has_shared_memory() then
-        return ngx.HTTP_SERVICE_UNAVAILABLE, "the counters need host memory: " .. memory.ADVICE .. "\n", "text/plain"
-    end
-    return ngx.HTTP_OK, metrics.text(), metrics.CONTENT_TYPE
 end
 
 return Limiter

@@ -26,7 +26,7 @@ pub struct Bucket {
     /// The value of a variable in the zone's templates; give one for each
     #[arg(long = "var", value_name = "NAME=VALUE", conflicts_with_all = ["id", "bucket"])]
     variables: Vec<OsString>,
-    /// The bucket with this ID, as `overrides` and the server's log show it
+    /// The bucket with this ID, as `top`, `overrides` and the server's log show it
     #[arg(long, value_name = "HEX", value_parser = parse_id)]
     id: Option<Id>,
     /// The bucket as it renders, such as "v1|ip=192.0.2.1"

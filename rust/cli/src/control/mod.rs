@@ -1,7 +1,6 @@
 //! `peek`, `reset`, `grant`, `override` and `overrides`: looking at one client's count, and changing it.
 
 mod bucket;
-mod nginx;
 pub mod report;
 mod servers;
 mod store;

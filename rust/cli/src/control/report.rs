@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use ratelimitly_common::redact;
-use ratelimitly_proto::{Action, Effect, InForce, Rate, Resource, Response};
+use ratelimitly_proto::{Action, Effect, InForce, Resource, Response};
 use ratelimitly_server::Control;
 
 /// The lines that describe one bucket.
@@ -68,17 +68,7 @@ fn of_effect(effect: Effect) -> String {
     match effect {
         Effect::Block => "block".into(),
         Effect::Allow => "allow".into(),
-        Effect::Rate(Rate { limit, window_ms }) => {
-            let divides = |&(_, unit_ms): &(_, u32)| window_ms % unit_ms == 0;
-            match [("h", 3_600_000), ("m", 60_000), ("s", 1000)]
-                .into_iter()
-                .find(divides)
-                .unwrap_or(("ms", 1))
-            {
-                (unit, unit_ms) if unit_ms == window_ms => format!("rate {limit}r/{unit}"),
-                (unit, unit_ms) => format!("rate {limit}r/{}{unit}", window_ms / unit_ms),
-            }
-        }
+        Effect::Rate(rate) => format!("rate {rate}"),
     }
 }
 

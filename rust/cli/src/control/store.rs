@@ -2,14 +2,13 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use nix::sys::signal::{SigSet, SigmaskHow};
 use ratelimitly_host::{Host, Moment};
 use ratelimitly_proto::{Action, Progress, Resource, Response, Status};
 use ratelimitly_store::{apply, in_force};
 
-use super::nginx;
 use super::servers::Servers;
 use crate::input::{Input, Loaded, NO_KEY};
+use crate::nginx::{self, Nginx};
 
 pub enum Store {
     Embedded(Box<Host>),
@@ -25,7 +24,7 @@ impl Store {
                 is_our_own: store.is_our_own(),
             },
             None => {
-                let host = Host::join(&nginx::memory(input, loaded)?);
+                let host = Host::join(&Nginx::of(input, loaded).memory()?);
                 host.note_leaving();
                 Self::Embedded(host.into())
             }
@@ -77,7 +76,7 @@ impl Store {
 
     fn send(&mut self, action: Action, resource: Option<Resource>) -> Result<Response> {
         Ok(match self {
-            Self::Embedded(host) => in_memory(host, &action, resource)?,
+            Self::Embedded(host) => nginx::without_signals(|| in_memory(host, &action, resource))?,
             Self::Servers { servers, is_our_own } => {
                 ensure!(
                     *is_our_own,
@@ -90,9 +89,7 @@ impl Store {
     }
 }
 
-fn in_memory(host: &Host, action: &Action, resource: Option<Resource>) -> Result<Response> {
-    // Stopped with the lock held, as by Ctrl-Z, this would hold up every worker.
-    let signals = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+fn in_memory(host: &Host, action: &Action, resource: Option<Resource>) -> Response {
     let (mut response, now) = (Response::default(), Moment::now());
     if let Some(resource) = resource {
         let memory = &mut host.lock(now);
@@ -104,6 +101,5 @@ fn in_memory(host: &Host, action: &Action, resource: Option<Resource>) -> Result
             .into_iter()
             .for_each(|id| response.in_force.extend(in_force(&host.lock(now), id)));
     }
-    signals.thread_set_mask()?;
-    Ok(response)
+    response
 }

@@ -22,7 +22,7 @@ pub const NO_KEY: &str =
 pub struct Input {
     /// nginx's prefix, where relative paths in Lua start [default: the folder of FILE]
     #[arg(long, short, value_name = "DIR")]
-    prefix: Option<PathBuf>,
+    pub prefix: Option<PathBuf>,
     /// A directive file, an nginx.conf that uses this project, or a whole rl-nginx nginx.conf
     pub file: PathBuf,
 }

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use bstr::ByteSlice;
+use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
 use procfs::process::{FDTarget, Process, all_processes};
 use ratelimitly_config::syntax::{Dialect, flatten};
@@ -21,20 +22,45 @@ use crate::input::{Input, Loaded, Origin};
 
 const FORBIDDEN: &str = "only root or nginx's own user can reach its counts";
 
-/// Root goes on as the workers' user, because a worker can write anything into that memory.
-pub fn memory(input: &Input, loaded: &Loaded) -> Result<Memory> {
-    let (master, memory) = match (pid_file(input, loaded), directive_file(input, loaded)) {
-        (None, Some(file)) => by_directive_file(file)?,
-        (path, _) => by_pid_file(&path.unwrap_or_else(|| input.prefix().join("logs/nginx.pid")))?,
-    };
-    let user = family(master)?.first().and_then(|newest| newest.status().ok());
-    if let Some(user) = user.filter(|user| Uid::effective().is_root() && user.euid != 0) {
-        setgroups(&[])
-            .and(setgid(Gid::from(user.egid)))
-            .and(setuid(Uid::from(user.euid)))
-            .context("cannot become nginx's user")?;
+/// What a configuration tells of where its nginx is.
+pub enum Nginx {
+    PidFile(PathBuf),
+    DirectiveFile(PathBuf),
+}
+
+impl Nginx {
+    pub fn of(input: &Input, loaded: &Loaded) -> Self {
+        match (pid_file(input, loaded), directive_file(input, loaded)) {
+            (None, Some(file)) => Self::DirectiveFile(file.into()),
+            (path, _) => {
+                Self::PidFile(path.unwrap_or_else(|| input.prefix().join("logs/nginx.pid")))
+            }
+        }
     }
-    Ok(memory)
+
+    /// Root goes on as the workers' user, because a worker can write anything into that memory.
+    pub fn memory(&self) -> Result<Memory> {
+        let (master, memory) = match self {
+            Self::PidFile(path) => by_pid_file(path)?,
+            Self::DirectiveFile(file) => by_directive_file(file)?,
+        };
+        let user = family(master)?.first().and_then(|newest| newest.status().ok());
+        if let Some(user) = user.filter(|user| Uid::effective().is_root() && user.euid != 0) {
+            setgroups(&[])
+                .and(setgid(Gid::from(user.egid)))
+                .and(setuid(Uid::from(user.euid)))
+                .context("cannot become nginx's user")?;
+        }
+        Ok(memory)
+    }
+}
+
+/// For `work` that takes that memory's lock. Stopped with it, as by Ctrl-Z, this would hold up every worker.
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> Result<T> {
+    let signals = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let result = work();
+    signals.thread_set_mask()?;
+    Ok(result)
 }
 
 fn pid_file(input: &Input, loaded: &Loaded) -> Option<PathBuf> {

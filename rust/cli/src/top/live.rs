@@ -1,0 +1,130 @@
+//! The table on a terminal, asked for anew every second.
+
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use crossterm::style::{PrintStyledContent, StyledContent, Stylize};
+use crossterm::terminal::{self as tty, Clear, ClearType};
+use crossterm::{cursor, execute, queue};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::hosts::{Answers, Hosts};
+use super::table::{self, Kind, Sort};
+use crate::terminal::escape;
+
+const PAUSE: Duration = Duration::from_secs(1);
+const KEY_PATIENCE: Duration = Duration::from_millis(100);
+/// With more zones than leave each so many rows, the table scrolls.
+const FEWEST_ROWS: usize = 3;
+
+struct View {
+    answers: Answers,
+    sort: Sort,
+    rows: Option<usize>,
+    scrolled: usize,
+    /// The table stands still, so that an ID can be copied.
+    is_paused: bool,
+}
+
+/// Dropping it gives the terminal back as it was.
+struct Screen;
+
+pub fn run(hosts: Hosts, sort: Sort, rows: Option<usize>) -> Result<()> {
+    let mut view = View { answers: hosts.ask(), sort, rows, scrolled: 0, is_paused: false };
+    let is_ended = Arc::new(AtomicBool::new(false));
+    for signal in [SIGHUP, SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, is_ended.clone())?;
+    }
+    let (_screen, (sender, news)) = (Screen::take()?, mpsc::sync_channel(0));
+    thread::spawn(move || {
+        loop {
+            thread::sleep(PAUSE);
+            let Ok(()) = sender.send(hosts.ask()) else { return };
+        }
+    });
+    let mut has_changed = true;
+    while !is_ended.load(Ordering::Relaxed) {
+        if let Some(answers) = news.try_recv().ok().filter(|_| !view.is_paused) {
+            (view.answers, has_changed) = (answers, true);
+        }
+        if has_changed {
+            view.draw()?;
+        }
+        has_changed = event::poll(KEY_PATIENCE)?;
+        let Some(Event::Key(key)) = has_changed.then(event::read).transpose()? else { continue };
+        match key.code {
+            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => break,
+            KeyCode::Char('q') | KeyCode::Esc => break,
+            KeyCode::Char('r') if view.sort == Sort::Refused => view.sort = Sort::Requests,
+            KeyCode::Char('r') => view.sort = Sort::Refused,
+            KeyCode::Char(' ') => view.is_paused ^= true,
+            KeyCode::Down => view.scrolled += 1,
+            KeyCode::Up => view.scrolled = view.scrolled.saturating_sub(1),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+impl View {
+    fn draw(&mut self) -> io::Result<()> {
+        let (width, height) = tty::size().map(|(width, height)| (width.into(), height.into()))?;
+        let mut frame = Vec::new();
+        for (row, line) in (0..).zip(self.lines(width, height).into_iter().take(height)) {
+            let clear = Clear(ClearType::CurrentLine);
+            queue!(frame, cursor::MoveTo(0, row), clear, PrintStyledContent(line))?;
+        }
+        io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
+    }
+
+    /// Enough to fill the screen.
+    fn lines(&mut self, width: usize, height: usize) -> Vec<StyledContent<String>> {
+        let Answers { busiest, answered, failures } = &mut self.answers;
+        self.sort.apply(busiest);
+        let title = format!(
+            "{}, {answered} of {} hosts, by {}   r sort  space pause  q quit",
+            if self.is_paused { "Paused" } else { "The last minute" },
+            *answered + failures.len(),
+            if self.sort == Sort::Refused { "refusals" } else { "requests" },
+        );
+        let mut lines = vec![title.stylize()];
+        lines.extend(failures.iter().take(height / 3).map(|failure| escape(failure).red().bold()));
+        lines.push(format!("{:width$}", table::HEAD).reverse());
+
+        let room = height.saturating_sub(lines.len());
+        let fits = |&rows: &usize| {
+            busiest.zones.values().map(|list| 1 + list.len().min(rows)).sum::<usize>() <= room
+        };
+        let rows = self.rows.or_else(|| (FEWEST_ROWS..room).rfind(fits));
+        let table = table::lines(busiest, rows.unwrap_or(FEWEST_ROWS));
+        self.scrolled = self.scrolled.min(table.len().saturating_sub(room));
+        lines.extend(table[self.scrolled..].iter().map(|line| match line.kind {
+            Kind::Zone => escape(&line.text).bold(),
+            Kind::Served => escape(&line.text).stylize(),
+            Kind::Refused => escape(&line.text).dark_yellow(),
+        }));
+        lines.resize(lines.len().max(height), String::new().stylize());
+        lines
+    }
+}
+
+impl Screen {
+    fn take() -> io::Result<Self> {
+        tty::enable_raw_mode()?;
+        execute!(io::stdout(), tty::EnterAlternateScreen, tty::DisableLineWrap, cursor::Hide)?;
+        Ok(Self)
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        let _ =
+            execute!(io::stdout(), cursor::Show, tty::EnableLineWrap, tty::LeaveAlternateScreen);
+        let _ = tty::disable_raw_mode();
+    }
+}
