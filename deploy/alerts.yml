@@ -23,6 +23,15 @@ groups:
         annotations:
           summary: Scope {{ $labels.scope }} renders unusable values. The error log names the zone.
 
+      - alert: RateLimitlyManyRefusals
+        expr: >
+          sum by (job, scope) (rate(ratelimitly_requests_total{outcome=~"limited|local_limited"}[3m])) > 1
+          > sum by (job, scope) (rate(ratelimitly_requests_total[3m])) / 10
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Scope {{ $labels.scope }} limits over a tenth of its requests. Run ratelimitly top.
+
       - alert: RateLimitlyShedding
         expr: sum by (job, instance, scope) (rate(ratelimitly_requests_total{outcome="shed"}[3m])) > 0
         for: 5m

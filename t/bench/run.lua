@@ -21,6 +21,8 @@ local HEAD = [[
 | | Round trip | req/s | To limit_req | To Redis | p50 ms | p99 ms | p99 to Redis | nginx CPU µs | Requests a datagram |
 |---|---|---|---|---|---|---|---|---|---|]]
 
+io.stdout:setvbuf("line")
+
 local settings = { rounds = 15, seconds = 2, connections = 64, only = "" }
 for _, argument in ipairs(arg) do
     local name, value = argument:match("^(%w+)=(.*)")

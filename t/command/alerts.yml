@@ -8,6 +8,8 @@ tests:
       - { series: 'ratelimitly_failures_total{cause="timeout"}', values: 0x10 3x30 }
       - { series: 'ratelimitly_breaker_open', values: 0x40 }
       - { series: 'ratelimitly_requests_total{scope="api",outcome="limited"}', values: 0+50x40 }
+      - { series: 'ratelimitly_requests_total{scope="busy",outcome="limited"}', values: 0+500x40 }
+      - { series: 'ratelimitly_requests_total{scope="busy",outcome="allowed"}', values: 0+5000x40 }
       - { series: 'up{job="ratelimitly-server"}', values: 1x40 }
       - { series: 'up{job="other"}', values: 0x40 }
       - { series: 'ratelimitly_server_drops_total{reason="malformed"}', values: 0+50x40 }
@@ -29,6 +31,7 @@ tests:
       - { series: 'ratelimitly_failures_total{cause="timeout"}', values: 0x10 0+5x20 100x10 }
       - { series: 'ratelimitly_breaker_open', values: 0x10 1x20 0x10 }
       - { series: 'ratelimitly_requests_total{scope="api",outcome="invalid"}', values: 0x10 0+5x20 100x10 }
+      - { series: 'ratelimitly_requests_total{scope="api",outcome="limited"}', values: 0x10 0+500x20 10000x10 }
       - { series: 'ratelimitly_requests_total{scope="api",outcome="shed"}', values: 0x10 0+5x20 100x10 }
       - { series: 'up{job="ratelimitly-server"}', values: 1x10 0x20 1x10 }
       - { series: 'ratelimitly_server_drops_total{reason="key"}', values: 0x10 0+5x20 100x10 }
@@ -49,6 +52,7 @@ tests:
           - { labels: '{alertname="RateLimitlyNoDecisions"}', value: 1 }
           - { labels: '{alertname="RateLimitlyBreakerOpen"}', value: 1 }
           - { labels: '{alertname="RateLimitlyUnusableRequests"}', value: 1 }
+          - { labels: '{alertname="RateLimitlyManyRefusals"}', value: 1 }
           - { labels: '{alertname="RateLimitlyShedding"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerDown"}', value: 1 }
           - { labels: '{alertname="RateLimitlyServerDropping"}', value: 2 }

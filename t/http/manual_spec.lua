@@ -1,4 +1,4 @@
--- Runs the examples and procedures of the README, docs/lua-api.md, docs/library.md and docs/operating.md.
+-- Runs the examples and procedures of the README, docs/lua-api.md, docs/library.md and the guides.
 local system = require("support.system")
 local world = require("support.world")
 
@@ -70,6 +70,28 @@ describe("the manual's", function()
         assert.same({ ["200 allowed"] = 100, ["200 limited"] = 10 }, (nginx:tally("/api", 110, 10)))
         nginx:reload({ directives = directives:gsub("ratelimitly_dry_run on;", "") })
         assert.equal("429 limited", nginx:result("/api"))
+    end)
+
+    it("way from a log to a dry run, and from top to an override, works as it is printed", function()
+        local directives = example("choosing-limits.md", "nginx"):gsub("20r/m", "20r/100h")
+        local nginx = world.nginx({
+            directives = directives:gsub("100h", "%0 dry_run=on"),
+            headers = "access_log access.log;",
+        })
+        local function run(command)
+            return system.run(("cd %s && %s"):format(nginx.dir, command:gsub("/%a[%a/]*/nginx/", "")))
+        end
+        assert.same({ ["200 nil"] = 25 }, (nginx:allow_log("ratelimitly: limited"):tally("/api/", 25)))
+        local id = run(example("incident.md", "sh")):match(" 25 +5  (%x+)  ip:127.0.0.1\n")
+        assert.matches("refuses 5 of 25 requests", run(example("choosing-limits.md", "sh")))
+
+        nginx:reload({ directives = directives })
+        local statuses = {}
+        for command in system.read("docs/incident.md"):gmatch("| `(ratelimitly override [^`]*)`") do
+            run((command:gsub("ID", id)))
+            table.insert(statuses, nginx:get("/api/").status)
+        end
+        assert.same({ 429, 200, 200 }, statuses)
     end)
 
     it("reload with a malformed key changes nothing", function()
