@@ -16,7 +16,7 @@ local dir
 
 -- Writes the files, and returns the command's output and its code. It has no key and no server.
 local function try(zones, files, arguments)
-    system.write(dir .. "/limits.conf", "ratelimitly_auth_key_file none; ratelimitly_server 127.0.0.1:1;" .. zones)
+    system.write(dir .. "/limits.conf", "ratelimitly_auth_key_file none;" .. zones)
     for name, text in pairs(files) do
         system.write(dir .. "/" .. name, text)
     end
@@ -142,6 +142,28 @@ describe("replay", function()
         local report = replay(PER_IP, { log = log }, "--match ^/api/ log")
         assert.same({ 12, 5, 2 }, { report.requests, report.unmatched, report.refused })
         assert.matches("none of the 17 requests", refusal(PER_IP, {}, "--match ^/v2 log"))
+
+        -- The other lines still show how close together these came.
+        log = combined("10.0.0.1", 0, "/login"):rep(5) .. combined("10.0.0.2", 0):rep(495)
+        assert.equal(4, replay(PER_IP:gsub("10r/m", "5r/s burst=0"), { log = log }, "--match ^/login log").refused)
+    end)
+
+    it("decides a long request at its start, in a busy log too", function()
+        local lines = {}
+        for i = 1, 240000 do
+            lines[i] = ("10.0.0.1 %.3f 0.001\n"):format(START + i / 2000)
+        end
+        for i = 1, 22 do
+            lines[230000 + i] = ("10.0.0.2 %d.000 %.1f\n"):format(START + 115, 115 - i * 6 / 2)
+        end
+        local files, zones = { log = table.concat(lines) }, PER_IP:gsub("10r/m", "20r/m burst=0")
+        assert.equal(1, replay(zones, files, "--format '$remote_addr $msec $request_time' log").zones.z.clients_refused)
+    end)
+
+    it("gives each client's need in its own window, where plans differ", function()
+        local log = combined("10.0.0.1", 0, "/?plan=10r/s") .. combined("10.0.0.2", 9, "/?plan=2r/h"):rep(5)
+        local zone = replay(PER_IP:gsub("10r/m", "$arg_plan"), { log = log }, "log").zones.z
+        assert.same({ "5r/h", "1r/s", cjson.null }, { zone.worst[1].least, zone.worst[2].least, zone.least["99%"] })
     end)
 
     it("follows the log's calendar, charges final costs when requests end, and leaves guards out", function()
@@ -171,6 +193,7 @@ describe("replay", function()
             return refusal(zones or PER_IP, { log = log }, "log")
         end
         assert.matches('no line parses as combined.*log:1: no " %[" follows $remote_user', stopped_by("a - b c\n"))
+        assert.matches("$remote_addr is not an address", stopped_by("Jan 31 23:59:00 web1 nginx: " .. good))
         assert.matches("no line parses as JSON lines.*column 9", stopped_by('{"msec":}\n'))
         assert.matches("has no $tenant; .* %-%-var tenant=VALUE", stopped_by(good, PER_IP:gsub("ip=", "$tenant")))
         assert.matches("has none of $msec", stopped_by('{"remote_addr":"10.0.0.1"}\n'))

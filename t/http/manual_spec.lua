@@ -82,7 +82,7 @@ describe("the manual's", function()
             return system.run(("cd %s && %s"):format(nginx.dir, command:gsub("/%a[%a/]*/nginx/", "")))
         end
         assert.same({ ["200 nil"] = 25 }, (nginx:allow_log("ratelimitly: limited"):tally("/api/", 25)))
-        local id = run(example("incident.md", "sh")):match(" 25 +5  (%x+)  ip:127.0.0.1\n")
+        local id = run(example("incident.md", "sh")):match(" 25 +5  (%x+) ip:127.0.0.1\n")
         assert.matches("refuses 5 of 25 requests", run(example("choosing-limits.md", "sh")))
 
         nginx:reload({ directives = directives })

@@ -25,13 +25,15 @@ function Terminal:press(key)
 end
 
 function Terminal:stop()
-    self:tmux("kill-server")
+    if not self.is_closed then
+        self.is_closed = self:tmux("kill-server")
+    end
 end
 
 -- When the command has ended, the screen says with what.
 return function(command)
     local self = setmetatable({ dir = world.dir() }, Terminal)
     local script = system.write(self.dir .. "/script", command .. '\necho "ended with $?"; stty -a; exec sleep 600\n')
-    self:tmux("new-session -d -x 100 -y 24 sh " .. script)
+    self:tmux("new-session -d -x 80 -y 24 sh " .. script)
     return world.own(self)
 end

@@ -15,10 +15,10 @@ use bstr::ByteSlice;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
 use procfs::process::{FDTarget, Process, all_processes};
-use ratelimitly_config::syntax::{Dialect, flatten};
+use ratelimitly_config::syntax::{Dialect, Document, flatten};
 use ratelimitly_host::Memory;
 
-use crate::input::{Input, Loaded, Origin};
+use crate::input::{Input, Origin};
 
 const FORBIDDEN: &str = "only root or nginx's own user can reach its counts";
 
@@ -29,13 +29,19 @@ pub enum Nginx {
 }
 
 impl Nginx {
-    pub fn of(input: &Input, loaded: &Loaded) -> Self {
-        match (pid_file(input, loaded), directive_file(input, loaded)) {
-            (None, Some(file)) => Self::DirectiveFile(file.into()),
-            (path, _) => {
-                Self::PidFile(path.unwrap_or_else(|| input.prefix().join("logs/nginx.pid")))
-            }
+    /// With a `pid` directive, the limits need not load: someone may be in the middle of editing them.
+    pub fn of(input: &Input) -> Result<Self> {
+        let document = Document::read(&input.file)?;
+        let pid = flatten(&document.directives).find(|it| it.name() == b"pid");
+        if let Some(path) = pid.and_then(|pid| pid.arguments().first()) {
+            return Ok(Self::PidFile(input.prefix().join(OsStr::from_bytes(path))));
+        } else if document.dialect == Dialect::Directives {
+            return Ok(Self::DirectiveFile(input.file.clone()));
         }
+        Ok(match input.load(true)?.origin {
+            Origin::File(directives) => Self::DirectiveFile(directives.files[0].path.clone()),
+            _ => Self::PidFile(input.prefix().join("logs/nginx.pid")),
+        })
     }
 
     /// Root goes on as the workers' user, because a worker can write anything into that memory.
@@ -61,19 +67,6 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> Result<T> {
     let result = work();
     signals.thread_set_mask()?;
     Ok(result)
-}
-
-fn pid_file(input: &Input, loaded: &Loaded) -> Option<PathBuf> {
-    let directive = flatten(&loaded.document.directives).find(|it| it.name() == b"pid")?;
-    Some(input.prefix().join(OsStr::from_bytes(directive.arguments().first()?)))
-}
-
-fn directive_file<'a>(input: &'a Input, loaded: &'a Loaded) -> Option<&'a Path> {
-    match &loaded.origin {
-        Origin::File(document) => Some(&document.files.first()?.path),
-        Origin::Input if loaded.document.dialect == Dialect::Directives => Some(&input.file),
-        _ => None,
-    }
 }
 
 fn by_pid_file(path: &Path) -> Result<(i32, Memory)> {

@@ -1,4 +1,4 @@
-//! What `ratelimitly check` takes for granted when it loads a configuration outside nginx.
+//! What the command takes for granted when it loads a configuration outside nginx.
 
 use std::collections::HashMap;
 
@@ -12,6 +12,8 @@ use crate::template::Variable;
 pub struct Assumptions {
     /// The key's file or variable is not read, and the key is taken to allow anything.
     pub no_key: bool,
+    /// Whatever the store is, it is taken to keep quotas, bans and refunds.
+    pub any_store: bool,
     /// For a variable that `nginx.conf` declares: those whose bytes it may hold, at any length.
     pub sources: HashMap<Variable, IndexSet<Variable>>,
 }

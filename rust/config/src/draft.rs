@@ -87,7 +87,8 @@ impl Draft {
             zone.mode = mode.finish(self.cache_ms);
             let (is_quota, ban_ms) =
                 (zone.limit.quota().is_some(), zone.terms.map_or(0, |it| it.ban_ms));
-            if let Some(why) = self.connection.store_kind().refusal(is_quota, ban_ms, zone.mode) {
+            let refusal = self.connection.store_kind().refusal(is_quota, ban_ms, zone.mode);
+            if let Some(why) = refusal.filter(|_| !self.assumed.any_store) {
                 return Err(Problem::new(place, why));
             }
         }

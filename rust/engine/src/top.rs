@@ -2,7 +2,6 @@
 
 use ratelimitly_host::{Memory, Moment, ZoneName};
 use ratelimitly_proto::Id;
-use smallvec::SmallVec;
 
 use crate::plan::Plan;
 use crate::rule::{Ask, Name};
@@ -17,20 +16,17 @@ impl Plan {
         mut spell: impl FnMut(usize, &mut Vec<u8>),
         now: Moment,
     ) {
-        let (mut top, mut newcomers) = (memory.top(now), SmallVec::<[usize; 8]>::new());
+        let mut top = memory.top(now);
         for index in 0..self.items.len() {
-            if let Some((_, name, bucket)) = self.listed(index, zones)
+            if let Some((zone, name, bucket)) = self.listed(index, zones)
                 && top.count_request(name, bucket)
             {
-                newcomers.push(index);
+                drop(top);
+                let mut text = Vec::with_capacity(128);
+                spell(zone, &mut text);
+                top = memory.top(now);
+                top.name(name, bucket, &text);
             }
-        }
-        drop(top);
-        for (zone, name, bucket) in newcomers.iter().filter_map(|&index| self.listed(index, zones))
-        {
-            let mut text = Vec::with_capacity(128);
-            spell(zone, &mut text);
-            memory.top(now).enter(name, bucket, &text);
         }
     }
 

@@ -28,6 +28,9 @@ const WAYS: usize = 8;
 const PROBES: usize = 32;
 /// A newcomer to a full set waits, on average, for one in so many of its zone's requests.
 const PATIENCE: f32 = 16_384.0;
+/// In a zone with so many requests, a bucket that has had one is of no interest. So a flood of
+/// those takes any such row, and gets no text.
+const BUSY: u32 = 4096;
 
 /// What a zone is listed under.
 #[derive(Clone, Debug)]
@@ -78,13 +81,20 @@ struct Set {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Row {
+    counts: Counts,
+    /// A row is not listed while this is empty.
+    bucket: Text<76>,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Counts {
     requests: Slices,
     refused: Slices,
     /// When it got the row. It wraps around.
     since_ms: u32,
     zone: u32,
     id: [u8; 16],
-    bucket: Text<76>,
 }
 
 /// Its length, and then its bytes.
@@ -108,48 +118,46 @@ impl Memory {
 }
 
 impl Top<'_> {
-    /// Returns whether the bucket is to be given a row, with [`Self::enter`].
+    /// Returns whether the bucket has a row that wants its text, from [`Self::name`].
     #[inline]
     pub fn count_request(&mut self, name: &ZoneName, bucket: Id) -> bool {
+        self.transaction.checkpoint();
         let Some(zone) = self.zone(name) else { return false };
         self.add_one(self.places.zone(zone) + offset_of!(Zone, requests));
         let (set, tag) = self.set(name, bucket);
         if let Some(row) = self.row(set, tag) {
-            self.add_one(row + offset_of!(Row, requests));
+            self.add_one(row + offset_of!(Row, counts.requests));
+            return self.get::<Row>(row).bucket.is_empty();
+        }
+        let (free, requests) = (self.way(set, 0), self.requests_of(zone));
+        let Some(way) = free.or_else(|| self.win_a_way(set, zone, requests, tag)) else {
             return false;
-        }
-        let requests = self.requests_of(zone);
-        let luck = self.hasher.hash_one((tag, requests)) as u16;
-        // The greatest share that it may replace. Never less than its own.
-        let reach = 65_536.0 / (f32::from(luck) + 1.0) / requests as f32;
-        self.row(set, 0).is_some() || (reach * PATIENCE >= 1.0 && reach >= self.weakest(set).1)
-    }
-
-    /// Gives a bucket a row, with the request that has just been counted. `text` is stored as it is.
-    pub fn enter(&mut self, name: &ZoneName, bucket: Id, text: &[u8]) {
-        let Some(zone) = self.zone(name) else { return };
-        let (set, tag) = self.set(name, bucket);
-        if let Some(row) = self.row(set, tag) {
-            return self.add_one(row + offset_of!(Row, requests));
-        }
-        let free = self.get::<Set>(set).tags.iter().position(|&tag| tag == 0);
-        let way = free.unwrap_or_else(|| self.weakest(set).0);
-        self.transaction.checkpoint();
+        };
         *self.transaction.get_mut(set + offset_of!(Set, tags) + way * size_of::<u32>()) = tag;
-        *self.transaction.get_mut(row_at(set, way)) = Row {
+        *self.transaction.get_mut(row_at(set, way)) = Counts {
             requests: Slices::ONE,
             refused: Slices::default(),
             since_ms: self.now_ms as u32,
             zone: zone as u32,
             id: bucket.0,
-            bucket: Text::new(text),
         };
+        // That is the text's length.
+        *self.transaction.get_mut(row_at(set, way) + offset_of!(Row, bucket)) = 0u8;
+        free.is_some() || requests < BUSY
+    }
+
+    /// `text` is stored as it is.
+    pub fn name(&mut self, name: &ZoneName, bucket: Id, text: &[u8]) {
+        let (set, tag) = self.set(name, bucket);
+        if let Some(row) = self.row(set, tag) {
+            self.transaction.get_mut::<Row>(row).bucket = Text::new(text);
+        }
     }
 
     pub fn count_refusal(&mut self, name: &ZoneName, bucket: Id) {
         let (set, tag) = self.set(name, bucket);
         if let Some(row) = self.row(set, tag) {
-            self.add_one(row + offset_of!(Row, refused));
+            self.add_one(row + offset_of!(Row, counts.refused));
         }
     }
 
@@ -163,7 +171,6 @@ impl Top<'_> {
         let is_idle = |zone: &Zone| zone.requests.aged(zone.slice, slice).total() == 0;
         let index = found.or_else(|| probes.find(|&index| is_idle(self.get(at(index)))))?;
         if found.is_none() || self.get::<Zone>(at(index)).slice < slice {
-            self.transaction.checkpoint();
             let zone = self.transaction.get_mut::<Zone>(at(index));
             let requests = zone.requests.aged(zone.slice, slice);
             *zone = Zone { key: name.key, slice, requests, name: name.text, padding: 0 };
@@ -177,36 +184,52 @@ impl Top<'_> {
         let hash = self.hasher.hash_one((name.key, u128::from_le_bytes(bucket.0) as u64));
         let set = self.places.set(scale(hash, self.places.sets));
         if *self.get::<u32>(set + offset_of!(Set, slice)) < self.slice {
-            self.transaction.checkpoint();
             self.transaction.get_mut::<Set>(set).age(self.slice);
         }
         (set, hash as u32 | 1)
     }
 
     #[inline]
-    fn row(&self, set: usize, tag: u32) -> Option<usize> {
-        Some(row_at(set, self.get::<Set>(set).tags.iter().position(|&other| other == tag)?))
+    fn way(&self, set: usize, tag: u32) -> Option<usize> {
+        let tags = self.get::<[u32; WAYS]>(set + offset_of!(Set, tags));
+        tags.iter().position(|&other| other == tag)
     }
 
-    /// The way of the row that has the least share of its zone's requests, and that share.
-    fn weakest(&self, set: usize) -> (usize, f32) {
-        let share = |row: &Row| {
-            let zone = (row.zone as usize).min(self.places.zones - 1);
-            row.requests.total() as f32 / self.requests_of(zone).max(1) as f32
-        };
-        let shares = self.get::<Set>(set).rows.iter().map(share).enumerate();
-        shares.min_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
+    #[inline]
+    fn row(&self, set: usize, tag: u32) -> Option<usize> {
+        Some(row_at(set, self.way(set, tag)?))
+    }
+
+    /// The way of a full set that a newcomer may take, if its zone has had so many `requests`.
+    #[inline]
+    fn win_a_way(&self, set: usize, zone: usize, requests: u32, tag: u32) -> Option<usize> {
+        let luck = self.hasher.hash_one(u64::from(tag) << 32 | u64::from(requests));
+        // The greatest share that it may replace, which is never less than its own.
+        let reach = 65_536.0 / ((f32::from(luck as u16) + 1.0) * requests as f32);
+        if reach * PATIENCE < 1.0 {
+            return None;
+        }
+        let (rows, any) = (&self.get::<Set>(set).rows, scale(luck, WAYS));
+        let Counts { requests: its, zone: its_zone, .. } = &rows[any].counts;
+        if requests >= BUSY && its.total() == 1 && *its_zone as usize == zone {
+            return Some(any);
+        }
+        let shares = rows.iter().map(|Row { counts, .. }| {
+            let zone = (counts.zone as usize).min(self.places.zones - 1);
+            counts.requests.total() as f32 / self.requests_of(zone).max(1) as f32
+        });
+        let (way, share) = shares.enumerate().min_by(|a, b| a.1.total_cmp(&b.1))?;
+        (share <= reach).then_some(way)
     }
 
     #[inline]
     fn requests_of(&self, zone: usize) -> u32 {
-        self.get::<Zone>(self.places.zone(zone)).requests.total()
+        self.get::<Slices>(self.places.zone(zone) + offset_of!(Zone, requests)).total()
     }
 
     /// To the current slice, which comes first.
     #[inline]
     fn add_one(&mut self, slices: usize) {
-        self.transaction.checkpoint();
         let count = self.transaction.get_mut::<u32>(slices);
         *count = count.wrapping_add(1);
     }
@@ -234,7 +257,7 @@ impl Places {
 
 impl Set {
     fn age(&mut self, slice: u32) {
-        for (tag, row) in self.tags.iter_mut().zip(&mut self.rows) {
+        for (tag, Row { counts: row, .. }) in self.tags.iter_mut().zip(&mut self.rows) {
             row.requests = row.requests.aged(self.slice, slice);
             row.refused = row.refused.aged(self.slice, slice);
             *tag = if row.requests.total() == 0 { 0 } else { *tag };
@@ -251,6 +274,10 @@ impl<const N: usize> Text<N> {
         bytes[0] = text.len().min(N - 1) as u8;
         bytes[1..][..kept.len()].copy_from_slice(kept);
         Self(bytes)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0[0] == 0
     }
 
     fn bytes(&self) -> &[u8] {

@@ -20,7 +20,7 @@ impl Lists {
     fn request(&self, zone: &ZoneName, client: u32, is_refused: bool) {
         let (mut top, id) = (self.memory.top(self.now), Id(u128::from(client).to_le_bytes()));
         if top.count_request(zone, id) {
-            top.enter(zone, id, client.to_string().as_bytes());
+            top.name(zone, id, client.to_string().as_bytes());
         }
         if is_refused {
             top.count_refusal(zone, id);

@@ -24,7 +24,7 @@ impl Store {
                 is_our_own: store.is_our_own(),
             },
             None => {
-                let host = Host::join(&Nginx::of(input, loaded).memory()?);
+                let host = Host::join(&Nginx::of(input)?.memory()?);
                 host.note_leaving();
                 Self::Embedded(host.into())
             }

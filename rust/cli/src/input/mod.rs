@@ -55,12 +55,16 @@ impl Input {
     }
 
     pub fn load(&self, no_key: bool) -> Result<Loaded> {
+        self.load_assuming(Assumptions { no_key, ..Assumptions::default() })
+    }
+
+    pub fn load_assuming(&self, assumptions: Assumptions) -> Result<Loaded> {
         let document = Document::read(&self.file)?;
         let (lua, (declared, sources)) = match document.dialect {
             Dialect::Nginx => (Lua::read(&document, self.prefix()), Declared::read(&document)),
             Dialect::Directives => Default::default(),
         };
-        let assumptions = Assumptions { no_key, sources };
+        let assumptions = Assumptions { sources, ..assumptions };
 
         // Each is loaded, and the last is the one that stands.
         let mut configured = None;

@@ -77,7 +77,7 @@ impl<'a> Decider<'a> {
             let final_cost =
                 tally.final_cost(zone, request, renderer.final_cost(&config.zones[zone]));
             final_costs.extend(final_cost.map(|cost| (zone, cost)));
-            tally.count(zone, item, final_cost.map(|cost| (end_ms, cost)), values);
+            tally.count(zone, item, (end_ms, final_cost), values);
         }
         tally.end(finished.decision.refusal.is_some());
         if state.zones_to_charge().is_some() {

@@ -11,14 +11,27 @@ use ratelimitly_proto::{Rate, Resource};
 use smallvec::SmallVec;
 
 /// What stays as the zone has it, while its number changes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     Rate { window_ms: u32, burst: Option<u32> },
     Quota(Unit),
 }
 
+/// The earliest sorts first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ending {
+    pub end_ms: u64,
+    pub began_ms: u64,
+    pub cost: u32,
+    /// In the end.
+    pub charged: u32,
+}
+
 pub struct Demand {
+    pub shape: Shape,
     taken: i64,
+    /// The requests in progress that cost nothing. Each holds a token, which does not refill.
+    held: i64,
     /// For a quota, the tokens of its dearest period, over 1.
     steepest: Slope,
     /// Times, each with what was taken before it. For a quota, only the start of its period.
@@ -52,17 +65,23 @@ impl Shape {
     }
 }
 
-impl Default for Demand {
-    fn default() -> Self {
-        Self { taken: 0, steepest: Slope { rise: 0, run: 1 }, hull: SmallVec::new() }
-    }
-}
-
 impl Demand {
-    /// Takes a request's cost. One that costs nothing holds a token meanwhile. Times must not step back.
-    pub fn add(&mut self, shape: Shape, asked: &Resource, now_ms: u64) {
-        let (now, needed) = (now_ms as i64, self.taken + i64::from(asked.tokens.max(1)));
-        match shape {
+    pub fn new(shape: Shape) -> Self {
+        Self {
+            shape,
+            taken: 0,
+            held: 0,
+            steepest: Slope { rise: 0, run: 1 },
+            hull: SmallVec::new(),
+        }
+    }
+
+    /// Takes a request's cost. Times must not step back.
+    pub fn begin(&mut self, asked: &Resource, now_ms: u64) {
+        self.held += i64::from(asked.tokens == 0);
+        let (now, cost) = (now_ms as i64, i64::from(asked.tokens));
+        let needed = self.taken + if cost == 0 { self.held } else { cost };
+        match self.shape {
             Shape::Rate { window_ms, burst: None } => {
                 self.reach(now, (now + i64::from(window_ms), needed))
             }
@@ -77,24 +96,25 @@ impl Demand {
                 self.steepest.rise = self.steepest.rise.max(needed - self.hull[0].1);
             }
         }
-        self.taken = needed;
+        self.taken += cost;
     }
 
-    /// Takes more for a request that ends `now_ms`, or gives some back. A quota's period must still be its own.
-    pub fn change(&mut self, shape: Shape, tokens: i64, began_ms: u64, now_ms: u64) {
-        match shape {
-            Shape::Quota(_) if self.hull[0].0 * 1000 > began_ms as i64 => {}
-            Shape::Quota(_) => self.taken += tokens,
-            Shape::Rate { .. } => {
-                self.extend((now_ms as i64, self.taken + tokens.min(0)));
-                self.taken += tokens;
-            }
+    /// Takes the end of a request that cost nothing, or whose `cost` has changed.
+    pub fn end(&mut self, Ending { end_ms, began_ms, cost, charged }: Ending) {
+        self.held -= i64::from(cost == 0);
+        let more = i64::from(charged) - i64::from(cost);
+        match self.shape {
+            // Its period is over.
+            Shape::Quota(_) if self.hull[0].0 * 1000 > began_ms as i64 => return,
+            Shape::Quota(_) => {}
+            Shape::Rate { .. } => self.extend((end_ms as i64, self.taken + more.min(0))),
         }
+        self.taken += more;
     }
 
     /// `None` if no number will do, as when more requests came at one time than a burst allows.
-    pub fn least(&self, shape: Shape) -> Option<u32> {
-        let Shape::Rate { window_ms, burst } = shape else {
+    pub fn least(&self) -> Option<u32> {
+        let Shape::Rate { window_ms, burst } = self.shape else {
             return self.steepest.rise.try_into().ok();
         };
         let is_enough = |limit| {
@@ -157,53 +177,92 @@ impl Slope {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use rand::prelude::*;
-    use ratelimitly_store::Bucket;
+    use ratelimitly_engine::{Engine, Mode, Plan, RequestState, Rule, ScopeOptions};
+    use ratelimitly_host::{Host, Memory, Moment};
 
     use super::*;
 
-    #[test]
-    fn a_real_bucket_refuses_nothing_at_the_least_rate_and_something_below_it() {
-        let rng = &mut StdRng::seed_from_u64(1);
-        for _ in 0..3000 {
-            let (window_ms, burst) = (
-                *[1000, 60_000].choose(rng).unwrap(),
-                *[None, Some(0), Some(9)].choose(rng).unwrap(),
+    /// A time, whether a request begins or else ends then, and which one.
+    type Event = (u64, bool, usize);
+
+    /// `costs` has each request's cost and final cost.
+    fn admits_all(
+        engine: &mut Engine,
+        asked: Resource,
+        events: &[Event],
+        costs: &[(u32, u32)],
+    ) -> bool {
+        let (mut states, mut admits) = (vec![RequestState::default(); costs.len()], true);
+        for &(ms, begins, index) in events {
+            let (now, state, plan) = (
+                Moment::BOOT + Duration::from_millis(ms),
+                &mut states[index],
+                &mut Plan::default(),
             );
-            let (shape, mut demand, mut now_ms) =
-                (Shape::Rate { window_ms, burst }, Demand::default(), 1);
-            // Each is a request's cost, or else what a final cost adds.
-            let mut events = Vec::new();
-            for index in 0..rng.random_range(1..40) {
-                now_ms +=
-                    [0, 1, 7, 90, 700, 5000, 70_000].choose(rng).unwrap() * rng.random_range(1..4);
-                let (is_request, tokens) = match index == 0 || rng.random_bool(0.7) {
-                    true => (true, *[1, 1, 3].choose(rng).unwrap()),
-                    false => (false, *[-3, -1, 5].choose(rng).unwrap()),
-                };
-                match is_request {
-                    true => demand.add(
-                        shape,
-                        &Resource::new(b"", Rate::default(), tokens as u32),
-                        now_ms,
-                    ),
-                    false => demand.change(shape, tokens, 0, now_ms),
-                }
-                events.push((now_ms, is_request, tokens));
+            if begins {
+                let mode = Mode { has_final_cost: true, refunds: true, ..Mode::default() };
+                plan.push(Rule {
+                    mode,
+                    ..Rule::zone(0, Resource { tokens: costs[index].0, ..asked })
+                });
+                let check = engine.begin(plan, ScopeOptions::default(), state, now);
+                admits &= engine.finish(check, state, now).unwrap().decision.refusal.is_none();
+            } else {
+                engine.complete(state, 0, |_| Some(costs[index].1), now);
             }
-            let admits_all = |limit| {
+        }
+        admits
+    }
+
+    #[test]
+    fn the_engine_refuses_nothing_at_the_least_rate_and_something_below_it() {
+        let rng = &mut StdRng::seed_from_u64(1);
+        for _ in 0..1000 {
+            let window_ms = *[1000, 60_000].choose(rng).unwrap();
+            let burst = *[None, None, Some(0), Some(9)].choose(rng).unwrap();
+            let cost = *[0, 1, 3].choose(rng).unwrap();
+            let (mut events, mut costs, mut now_ms) = (Vec::new(), Vec::new(), 1);
+            for index in 0..rng.random_range(1..30) {
+                let mut pause = || {
+                    [0, 1, 7, 90, 700, 5000, 70_000].choose(rng).unwrap() * rng.random_range(1..4)
+                };
+                now_ms += pause();
+                events.extend([(now_ms, true, index), (now_ms + 1 + pause(), false, index)]);
+                costs.push((cost, *[0, 1, 5].choose(rng).unwrap()));
+            }
+            events.sort_unstable();
+
+            let mut demand = Demand::new(Shape::Rate { window_ms, burst });
+            for &(ms, begins, index) in &events {
+                match begins {
+                    true => demand.begin(&Resource::new(b"", Rate::default(), cost), ms),
+                    false => demand.end(Ending {
+                        end_ms: ms,
+                        began_ms: 0,
+                        cost,
+                        charged: costs[index].1,
+                    }),
+                }
+            }
+            let is_enough = |limit| {
                 let rate = Rate { limit, window_ms };
-                let rate = burst.map_or(Some(rate), |burst| rate.with_burst(burst));
-                let Some(mut bucket) = Bucket::new(rate.unwrap(), 0, 1) else { return false };
-                events.iter().all(|&(now_ms, is_request, tokens)| {
-                    let (found, size) = (bucket.refilled(now_ms), tokens.unsigned_abs() as u32);
-                    bucket = if tokens < 0 { found.give_back(size) } else { found.spend(size) };
-                    !is_request || found.deficit(size) == 0
-                })
+                let rate = burst.map_or(Some(rate), |burst| rate.with_burst(burst)).unwrap();
+                let host = Host::join(&Memory::new(Memory::MIN_SIZE, 1).unwrap());
+                admits_all(
+                    &mut Engine::embedded(host.into()),
+                    Resource::new(b"", rate, 0),
+                    &events,
+                    &costs,
+                )
             };
-            match demand.least(shape) {
-                Some(least) => assert!(admits_all(least) && !admits_all(least - 1), "{events:?}"),
-                None => assert!(!admits_all(u32::MAX), "{events:?}"),
+            match demand.least() {
+                Some(least) => {
+                    assert!(is_enough(least) && !is_enough(least - 1), "{events:?} {costs:?}")
+                }
+                None => assert!(!is_enough(u32::MAX), "{events:?} {costs:?}"),
             }
         }
     }

@@ -37,6 +37,8 @@ pub struct Request {
     pub lasts_ms: u32,
     /// 0 if the log does not tell.
     pub status: u16,
+    /// By `--match`. The others only keep their place in a second.
+    pub is_picked: bool,
     /// Which of the logs has it.
     pub log: u32,
     /// For each wanted slot, four bytes of length and the value.
@@ -69,6 +71,8 @@ pub struct Skipped {
 
 struct Sources {
     time: Source,
+    /// The field.
+    address: Option<usize>,
     duration: Option<Source>,
     status: Option<Source>,
     path: Option<(Source, Regex)>,
@@ -126,7 +130,7 @@ impl Log {
         })
     }
 
-    /// The next that matches, with the index that is given as its `log`.
+    /// It gets the index that is given as its `log`.
     pub fn next_request(&mut self, log: u32) -> Result<Option<Request>> {
         while self
             .read_line()
@@ -140,8 +144,7 @@ impl Log {
                 bail!("{}, read as {}, {lack}", self.name, self.format.title);
             }
             match split.and_then(|()| self.request(log)) {
-                Ok(None) => self.unmatched += 1,
-                Ok(request) => return Ok(request),
+                Ok(request) => return Ok(Some(request)),
                 Err(why) => self.skip(why),
             }
         }
@@ -159,22 +162,26 @@ impl Log {
         Ok(length > 0)
     }
 
-    /// `None` if its path does not match.
-    fn request(&mut self, log: u32) -> Result<Option<Request>, String> {
-        let Self { sources: Ok(sources), line, fields, value, .. } = self else { return Ok(None) };
+    fn request(&mut self, log: u32) -> Result<Request, String> {
+        let Self { line, fields, value, .. } = self;
+        let sources = self.sources.as_ref().map_err(String::clone)?;
         let read = |source: &Source, value: &mut Vec<u8>| {
             value.clear();
             source.append(line, fields, value);
         };
         read(&sources.time, value);
         let end = self.times.parse(value).ok_or("its time is not one that nginx writes")?;
-        self.parsed += 1;
-        if let Some((path, pattern)) = &sources.path {
-            read(path, value);
-            if !pattern.is_match(value) {
-                return Ok(None);
-            }
+        // It is mostly the first field, and so would take in what a collector puts before each line.
+        let address = sources.address.map(|field| &line[fields[field].clone()]);
+        if address.is_some_and(|address| address.is_empty() || address.contains(&b' ')) {
+            return Err("its $remote_addr is not an address".into());
         }
+        self.parsed += 1;
+        let is_picked = sources.path.as_ref().is_none_or(|(path, pattern)| {
+            read(path, value);
+            pattern.is_match(value)
+        });
+        self.unmatched += u64::from(!is_picked);
         let lasts_ms = sources.duration.as_ref().and_then(|duration| {
             read(duration, value);
             u32::try_from(time::milliseconds(value)?).ok()
@@ -194,7 +201,7 @@ impl Log {
             true => (end.unix_ms + 500 - u64::from(lasts_ms)) / 1000 * 1000,
             false => end.unix_ms - u64::from(lasts_ms),
         };
-        Ok(Some(Request { time: Time { unix_ms, ..end }, lasts_ms, status, log, values }))
+        Ok(Request { time: Time { unix_ms, ..end }, lasts_ms, status, is_picked, log, values })
     }
 
     fn skip(&mut self, why: String) {
@@ -231,6 +238,7 @@ impl Sources {
         Ok(Self {
             time: (time::NAMES.into_iter().find_map(|name| source(name).ok()))
                 .ok_or("has none of $msec, $time_iso8601 and $time_local; name its time with --var 'msec=$FIELD'")?,
+            address: format.names.iter().position(|name| name == "remote_addr"),
             duration: source("request_time").ok(),
             status: source("status").ok(),
             path: path.transpose().map_err(advice)?,

@@ -10,6 +10,7 @@ mod log;
 mod order;
 mod page;
 mod report;
+mod samples;
 mod tally;
 mod text;
 mod time;
@@ -23,7 +24,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use ratelimitly_config::{Config, Scope, quoted, suggestion};
+use ratelimitly_config::{Assumptions, Config, Scope, quoted, suggestion};
 use regex::bytes::{Regex, RegexBuilder};
 
 use crate::input::Input;
@@ -54,7 +55,7 @@ pub struct Replay {
     /// A variable that the log lacks; VALUE may use those that it has, as in 'user=$remote_user'
     #[arg(long = "var", value_name = "NAME=VALUE")]
     variables: Vec<OsString>,
-    /// Show every zone's buckets in clear, as show=on does
+    /// Mask nothing: neither the buckets, nor the lines that do not parse
     #[arg(long)]
     show: bool,
     /// Print the report as JSON
@@ -67,7 +68,11 @@ pub struct Replay {
 
 impl Replay {
     pub fn run(&self) -> Result<()> {
-        let mut loaded = self.input.load(true)?;
+        let mut loaded = self.input.load_assuming(Assumptions {
+            no_key: true,
+            any_store: true,
+            ..Default::default()
+        })?;
         let format = self.format.as_ref().map(|text| Format::find(text, &loaded.document));
         let format = format.transpose().context("--format")?;
         for zone in &mut loaded.config.zones {
@@ -91,13 +96,17 @@ impl Replay {
         })?;
         progress.finish_and_clear();
 
-        let report = Report::new(config, scope, decider.into_tally(), &logs)?;
+        let report = Report::new(config, scope, decider.into_tally(), &logs, self.show)?;
+        // A page that cannot be written must not cost the report, nor a closed pipe the page.
+        let write = |path: &PathBuf| {
+            fs::write(path, page::of(&report)).with_context(|| path.display().to_string())
+        };
+        let written = self.html.iter().try_for_each(write);
         match self.json {
             true => terminal::print_json(&report)?,
             false => text::lines(&report).into_iter().try_for_each(terminal::print)?,
         }
-        let Some(path) = &self.html else { return Ok(()) };
-        fs::write(path, page::of(&report)).with_context(|| path.display().to_string())
+        written
     }
 
     fn scope<'a>(&self, config: &'a Config) -> Result<&'a Scope> {

@@ -9,22 +9,30 @@ use super::log::{Log, Request};
 
 /// A request is put in its place if that is no more than so many lines away.
 pub const REACH: usize = 100_000;
+/// A line is written when its request ends. Where a log tells how long that took, the reach grows to
+/// cover so long a request, up to so many lines.
+const LONGEST_MS: u64 = 300_000;
+const LONGEST_REACH: usize = 1_000_000;
 
 /// Gives `emit` one batch after another.
 pub fn merge(logs: &mut [Log], mut emit: impl FnMut(Vec<Request>)) -> Result<()> {
     // Each log by how far it has got. That is the earlier of its last two times, so that one wrong
     // time does not hold a log back.
     let mut turns: BinaryHeap<_> = (0..logs.len()).map(|index| Reverse((0, index, 0))).collect();
-    let mut pending = Vec::new();
+    let (mut pending, mut reach, mut has_durations) = (Vec::new(), REACH, false);
     while let Some(Reverse((_, index, last_ms))) = turns.pop() {
         let Some(request) = logs[index].next_request(index as u32)? else { continue };
         turns.push(Reverse((request.end_ms().min(last_ms), index, request.end_ms())));
+        has_durations |= request.lasts_ms > 0;
         pending.push(request);
-        if pending.len() >= 2 * REACH {
+        if pending.len() >= reach + REACH.max(reach / 2) {
             pending.sort_by_key(|request| request.time.unix_ms);
-            let cut = second(&pending[REACH]);
-            let whole_seconds = pending.partition_point(|request| second(request) < cut);
-            let count = if whole_seconds > REACH / 2 { whole_seconds } else { REACH };
+            let old_ms = last_ms.saturating_sub(if has_durations { LONGEST_MS } else { 0 });
+            let recent = pending.len() - pending.partition_point(|it| it.time.unix_ms < old_ms);
+            reach = recent.clamp(REACH, LONGEST_REACH);
+            let ready = pending.len() - reach;
+            let whole_seconds = pending.partition_point(|it| second(it) < second(&pending[ready]));
+            let count = if whole_seconds > ready / 2 { whole_seconds } else { ready };
             emit(spread(pending.drain(..count).collect(), logs.len()));
         }
     }
@@ -50,6 +58,7 @@ fn spread(mut sorted: Vec<Request>, logs: usize) -> Vec<Request> {
         }
         requests.sort_by_key(|request| request.time.unix_ms);
     }
+    sorted.retain(|request| request.is_picked);
     sorted
 }
 

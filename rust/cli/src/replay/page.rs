@@ -40,9 +40,12 @@ fn section(report: &Report, name: &str, zone: &ZoneReport) -> Markup {
         section {
             h2 { (escape(&text::heading(name, zone))) }
             p { (text::refused(zone)) }
-            @if let Some(shape) = zone.shape {
+            @if zone.clients > 0 {
                 p { (text::least(zone)) }
-                .charts { (chart::over_time(report, zone)) (chart::against_the_limit(zone, shape)) }
+                .charts {
+                    (chart::over_time(report, zone))
+                    @if let Some(shape) = zone.shape { (chart::against_the_limit(zone, shape)) }
+                }
                 table {
                     tr { th { "Client" } th { "Refused" } th { "Requests" } th { "Would need" } }
                     @for client in &zone.worst {

@@ -4,18 +4,19 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
+use bstr::BString;
 use indexmap::IndexMap;
 use indicatif::HumanCount;
 use jiff::Timestamp;
 use ratelimitly_config::{Config, Limit, Scope, Zone, quoted};
 use ratelimitly_host::readable;
-use regex::bytes::RegexBuilder;
 use serde::Serialize;
 
 use super::least::Shape;
-use super::log::{Log, SAMPLES, Skipped};
+use super::log::{Log, SAMPLES};
 use super::order::REACH;
-use super::tally::{Client, Tally, ZoneTally};
+use super::samples;
+use super::tally::{Tally, ZoneTally};
 
 const WORST: usize = 10;
 const SHARES: [(&str, usize); 3] = [("99%", 990), ("99.9%", 999), ("100%", 1000)];
@@ -58,6 +59,7 @@ pub struct ZoneReport {
     /// Each client's least number, in rising order. `u32::MAX` stands for none.
     #[serde(skip)]
     pub needs: Vec<u32>,
+    /// `None` unless all its clients have the same.
     #[serde(skip)]
     pub shape: Option<Shape>,
     /// The number in `limit`.
@@ -76,23 +78,32 @@ pub struct ClientReport {
 
 impl Report {
     /// It fails where the figures would mean nothing.
-    pub fn new(config: &Config, scope: &Scope, tally: Tally, logs: &[Log]) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        scope: &Scope,
+        tally: Tally,
+        logs: &[Log],
+        show: bool,
+    ) -> Result<Self> {
         let sum = |count: fn(&Log) -> u64| logs.iter().map(count).sum();
         let (skipped, unmatched) = (sum(|log| log.skipped), sum(|log| log.unmatched));
         if let Some(log) = logs.iter().find(|log| log.skipped > 0 && sum(|log| log.parsed) == 0) {
-            let (title, sample) = (&log.format.title, sample(log, &log.samples[0]));
+            let (title, sample) =
+                (&log.format.title, samples::describe(log, &log.samples[0], show));
             bail!("no line parses as {title}, so give nginx's log_format with --format; {sample}");
         }
         ensure!(tally.requests + unmatched > 0, "the logs are empty");
         ensure!(tally.requests > 0, "--match fits the path of none of the {unmatched} requests");
         ensure!(
-            tally.late <= tally.requests / 10,
+            tally.misplaced <= tally.requests / 10,
             "{} of {} requests come over {} lines after their time; give each log as an argument of its own",
-            HumanCount(tally.late),
+            HumanCount(tally.misplaced),
             HumanCount(tally.requests),
             HumanCount(REACH as u64),
         );
-        let samples = logs.iter().flat_map(|log| log.samples.iter().map(|it| sample(log, it)));
+        let samples = logs
+            .iter()
+            .flat_map(|log| log.samples.iter().map(move |it| samples::describe(log, it, show)));
         let span_s = [tally.first_ms, tally.now_ms].map(|ms| ms / 1000);
         let [from, to] = span_s.map(|second| time(second).to_string());
         Ok(Self {
@@ -103,7 +114,7 @@ impl Report {
             unmatched,
             from,
             to,
-            notes: notes(config, scope, &tally, logs),
+            notes: notes(config, scope, &tally, logs, show),
             skipped_samples: samples.take(SAMPLES).collect(),
             span_s,
             step_s: tally.step_s,
@@ -115,10 +126,13 @@ impl Report {
 }
 
 impl ZoneReport {
-    fn new(zone: &Zone, ZoneTally { shape, clients, refusals, .. }: ZoneTally) -> Self {
-        let need = |client: &Client| client.demand.least(shape?);
-        let mut clients: Vec<_> =
-            clients.iter().map(|(id, it)| (need(it).unwrap_or(u32::MAX), id, it)).collect();
+    fn new(zone: &Zone, ZoneTally { clients, refusals, .. }: ZoneTally) -> Self {
+        let mut shapes = clients.values().map(|client| client.demand.shape);
+        let shape = shapes.next().filter(|&first| shapes.all(|other| other == first));
+        let mut clients: Vec<_> = clients
+            .iter()
+            .map(|(id, it)| (it.demand.least().unwrap_or(u32::MAX), id, it))
+            .collect();
         let spell = |need| shape.filter(|_| need < u32::MAX).map(|shape| shape.spell(need));
         clients.sort_unstable_by_key(|&(need, id, client)| (Reverse((client.refused, need)), id.0));
         let worst = clients.iter().take(WORST).map(|&(need, id, client)| ClientReport {
@@ -126,7 +140,7 @@ impl ZoneReport {
             id: id.to_string(),
             requests: client.requests,
             refused: client.refused,
-            least: spell(need),
+            least: (need < u32::MAX).then(|| client.demand.shape.spell(need)),
         });
         let mut needs: Vec<_> = clients.iter().map(|&(need, ..)| need).collect();
         needs.sort_unstable();
@@ -159,7 +173,7 @@ pub fn time(second: u64) -> Timestamp {
     Timestamp::from_second(second as i64).unwrap_or_default()
 }
 
-fn notes(config: &Config, scope: &Scope, tally: &Tally, logs: &[Log]) -> Vec<String> {
+fn notes(config: &Config, scope: &Scope, tally: &Tally, logs: &[Log], show: bool) -> Vec<String> {
     let mut notes = Vec::new();
     if !scope.guards.is_empty() {
         let names: Vec<_> =
@@ -174,7 +188,7 @@ fn notes(config: &Config, scope: &Scope, tally: &Tally, logs: &[Log]) -> Vec<Str
     }
     if tally.late > 0 {
         notes.push(format!(
-            "Requests too far out of order to be put in their place: {}.",
+            "Requests that were logged too long after their start, and are decided late: {}.",
             HumanCount(tally.late)
         ));
     }
@@ -189,18 +203,15 @@ fn notes(config: &Config, scope: &Scope, tally: &Tally, logs: &[Log]) -> Vec<Str
     }
     for zone in tally.zones.values() {
         let Some(first) = &zone.first_unusable else { continue };
+        let first = if show {
+            first.as_str().into()
+        } else {
+            BString::from(samples::masked(first.as_bytes()))
+        };
         notes.push(format!(
             "Unusable values: {}. In the first, {first}.",
             HumanCount(zone.unusable)
         ));
     }
     notes
-}
-
-/// What follows a `=`, and any long word, may be a credential.
-fn sample(log: &Log, Skipped { number, why, line }: &Skipped) -> String {
-    let secrets =
-        RegexBuilder::new(r#"(=|(?i:bearer|basic) )[^&;"\s]+|[\w+-]{16,}"#).unicode(false).build();
-    let masked = secrets.expect("it is fixed").replace_all(line, b"${1}***");
-    format!("{}:{number}: {why}: {}", log.name, quoted(&masked))
 }

@@ -10,7 +10,7 @@ use ratelimitly_config::{Config, Scope, Unusable, Variables};
 use ratelimitly_engine::{Ask, Item};
 use ratelimitly_proto::Id;
 
-use super::least::{Demand, Shape};
+use super::least::{Demand, Ending, Shape};
 use super::log::Request;
 
 const MOST_STEPS: u64 = 200;
@@ -21,8 +21,10 @@ pub struct Tally<'a> {
     config: &'a Config,
     pub requests: u64,
     pub refused: u64,
-    /// Those that came too far out of order, and were decided at a later time.
+    /// Those that came too long after their start, and were decided at a later time.
     pub late: u64,
+    /// Of those, the ones whose lines are out of order.
+    pub misplaced: u64,
     /// The final costs that the log lacks, because it has their requests as refused.
     pub estimated: u64,
     pub has_whole_seconds: bool,
@@ -34,24 +36,12 @@ pub struct Tally<'a> {
     pub zones: IndexMap<usize, ZoneTally, foldhash::fast::RandomState>,
     /// The status of a request that was over its limit when the log was written.
     limited: u16,
-    /// The next to come due first.
-    changes: BinaryHeap<Reverse<Change>>,
-}
-
-/// What a request's final cost adds to its client's demand, when it ends.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Change {
-    end_ms: u64,
-    began_ms: u64,
-    zone: usize,
-    client: [u8; 16],
-    tokens: i64,
+    /// Each with its zone and its client.
+    endings: BinaryHeap<Reverse<(Ending, usize, [u8; 16])>>,
 }
 
 #[derive(Default)]
 pub struct ZoneTally {
-    /// From its first request.
-    pub shape: Option<Shape>,
     pub clients: HashMap<Id, Client>,
     /// By the second at which each step starts.
     pub refusals: BTreeMap<u64, u64>,
@@ -79,6 +69,7 @@ impl<'a> Tally<'a> {
             requests: 0,
             refused: 0,
             late: 0,
+            misplaced: 0,
             estimated: 0,
             has_whole_seconds: false,
             first_ms: 0,
@@ -86,13 +77,14 @@ impl<'a> Tally<'a> {
             step_s: 1,
             zones: scope.zones.iter().map(|&zone| (zone, ZoneTally::default())).collect(),
             limited: scope.status.limited,
-            changes: BinaryHeap::new(),
+            endings: BinaryHeap::new(),
         }
     }
 
     /// Returns the time at which the request is decided, which never steps back.
     pub fn begin(&mut self, request: &Request) -> u64 {
-        self.late += u64::from(request.end_ms() + 1000 < self.now_ms);
+        self.late += u64::from(request.time.unix_ms + 1000 < self.now_ms);
+        self.misplaced += u64::from(request.end_ms() + 1000 < self.now_ms);
         self.has_whole_seconds |= request.time.is_whole;
         self.now_ms = self.now_ms.max(request.time.unix_ms);
         if self.requests == 0 {
@@ -102,12 +94,9 @@ impl<'a> Tally<'a> {
         while self.now_ms - self.first_ms > MOST_STEPS * self.step_s * 1000 {
             self.widen_steps();
         }
-        while let Some(next) = self.changes.peek_mut().filter(|it| it.0.end_ms <= self.now_ms) {
-            let Change { end_ms, began_ms, zone, client, tokens } = PeekMut::pop(next).0;
-            let ZoneTally { shape, clients, .. } = &mut self.zones[&zone];
-            if let Some((client, shape)) = clients.get_mut(&Id(client)).zip(*shape) {
-                client.demand.change(shape, tokens, began_ms, end_ms);
-            }
+        while let Some(next) = self.endings.peek_mut().filter(|it| it.0.0.end_ms <= self.now_ms) {
+            let (ending, zone, client) = PeekMut::pop(next).0;
+            self.zones[&zone].clients.entry(Id(client)).and_modify(|it| it.demand.end(ending));
         }
         self.now_ms
     }
@@ -132,12 +121,12 @@ impl<'a> Tally<'a> {
         Some(cost)
     }
 
-    /// Takes what the current request has asked of a zone, and any final cost with its time.
+    /// Takes what the current request has asked of a zone, and its end with any final cost.
     pub fn count(
         &mut self,
         index: usize,
         item: &Item,
-        final_cost: Option<(u64, u32)>,
+        (end_ms, final_cost): (u64, Option<u32>),
         values: impl Variables,
     ) {
         if let Ask::Unusable { why, .. } = &item.ask {
@@ -148,16 +137,19 @@ impl<'a> Tally<'a> {
         let client = tally.clients.entry(resource.id).or_insert_with(|| {
             let mut bucket = Vec::new();
             zone.spell(self.config, values, &mut bucket);
-            Client { bucket: bucket.into(), requests: 0, refused: 0, demand: Demand::default() }
+            Client {
+                bucket: bucket.into(),
+                requests: 0,
+                refused: 0,
+                demand: Demand::new(Shape::of(zone, item)),
+            }
         });
-        let shape = *tally.shape.get_or_insert_with(|| Shape::of(zone, item));
-        client.demand.add(shape, &resource, self.now_ms);
-        let (end_ms, cost) = final_cost.unwrap_or((self.now_ms, resource.tokens));
-        let charged = if zone.mode.refunds { cost } else { cost.max(resource.tokens) };
-        let tokens = i64::from(charged) - i64::from(resource.tokens.max(1));
-        if tokens != 0 {
-            let (began_ms, client) = (self.now_ms, resource.id.0);
-            self.changes.push(Reverse(Change { end_ms, began_ms, zone: index, client, tokens }));
+        client.demand.begin(&resource, self.now_ms);
+        let (cost, final_cost) = (resource.tokens, final_cost.unwrap_or(resource.tokens));
+        let charged = if zone.mode.refunds { final_cost } else { final_cost.max(cost) };
+        if cost == 0 || charged != cost {
+            let ending = Ending { end_ms, began_ms: self.now_ms, cost, charged };
+            self.endings.push(Reverse((ending, index, resource.id.0)));
         }
 
         let mut is_first = |kind: usize| {

@@ -65,6 +65,10 @@ pub fn refused(zone: &ZoneReport) -> String {
 }
 
 pub fn least(zone: &ZoneReport) -> String {
+    if zone.shape.is_none() {
+        return "Its clients' rates have several windows, so no one number holds for them all."
+            .into();
+    }
     let spell = |index: usize| zone.least[index].as_deref().unwrap_or("a larger burst");
     format!(
         "For no refusal, 99% of its clients need {}, 99.9% need {}, and all need {}.",

@@ -45,7 +45,7 @@ impl Hosts {
                 let input = Input { file: name.into(), prefix: prefix.clone() };
                 // Root goes on as the user of the first.
                 ensure!(local.is_none(), Usage("give one FILE, and a URL for each other nginx"));
-                local = Some((name.clone(), Nginx::of(&input, &input.load(true)?)));
+                local = Some((name.clone(), Nginx::of(&input)?));
             }
         }
         #[allow(

@@ -1,8 +1,7 @@
 //! The table on a terminal, asked for anew every second.
 
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Duration;
 
@@ -12,13 +11,13 @@ use crossterm::style::{PrintStyledContent, StyledContent, Stylize};
 use crossterm::terminal::{self as tty, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use super::hosts::{Answers, Hosts};
 use super::table::{self, Kind, Sort};
 use crate::terminal::escape;
 
 const PAUSE: Duration = Duration::from_secs(1);
-const KEY_PATIENCE: Duration = Duration::from_millis(100);
 /// With more zones than leave each so many rows, the table scrolls.
 const FEWEST_ROWS: usize = 3;
 
@@ -31,44 +30,52 @@ struct View {
     is_paused: bool,
 }
 
+enum News {
+    Answers(Answers),
+    Terminal(Event),
+    End,
+}
+
 /// Dropping it gives the terminal back as it was.
 struct Screen;
 
 pub fn run(hosts: Hosts, sort: Sort, rows: Option<usize>) -> Result<()> {
     let mut view = View { answers: hosts.ask(), sort, rows, scrolled: 0, is_paused: false };
-    let is_ended = Arc::new(AtomicBool::new(false));
-    for signal in [SIGHUP, SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, is_ended.clone())?;
-    }
-    let (_screen, (sender, news)) = (Screen::take()?, mpsc::sync_channel(0));
-    thread::spawn(move || {
-        loop {
-            thread::sleep(PAUSE);
-            let Ok(()) = sender.send(hosts.ask()) else { return };
-        }
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    let (_screen, (sender, news)) = (Screen::take()?, mpsc::channel());
+    // Each has a thread, since crossterm's reading never returns once the terminal is gone.
+    watch(&sender, move || {
+        signals.forever().next();
+        News::End
     });
-    let mut has_changed = true;
-    while !is_ended.load(Ordering::Relaxed) {
-        if let Some(answers) = news.try_recv().ok().filter(|_| !view.is_paused) {
-            (view.answers, has_changed) = (answers, true);
-        }
-        if has_changed {
-            view.draw()?;
-        }
-        has_changed = event::poll(KEY_PATIENCE)?;
-        let Some(Event::Key(key)) = has_changed.then(event::read).transpose()? else { continue };
-        match key.code {
-            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => break,
-            KeyCode::Char('q') | KeyCode::Esc => break,
-            KeyCode::Char('r') if view.sort == Sort::Refused => view.sort = Sort::Requests,
-            KeyCode::Char('r') => view.sort = Sort::Refused,
-            KeyCode::Char(' ') => view.is_paused ^= true,
-            KeyCode::Down => view.scrolled += 1,
-            KeyCode::Up => view.scrolled = view.scrolled.saturating_sub(1),
+    watch(&sender, || event::read().map_or(News::End, News::Terminal));
+    watch(&sender, move || {
+        thread::sleep(PAUSE);
+        News::Answers(hosts.ask())
+    });
+    loop {
+        view.draw()?;
+        match news.recv()? {
+            News::End => return Ok(()),
+            News::Answers(answers) if !view.is_paused => view.answers = answers,
+            News::Terminal(Event::Key(key)) => match key.code {
+                KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
+                KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
+                KeyCode::Char('r') if view.sort == Sort::Refused => view.sort = Sort::Requests,
+                KeyCode::Char('r') => view.sort = Sort::Refused,
+                KeyCode::Char(' ') => view.is_paused ^= true,
+                KeyCode::Down => view.scrolled += 1,
+                KeyCode::Up => view.scrolled = view.scrolled.saturating_sub(1),
+                _ => {}
+            },
             _ => {}
         }
     }
-    Ok(())
+}
+
+fn watch(sender: &Sender<News>, mut wait: impl FnMut() -> News + Send + 'static) {
+    let sender = sender.clone();
+    thread::spawn(move || while sender.send(wait()).is_ok() {});
 }
 
 impl View {
@@ -76,7 +83,9 @@ impl View {
         let (width, height) = tty::size().map(|(width, height)| (width.into(), height.into()))?;
         let mut frame = Vec::new();
         for (row, line) in (0..).zip(self.lines(width, height).into_iter().take(height)) {
-            let clear = Clear(ClearType::CurrentLine);
+            // An address that was cut without a mark would pass for another.
+            let text = console::truncate_str(line.content(), width, "…");
+            let (clear, line) = (Clear(ClearType::CurrentLine), line.style().apply(text));
             queue!(frame, cursor::MoveTo(0, row), clear, PrintStyledContent(line))?;
         }
         io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use clap::ValueEnum;
 use ratelimitly_host::{Busiest, Busy};
 
-pub const HEAD: &str = "   REQ/S  REQUESTS   REFUSED  ID                                BUCKET";
+pub const HEAD: &str = "  REQ/S REQUESTS  REFUSED  ID                               BUCKET";
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum Sort {
@@ -43,7 +43,7 @@ pub fn lines(busiest: &Busiest, rows: usize) -> Vec<Line> {
         lines.push(Line { text: format!("zone {zone}"), kind: Kind::Zone });
         for Busy { bucket, id, requests, refused, per_second } in list.iter().take(rows) {
             lines.push(Line {
-                text: format!("{per_second:8.1} {requests:9} {refused:9}  {id}  {bucket}"),
+                text: format!("{per_second:7.1} {requests:8} {refused:8}  {id} {bucket}"),
                 kind: if *refused > 0 { Kind::Refused } else { Kind::Served },
             });
         }

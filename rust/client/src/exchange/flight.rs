@@ -24,8 +24,8 @@ pub(super) struct Flight<P> {
     follower: u64,
     /// It has waited past its first horizon, after which a server may have forgotten its ID.
     is_old: bool,
-    /// It only waits out the TTL of its latest transmission, and is not sent again.
-    is_ending: bool,
+    /// It only waits out the TTL of its latest transmission, and will then fail for this cause.
+    ending: Option<Cause>,
     /// A replay of it waits for evidence of loss.
     withheld: bool,
     /// A replay of it waits for room on the wire.
@@ -61,7 +61,7 @@ impl<P: Clone> Exchange<P> {
             number,
             follower,
             is_old: false,
-            is_ending: false,
+            ending: None,
             withheld: false,
             lost: false,
             delivery,
@@ -232,33 +232,32 @@ impl<P: Clone> Exchange<P> {
             since = since.min(self.guarded_silence.handle_timeout(flight.sent, now.instant));
         }
         let (outage, overdue) = (self.outage_after(since), self.overdue_after(flight.submitted));
-        // One that was sent again past its horizon has stated a whole TTL, within which a slow
-        // server may still charge it. So it must not be given up sooner.
-        let last_chance = (flight.sent + self.config.policy.horizon()).min(outage);
-        let is_patient = !flight.is_ending && self.is_patient(id, now.instant);
-        let is_ending = !is_patient && flight.is_old && now.instant < last_chance;
-        if outage <= now.instant || !(is_patient || is_ending) {
-            return self.land(id, Some(Cause::Timeout), now, out);
-        }
-        if is_patient && overdue <= now.instant {
-            return self.land(id, Some(Cause::Overload), now, out);
-        }
-
+        let ending = flight.ending.or_else(|| match self.is_patient(id, now.instant) {
+            true if now.instant < outage => (overdue <= now.instant).then_some(Cause::Overload),
+            _ => Some(Cause::Timeout),
+        });
         let (policy, servers) = (&self.config.policy, flight.route.servers.len());
-        let horizon = match is_ending {
-            true => last_chance,
-            false => (now.instant + policy.horizon()).min(outage).min(overdue),
+        let horizon = match ending {
+            None => (now.instant + policy.horizon()).min(outage).min(overdue),
+            // One that was sent again past its horizon has stated a whole TTL, within which a slow
+            // server may still charge it.
+            Some(_) if flight.is_old => (flight.sent + policy.horizon()).min(outage),
+            Some(_) => now.instant,
         };
+        if horizon <= now.instant {
+            return self.land(id, ending, now, out);
+        }
         let delivery = Delivery::new(policy, servers, now.instant, horizon);
         self.flights.entry(id).and_modify(|flight| {
-            (flight.delivery, flight.is_old, flight.is_ending) = (delivery, true, is_ending)
+            (flight.delivery, flight.is_old, flight.ending) = (delivery, true, ending)
         });
         self.replay(id, ServerSet::first(servers), now, out);
     }
 
     fn replay(&mut self, id: RequestId, servers: ServerSet, now: Now, out: &mut Output<P>) {
         let is_crowded = self.is_crowded(now.instant);
-        let flight = self.flights.get_mut(&id).filter(|flight| !flight.lost && !flight.is_ending);
+        let flight =
+            self.flights.get_mut(&id).filter(|flight| !flight.lost && flight.ending.is_none());
         let Some(flight) = flight else { return };
         let replay = Replay { id, servers, follower: flight.follower };
         let newest = flight.number + 1 == self.window.next_number();
@@ -280,7 +279,9 @@ impl<P: Clone> Exchange<P> {
     }
 
     fn send_again(&mut self, Replay { id, servers, .. }: Replay, now: Now, out: &mut Output<P>) {
-        let Some(flight) = self.flights.get_mut(&id).filter(|it| !it.is_ending) else { return };
+        let Some(flight) = self.flights.get_mut(&id).filter(|it| it.ending.is_none()) else {
+            return;
+        };
         if flight.lost {
             // The port may have been left since, for being the one that gets no replies.
             let route = self.route.as_ref().filter(|route| route.servers == flight.route.servers);

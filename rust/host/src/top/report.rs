@@ -45,26 +45,31 @@ impl Memory {
                 (*top.get::<Set>(places.set(index)), top.slice)
             };
             set.age(slice);
-            for (_, row) in set.tags.into_iter().zip(set.rows).filter(|&(tag, _)| tag != 0) {
-                rows.entry((row.zone as usize).min(places.zones - 1)).or_default().push(row);
+            for (_, row) in set
+                .tags
+                .into_iter()
+                .zip(set.rows)
+                .filter(|(tag, row)| *tag != 0 && !row.bucket.is_empty())
+            {
+                rows.entry((row.counts.zone as usize).min(places.zones - 1)).or_default().push(row);
             }
         }
         let mut busiest = Busiest::default();
         for (zone, mut rows) in rows {
-            rows.sort_by_cached_key(|row| Reverse(row.requests.total()));
+            rows.sort_by_cached_key(|row| Reverse(row.counts.requests.total()));
             let mut others = rows.split_off(LISTED.min(rows.len()));
-            others.retain(|row| row.refused.total() > 0);
-            others.sort_by_cached_key(|row| Reverse(row.refused.total()));
+            others.retain(|row| row.counts.refused.total() > 0);
+            others.sort_by_cached_key(|row| Reverse(row.counts.refused.total()));
             let listed = rows.iter().chain(others.iter().take(LISTED)).map(|row| {
                 // Another worker may have read the clock after this one.
                 let age_ms =
-                    ((now.as_ms() as u32).wrapping_sub(row.since_ms) as i32).unsigned_abs();
-                let per_second = row.requests.per_second(now.as_ms(), age_ms.into());
+                    ((now.as_ms() as u32).wrapping_sub(row.counts.since_ms) as i32).unsigned_abs();
+                let per_second = row.counts.requests.per_second(now.as_ms(), age_ms.into());
                 Busy {
                     bucket: readable(row.bucket.bytes()),
-                    id: Id(row.id).to_string(),
-                    requests: row.requests.total().into(),
-                    refused: row.refused.total().min(row.requests.total()).into(),
+                    id: Id(row.counts.id).to_string(),
+                    requests: row.counts.requests.total().into(),
+                    refused: row.counts.refused.total().min(row.counts.requests.total()).into(),
                     per_second: (per_second * 100.0).round() / 100.0,
                 }
             });
