@@ -237,8 +237,8 @@ describe("status", function()
             trackers = GUARDED.trackers,
             guards = GUARDED.guards,
             scopes = {
-                top = { rules = { { zone = "z", guards = { "g" } } } },
-                child = { inherits = "top", status = { limited = 403, unavailable = 599 } },
+                parent = { rules = { { zone = "z", guards = { "g" } } } },
+                child = { inherits = "parent", status = { limited = 403, unavailable = 599 } },
             },
         })
         nginx:allow_log("ratelimitly: mismatch", "ratelimitly: invalid")
@@ -249,7 +249,7 @@ describe("status", function()
             { "reply()", 0, "429 invalid", "403 invalid" },
         }) do
             responder:script(case[1])
-            assert.equal(case[3], nginx:result("/top?cost=" .. case[2]))
+            assert.equal(case[3], nginx:result("/parent?cost=" .. case[2]))
             assert.equal(case[4], nginx:result("/child?cost=" .. case[2]))
         end
     end)
