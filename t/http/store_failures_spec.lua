@@ -106,7 +106,8 @@ describe("a copy with a slow store", function()
         local server = world.server({ store = "--store redis://" .. world.relay(world.redis(), 40, "tcp").address })
         local nginx = world.nginx({
             directives = world.reach(server, "standard")
-                .. "ratelimitly_fail close; ratelimitly_zone z bucket=z rate=9999r/1000h; scope z { ratelimitly zone=z; }",
+                .. "ratelimitly_fail close; ratelimitly_zone z bucket=z rate=9999r/1000h;"
+                .. "scope z { ratelimitly zone=z; }",
         })
         nginx:allow_log("ratelimitly: timeout", "ratelimitly: .* recovered")
         local pauses = system.write(nginx.dir .. "/pauses.lua", "function delay() return math.random(1, 100) end")

@@ -91,7 +91,8 @@ if batch ~= "" then
     replies.read()
 end
 while at <= #batch do
-    local index, count, trackers_named, resources = #answers + 1, 1, 0, 0
+    local index = #answers + 1
+    local count, trackers_named, resources
     job.id = ARGV[index + 4]
     count, job.kind, job.arrived, job.sent, job.ttl, trackers_named, resources, at = unpack("<BBddI4BB", batch, at)
     if job.kind == REPORT then
