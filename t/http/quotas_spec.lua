@@ -50,6 +50,7 @@ describe("a quota", function()
             [[
             ratelimitly_zone month bucket=m quota=3 period=month period_start=2027-01-31T00:00:00Z;
             ratelimitly_zone day bucket=d quota=3 period=day "period_start=2027-01-15T00:00[Europe/Paris]";
+            ratelimitly_zone year bucket=y quota=3 period=year cache=10ms;
         ]],
             { at = "2028-01-30 00:00Z" }
         )
@@ -61,14 +62,18 @@ describe("a quota", function()
             { "/day", "2028-03-26 22:00Z", DAY },
             { "/month", "2028-03-31 00:00Z", 30 * DAY },
             { "/day", "2028-10-28 22:00Z", 25 * 3600 },
+            { "/year", "2029-01-01 00:00Z", 365 * DAY },
+            { "/year", "2032-01-01 00:00Z", 366 * DAY },
         }) do
             local path, start, length = unpack(case)
             fleet:set_time(start)
             assert.equal(3, fleet:admitted(path, 8), start)
             assert.near(length, fleet:wait(path), 10)
             fleet:set_time(("%s + %d seconds"):format(start, length - 20))
+            system.sleep(0.02)
             assert.near(15, fleet:wait(path), 5)
         end
+        assert.equal('"year";q=3;w=' .. 366 * DAY, fleet.hosts[1]:get("/year").headers["ratelimit-policy"])
     end)
 
     it("changes period for all hosts at once, though their clocks differ", function()

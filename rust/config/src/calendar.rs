@@ -16,6 +16,7 @@ pub enum Unit {
     Day = 86_400,
     Week = 604_800,
     Month = 2_629_746,
+    Year = 31_556_952,
 }
 
 /// The start of any one period, as the clocks of its place show it.
@@ -26,12 +27,13 @@ pub struct Start {
 }
 
 impl Unit {
-    pub const NAMES: [(&str, Self); 5] = [
+    pub const NAMES: [(&str, Self); 6] = [
         ("minute", Self::Minute),
         ("hour", Self::Hour),
         ("day", Self::Day),
         ("week", Self::Week),
         ("month", Self::Month),
+        ("year", Self::Year),
     ];
 
     pub fn name(self) -> &'static str {
@@ -40,7 +42,7 @@ impl Unit {
 }
 
 impl Start {
-    /// A Monday that is also the first of a month.
+    /// A Monday that is also the first of a year.
     pub const DEFAULT: Self = Self { local: datetime(2001, 1, 1, 0, 0, 0, 0), zone: TimeZone::UTC };
 
     /// With neither an offset nor a zone it is in UTC, and with no time it is at midnight.
@@ -91,6 +93,7 @@ impl Start {
             Unit::Day => (Span::new().try_days(number), 0),
             Unit::Week => (Span::new().try_weeks(number), 0),
             Unit::Month => (Span::new().try_months(number), 0),
+            Unit::Year => (Span::new().try_years(number), 0),
         };
         let time = span.and_then(|span| self.zone.to_timestamp(self.local.checked_add(span)?));
         // Only a clock that is thousands of years out leaves the calendar.

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use ratelimitly_common::{Cause, Store};
-use ratelimitly_engine::{Ask, Fail, Gradual, Mode, Name, Rule, Visit};
+use ratelimitly_engine::{Ask, Fail, Gradual, LocalRate, Mode, Name, Rule, Visit};
 use ratelimitly_proto::{ApiKey, Guard, Protocol, Resource, Tracker};
 
-use crate::burst::read_burst;
+use crate::burst::{read_burst, scale};
 use crate::connection::ConnectionDraft;
 use crate::definitions::{TRACKER_SETTINGS, new_tracker, read_tracker_settings, settle_buffer};
 use crate::grammar;
@@ -19,8 +19,8 @@ use crate::shed::Shed;
 use crate::terms::{self, Quota, StoreKind, read_terms, with_terms};
 use crate::value::{Field, Value};
 
-const RESOURCE_SETTINGS: [&str; 10] =
-    ["bucket", "rate", "tokens", "name", "burst", "dry_run", "show", "cache", "lease", "credit"];
+const RESOURCE_SETTINGS: [&str; 8] =
+    ["bucket", "rate", "local_rate", "tokens", "name", "burst", "dry_run", "show"];
 
 /// What `new` is given.
 pub struct Settings {
@@ -31,6 +31,7 @@ pub struct Settings {
 }
 
 /// A request that has been read, and can be made a plan any number of times.
+#[derive(Default)]
 pub struct Prepared {
     /// The resources and then the guards. A rule's [`Name`] holds its own index.
     pub rules: Vec<Rule>,
@@ -39,12 +40,24 @@ pub struct Prepared {
     /// For each resource. Only one that has a name is listed among the busiest.
     pub listings: Vec<Option<Listing>>,
     pub label: Vec<u8>,
+    /// For each resource, if it is to be [moved](Self::move_to).
+    quotas: Vec<Option<Quota>>,
 }
 
 pub struct Listing {
     pub bucket: Vec<u8>,
     /// It is not to be masked.
     pub show: bool,
+}
+
+impl Prepared {
+    /// Makes the resource at `index` that of another bucket, in the periods of the present time.
+    pub fn move_to(&self, index: usize, bucket: &[u8], resource: &mut Resource) {
+        *resource = match &self.quotas[index] {
+            Some(quota) => with_terms(quota_now(quota, bucket, resource.tokens), resource.terms),
+            None => Resource { id: Resource::new(bucket, resource.rate, 0).id, ..*resource },
+        };
+    }
 }
 
 /// A relative path starts at `folder`.
@@ -112,8 +125,7 @@ pub fn read_peeks(store: &Store, table: &Value) -> Result<Prepared, Problem> {
         Rule::zone(index, Resource { tokens: 0, ..resource.without_ban() })
     };
     let rules: Vec<_> = resources.enumerate().map(peek).collect();
-    let (names, listings, label) = (vec![String::new(); rules.len()], Vec::new(), Vec::new());
-    Ok(Prepared { rules, names, listings, label })
+    Ok(Prepared { names: vec![String::new(); rules.len()], rules, ..Prepared::default() })
 }
 
 /// Reads `{ service }`, with any tracker settings and the `fair` that the request was checked with.
@@ -154,12 +166,13 @@ fn read_request(
     table: &Field,
 ) -> Result<Prepared, Problem> {
     table.only(&["resources", "guards", "label"])?;
-    let (mut rules, mut names, mut listings) = (Vec::new(), Vec::new(), Vec::new());
+    let Prepared { mut rules, mut names, mut listings, mut quotas, .. } = Prepared::default();
     if let Some(resources) = table.get("resources") {
         for field in resources.items()? {
             rules.push(resource(names.len(), &field, 1, kind)?);
             names.push(name(&field)?);
             listings.push(listing(&field)?);
+            quotas.push(Quota::read(&field, None)?);
         }
     }
     if let Some(guards) = table.get("guards") {
@@ -174,7 +187,7 @@ fn read_request(
         }
     }
     let label = table.optional("label", |label| sized(label, 0..=MAX_LABEL).map(Vec::from))?;
-    Ok(Prepared { rules, names, listings, label: label.unwrap_or_default() })
+    Ok(Prepared { rules, names, listings, quotas, label: label.unwrap_or_default() })
 }
 
 fn resource(
@@ -183,19 +196,17 @@ fn resource(
     least_tokens: u32,
     kind: StoreKind,
 ) -> Result<Rule, Problem> {
-    field.only(&[&RESOURCE_SETTINGS[..], &terms::SETTINGS].concat())?;
+    field.only(&[&RESOURCE_SETTINGS[..], &ModeDraft::SETTINGS, &terms::SETTINGS].concat())?;
     let bucket = field.require("bucket")?;
     let bucket = sized(&bucket, 1..=MAX_NAME)?;
-    let (mut resource, written_rate) = match Quota::read(field, None)? {
-        Some(quota) => {
-            let (size, start) =
-                quota.size.fixed().zip(quota.start.fixed()).expect("it has no templates");
-            (quota.resource(bucket, size, &start, Timestamp::now(), 1), None)
-        }
+    let local_rate = field.optional("local_rate", |rate| rate.parse(grammar::rate))?;
+    let (mut resource, written_rate, burst) = match Quota::read(field, None)? {
+        Some(quota) => (quota_now(&quota, bucket, 1), None, None),
         None => {
             let rate = field.require("rate")?.parse(grammar::rate_or_zero)?;
-            let scaled = read_burst(field, [rate])?.and_then(|burst| rate.with_burst(burst));
-            (Resource::new(bucket, scaled.unwrap_or(rate), 1), scaled.and(Some(rate)))
+            let burst = read_burst(field, [rate].into_iter().chain(local_rate))?;
+            let scaled = burst.and_then(|burst| rate.with_burst(burst));
+            (Resource::new(bucket, scaled.unwrap_or(rate), 1), scaled.and(Some(rate)), burst)
         }
     };
     resource.tokens =
@@ -206,8 +217,17 @@ fn resource(
     if let Some(why) = kind.refusal(resource.periods().is_some(), resource.ban_ms(), mode) {
         return Err(field.problem(why));
     }
-    let rule = Rule::zone(index, if dry_run { resource.without_ban() } else { resource });
-    Ok(Rule { written_rate, mode, dry_run, ..rule })
+    let ask = Ask::Tokens {
+        resource: if dry_run { resource.without_ban() } else { resource },
+        local_rate: local_rate
+            .and_then(|written| Some(LocalRate { written, bucket: scale(written, burst)? })),
+    };
+    Ok(Rule { written_rate, mode, dry_run, ..Rule::new(Name::Zone(index), ask) })
+}
+
+fn quota_now(quota: &Quota, bucket: &[u8], tokens: u32) -> Resource {
+    let (size, start) = quota.size.fixed().zip(quota.start.fixed()).expect("it has no templates");
+    quota.resource(bucket, size, &start, Timestamp::now(), tokens)
 }
 
 fn listing(resource: &Field) -> Result<Option<Listing>, Problem> {

@@ -50,7 +50,7 @@ impl Quota {
         };
         refuse(&["rate", "burst", "delay"], "cannot stand beside quota; put it in a second zone")?;
         let Some(unit) = zone.get("period") else {
-            return Err(size.problem("needs a period: minute, hour, day, week or month"));
+            return Err(size.problem("needs a period: minute, hour, day, week, month or year"));
         };
         Ok(Some(Self {
             size: Dynamic::read_number(&size, known.as_deref_mut())?,

@@ -124,6 +124,14 @@ impl Item {
         self.status().map(|it| it.rate).filter(|&rate| rate != asked).or(self.rule.shown_rate())
     }
 
+    /// The window of [`Self::shown_rate`].
+    pub fn shown_window_s(&self) -> Option<u32> {
+        Some(match (self.shown_rate()?.window_ms, self.resource()?.periods()) {
+            (u32::MAX, Some(periods)) => periods.current().length_s(),
+            (window_ms, _) => window_ms / 1000,
+        })
+    }
+
     /// The tokens that a zone's bucket has left, if that is known.
     pub fn remaining(&self) -> Option<u32> {
         Some(self.usage?.remaining(self.resource()?.rate.limit))
@@ -266,9 +274,9 @@ impl Item {
         let to_refill = missing - f64::from(tokens.saturating_sub(rate.limit));
         let seconds = match (self.status().filter(|it| it.overrules_the_rate()), self.retry_after) {
             (Some(Status { wait_ms: 0, left_ms, .. }), _) if missing > 0.0 => {
-                f64::from(left_ms) / 1000.0
+                left_ms as f64 / 1000.0
             }
-            (Some(Status { wait_ms, .. }), _) => f64::from(wait_ms) / 1000.0,
+            (Some(Status { wait_ms, .. }), _) => wait_ms as f64 / 1000.0,
             (None, RetryAfter::Window) => {
                 (to_refill / f64::from(rate.limit.max(1))).ceil().max(1.0)
                     * refill_s(rate, rate.limit.into())
@@ -281,7 +289,7 @@ impl Item {
     /// Until so many `tokens` are back, given the limit and what is used. A quota's all come at once.
     fn seconds_until(&self, tokens: impl FnOnce(u32, u32) -> f64) -> Option<u32> {
         let (rate, used) = match self.status() {
-            Some(status) if status.is_quota() => return Some(status.left_ms.div_ceil(1000)),
+            Some(status) if status.is_quota() => return Some(status.left_ms.div_ceil(1000) as u32),
             Some(status) => (status.rate, status.used),
             None => (self.resource()?.rate, self.usage?.used),
         };
@@ -290,7 +298,7 @@ impl Item {
 
     fn blocked_s(&self) -> u32 {
         let blocked = self.status().filter(|status| status.restriction == Restriction::Blocked);
-        blocked.map_or(0, |status| status.wait_ms.div_ceil(1000))
+        blocked.map_or(0, |status| status.wait_ms.div_ceil(1000) as u32)
     }
 }
 

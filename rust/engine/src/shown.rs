@@ -87,7 +87,7 @@ fn quota_of(name: Name, plan: &Plan) -> Option<Quota> {
     Some(Quota {
         zone,
         limit: rate.limit,
-        window_s: rate.window_ms / 1000,
+        window_s: lowest.shown_window_s()?,
         remaining: lowest.remaining()?,
         full_s: lowest.full_in_s().filter(|_| tells_refill),
         more_s: lowest.more_in_s().filter(|_| tells_refill),

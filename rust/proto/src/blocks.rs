@@ -135,10 +135,14 @@ impl Resource {
         Self { id, rate, tokens, terms: None }
     }
 
-    /// A quota of `limit` in each period of about `nominal_s`. Its ID leaves out the limit and when
-    /// the periods start, so that the count outlasts a change of either.
+    /// It leaves out the limit and when the periods start, so that the count outlasts a change of either.
+    pub fn quota_id(bucket: &[u8], nominal_s: u32) -> Id {
+        Id::derive("ratelimitly.quota.v1", bucket, [nominal_s])
+    }
+
+    /// A quota of `limit` in each period of about `nominal_s`.
     pub fn quota(bucket: &[u8], nominal_s: u32, limit: u32, periods: Periods, tokens: u32) -> Self {
-        let id = Id::derive("ratelimitly.quota.v1", bucket, [nominal_s]);
+        let id = Self::quota_id(bucket, nominal_s);
         let rate = Rate { limit, window_ms: periods.current().length_ms() };
         Self { id, rate, tokens, terms: Some(Terms { ban_ms: 0, periods: Some(periods) }) }
     }

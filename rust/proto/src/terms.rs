@@ -37,8 +37,13 @@ impl Period {
         u64::from(self.end_s) * 1000
     }
 
+    pub fn length_s(self) -> u32 {
+        self.end_s.saturating_sub(self.start_s)
+    }
+
+    /// As a rate's window, which a year does not fit.
     pub fn length_ms(self) -> u32 {
-        self.end_s.saturating_sub(self.start_s).saturating_mul(1000)
+        self.length_s().saturating_mul(1000)
     }
 }
 

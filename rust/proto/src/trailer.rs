@@ -15,10 +15,10 @@ pub struct Status {
     pub used: u32,
     pub restriction: Restriction,
     /// After a denial: how long it will hold, if nothing is given back.
-    pub wait_ms: u32,
+    pub wait_ms: u64,
     /// Of a quota's period, as a Unix time and as the time that is left. 0 for a rate.
     pub end_s: u32,
-    pub left_ms: u32,
+    pub left_ms: u64,
     /// It changes with each reset.
     pub generation: u32,
     /// The time since a rate's bucket was reset, if that was lately.

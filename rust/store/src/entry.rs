@@ -204,7 +204,7 @@ impl Entry {
         {
             return asked.answer(bucket.used(), deficit);
         }
-        let wait_ms = if deficit > 0 { saturate(self.wait_ms(wanted, unix_ms)) } else { 0 };
+        let wait_ms = if deficit > 0 { self.wait_ms(wanted, unix_ms) } else { 0 };
         let status = Status { wait_ms, ..self.status(asked.rate, unix_ms) };
         let used = match status.restriction {
             Restriction::None if status.rate == asked.rate => status.used,
@@ -227,7 +227,7 @@ impl Entry {
                 rate: Rate { limit: saturate(quota.size()), window_ms: period.length_ms() },
                 used: saturate(quota.used),
                 end_s: period.end_s,
-                left_ms: saturate(period.end_ms() - unix_ms),
+                left_ms: period.end_ms() - unix_ms,
                 ..status
             },
             (_, Some(bucket)) => {

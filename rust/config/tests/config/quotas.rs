@@ -117,7 +117,7 @@ fn what_would_be_inexact_or_cannot_be_honoured_is_refused_at_load() {
     let embedded = "ratelimitly_server embedded;";
     for (server, zone, expected) in [
         (OWN, "quota=5", "needs a period"),
-        (OWN, "quota=5 period=year", "minute"),
+        (OWN, "quota=5 period=decade", "minute"),
         (OWN, "quota=-5 period=day", "quota"),
         (OWN, "quota=5 period=day period_start=Monday", "a timestamp such as"),
         (OWN, "quota=5 period=day rate=1r/s", "cannot stand beside quota"),

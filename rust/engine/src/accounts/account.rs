@@ -303,7 +303,7 @@ impl<'a> Account<'a> {
             debt.set_in_default(debt.is_in_default() && !order.in_full);
             let generation = count.and_then(|count| count.generation).unwrap_or(0);
             let quota = usage.status.filter(|status| status.is_quota());
-            let ends = quota.map(|quota| asked + Duration::from_millis(quota.left_ms.into()));
+            let ends = quota.map(|quota| asked + Duration::from_millis(quota.left_ms));
             self.own.count = count;
             self.own.lease.move_to(generation, ends);
             self.add_leased(Lot { tokens: order.buy, bought: asked, generation });

@@ -31,8 +31,8 @@ pub(super) struct Estimate {
     lease_ms: u32,
     /// From `latest_at`, by our own servers' word: how long a denial holds whatever the rate says,
     /// and how long a quota's period has left. The latter is 0 for a rate.
-    blocked_ms: u32,
-    left_ms: u32,
+    blocked_ms: u64,
+    left_ms: u64,
 }
 
 impl Estimate {
@@ -76,7 +76,7 @@ impl Estimate {
     /// What a server would say of the bucket if it had so many tokens `remaining`, which debts can make negative.
     pub fn usage(&self, asked: Resource, remaining: f64, deficit: u32, now: Moment) -> Usage {
         let from_now =
-            |span_ms| ms(span_ms).saturating_sub(now - self.latest_at).as_millis() as u32;
+            |span_ms: u64| ms(span_ms).saturating_sub(now - self.latest_at).as_millis() as u64;
         let (wait_ms, rate) = (from_now(self.blocked_ms), self.rate());
         let used_of = |limit| (f64::from(limit) - remaining) as u32;
         let status = Status { rate, used: used_of(rate.limit), wait_ms, ..Status::default() };
@@ -105,7 +105,7 @@ impl Estimate {
 
     /// `None` unless there is a denial younger than the `cache`, at which the bucket lacked this cost too.
     pub fn denial_age(&self, cost: u32, now: Moment) -> Option<Duration> {
-        let has_ended = |span_ms| span_ms > 0 && now - self.latest_at >= ms(span_ms);
+        let has_ended = |span_ms: u64| span_ms > 0 && now - self.latest_at >= ms(span_ms);
         let holds =
             self.denied < cost.max(1) && !has_ended(self.blocked_ms) && !has_ended(self.left_ms);
         Some(now - self.denied_at).filter(|&age| holds && age < self.cache())
@@ -138,9 +138,9 @@ impl Estimate {
             (self.latest, self.latest_at) = (remaining, asked);
         }
         if asked >= self.latest_at {
-            let since_ms = (asked - self.latest_at).as_millis() as u32;
+            let since_ms = (asked - self.latest_at).as_millis() as u64;
             let from_latest =
-                |span_ms: u32| if span_ms > 0 { span_ms.saturating_add(since_ms) } else { 0 };
+                |span_ms: u64| if span_ms > 0 { span_ms.saturating_add(since_ms) } else { 0 };
             (self.blocked_ms, self.left_ms) =
                 (from_latest(status.wait_ms), from_latest(status.left_ms));
         }
@@ -170,6 +170,6 @@ impl Estimate {
     }
 }
 
-fn ms(milliseconds: u32) -> Duration {
+fn ms(milliseconds: impl Into<u64>) -> Duration {
     Duration::from_millis(milliseconds.into())
 }
