@@ -173,9 +173,10 @@ function core.validate(settings, request) end
 ---@param client userdata
 ---@param request table
 ---@param is_peek boolean
----@param is_counted boolean?
+---@param is_counted boolean
+---@param takes_final_costs boolean
 ---@return ratelimitly.core.Prepared?, ratelimitly.core.Problem?
-function core.prepare(client, request, is_peek, is_counted) end
+function core.prepare(client, request, is_peek, is_counted, takes_final_costs) end
 
 ---@param request userdata
 ---@param usable boolean whether replies can come back

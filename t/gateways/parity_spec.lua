@@ -101,3 +101,93 @@ for _, gateway in ipairs(gateways.both) do
         end)
     end)
 end
+
+describe("with calendar, Kong's rate-limiting and ratelimitly give the same statuses and headers", function()
+    after_each(world.clean_up)
+
+    local function figures(response)
+        local found = { status = response.status }
+        for name, value in pairs(response.headers) do
+            found[name] = (name:find("limit") or name == "retry-after") and value or nil
+        end
+        return found
+    end
+
+    for name, case in pairs({
+        ["a minute, in the middle of a year"] = {
+            ends = "2030-03-10 12:31",
+            { minute = 2 },
+            { minute = 2, day = 3 },
+            { year = 2 },
+            { minute = 2, year = 3 },
+        },
+        ["a month"] = {
+            ends = "2030-12-01",
+            { hour = 2 },
+            { day = 2 },
+            { month = 2 },
+            { day = 2, month = 2, year = 3 },
+        },
+        ["a year"] = { ends = "2031-01-01", { year = 2 }, { day = 1, year = 2 } },
+    }) do
+        it("across the end of " .. name, function()
+            local ends = math.floor(system.now()) + 14
+            local offset = tonumber(system.run("date -u +%s -d " .. system.quote(case.ends))) - ends
+            local env = system.fake_clock(("FAKETIME=%+d"):format(offset))
+            local connection, routes = gateways.reach(world.server({ env = env })), {}
+            for i, fields in ipairs(case) do
+                routes["own" .. i] = { ["rate-limiting"] = fields }
+                routes["ours" .. i] = { ratelimitly = join(connection, fields, { calendar = true }) }
+            end
+            local conf = "nginx_main_env = FAKETIME; env DONT_FAKE_MONOTONIC"
+            local node, seen = gateways.kong.start(routes, { env = env, conf = conf }), {}
+            assert(system.now() < ends - 3, "Kong took too long to start")
+            for second = -3, 2 do
+                system.sleep(ends + second + 0.3 - system.now())
+                for i in ipairs(case) do
+                    local own = figures(node:get("/own" .. i))
+                    -- Kong counts every month down from 30 days, though its count lasts all December.
+                    if case[i].month and not case[i].year and second >= 0 then
+                        own["ratelimit-reset"] = tostring(own["ratelimit-reset"] + 86400)
+                        own["retry-after"] = own["retry-after"] and own["ratelimit-reset"]
+                    end
+                    assert.same(own, figures(node:get("/ours" .. i)), ("case %d, second %d"):format(i, second))
+                    seen[#seen + 1] = i == 1 and own.status or nil
+                end
+            end
+            assert.same({ 200, 200, 429, 200, 200, 429 }, seen)
+        end)
+    end
+end)
+
+describe("APISIX's ai-rate-limiting and ratelimitly", function()
+    after_each(world.clean_up)
+
+    it("refuse the same calls, streamed or not", function()
+        local routes, stores = {}, { server = gateways.reach(world.server()), embedded = { server = "embedded" } }
+        local limits = { 399, 400, 401, 800, 1000, 1201 }
+        for _, limit in ipairs(limits) do
+            local window = 30 * 86400
+            routes["own" .. limit] = { ai = "openai", ["ai-rate-limiting"] = { limit = limit, time_window = window } }
+            for name, connection in pairs(stores) do
+                local fields = { count = limit, time_window = window, cost_from = "ai" }
+                routes[name .. limit] = { ai = "openai", ratelimitly = join(connection, fields) }
+            end
+        end
+        local node = gateways.apisix.start(routes)
+        local function calls(path)
+            local found = {}
+            for i = 1, 6 do
+                found[i] = gateways.chat(node, path, "tokens=400", i % 2 == 0 and { stream = true } or nil).status
+                -- Its own limiter charges in a timer.
+                system.sleep(0.05)
+            end
+            return found
+        end
+        for _, limit in ipairs(limits) do
+            local own = calls("/own" .. limit)
+            assert.same({ 200, 503 }, { own[math.ceil(limit / 400)], own[math.ceil(limit / 400) + 1] })
+            assert.same({ own, own }, { calls("/server" .. limit), calls("/embedded" .. limit) }, limit)
+        end
+    end)
+end)

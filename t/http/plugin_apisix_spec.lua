@@ -123,11 +123,28 @@ describe("the APISIX plugin", function()
     end)
 
     it("takes metadata whose key is still encrypted, as it is when it comes from etcd", function()
-        local metadata = join(gateways.reach(server), { auth_key = "c2VhbGVk+/8=" })
+        local metadata = join(gateways.reach(server), { auth_key = ("/+sealed"):rep(16) })
         local node = apisix.start({ a = { ratelimitly = apisix.daily(5) } }, { metadata = metadata })
         node:get("/a")
         -- Only a request finds the fault, so the metadata was not dropped.
         node:await_log("ratelimitly: not_running: auth_key: ")
+    end)
+
+    it("refuses a key that is neither a key nor a reference, in its metadata too", function()
+        local node = apisix.start({})
+        for _, key in ipairs({ "/etc/ratelimitly/api.key", "/run/secrets/key", "env://K", "${K}", "$K" }) do
+            assert.matches("auth_key: ", node:problem_with(join(apisix.daily(1), { auth_key = key })))
+            assert.matches("auth_key: ", node:problem_with({ auth_key = key }, "metadata"))
+        end
+        node:allow_log("failed to resolve secret")
+        assert.is_nil(node:problem_with({ auth_key = "$ENV://K" }, "metadata"))
+    end)
+
+    it("takes a list of servers, a burst in a rule, and a ban whose server is the metadata's", function()
+        local rules = { { key = "$arg_user", count = 1000, time_window = 86400, burst = 1 } }
+        local metadata = join(gateways.reach(server), { server = { server.address, world.server().address } })
+        local node = apisix.start({ a = { ratelimitly = { rules = rules, ban = "1h" } } }, { metadata = metadata })
+        assert.equal("200 200 503", statuses(node, 3, "/a?user=u"))
     end)
 
     it("names its buckets as it always will", function()
@@ -146,7 +163,7 @@ describe("the APISIX plugin", function()
 
     it("charges a global rule and a route apart, each its final cost", function()
         local fields = join(apisix.daily(100), { cost_header = "X-Cost", key = "arg_user" })
-        local node = apisix.start({ a = ours(fields), b = {} }, { global = ours(fields), snippet = true })
+        local node = apisix.start({ a = ours(fields), b = {} }, { global = ours(fields) })
         local before = node:metric("ratelimitly_decision_duration_seconds_count")
         node:get("/a?user=u&cost=10")
         node:await_metric("ratelimitly_decision_duration_seconds_count", before + 4)
@@ -164,6 +181,8 @@ describe("the APISIX plugin", function()
             ["unknown field leas"] = join(once, { leas = "1s" }),
             ["server needs a key"] = join(once, { server = server.address }),
             ["duplicate key '$uri' in rules"] = { rules = { rules[1], join(rules[1]) } },
+            ["time_window must be 1, 60, .* beside calendar"] = { count = 1, time_window = 90, calendar = true },
+            ["burst belongs in a rule"] = { rules = rules, burst = 1 },
             ["needs count and time_window, or rules"] = { count = 1 },
             ["cannot be specified at the same time"] = join(once, { rules = rules }),
             ["rules%[1%].time_window: .* at most 1193h"] = { rules = rules },

@@ -95,7 +95,7 @@ for _, gateway in ipairs(gateways.both) do
             local dns = world.dns({ servers = { server } })
             local connection = join(reach(server), { dns_srv = dns.name, dns_resolver = { dns.address } })
             connection.server = nil
-            local node = gateway.start({ a = route(connection, 1, { fail = "open" }) }, { snippet = true })
+            local node = gateway.start({ a = route(connection, 1, { fail = "open" }) })
             assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
             node:await_metric("ratelimitly_known_servers", 1)
             dns:stop()
@@ -114,7 +114,7 @@ for _, gateway in ipairs(gateways.both) do
                 host = route(silent, 1, join(tolerant, { fail = "local" })),
                 dry = route(silent, 1, join(strict, { dry_run = true })),
             }
-            local node = gateway.start(routes, { snippet = true }):allow_log("ratelimitly: timeout")
+            local node = gateway.start(routes):allow_log("ratelimitly: timeout")
             local found = {}
             for name in pairs(routes) do
                 found[name] = statuses(node, 2, "/" .. name)
@@ -132,27 +132,116 @@ for _, gateway in ipairs(gateways.both) do
         end)
 
         it("holds an embedded limit with no key, over four workers and a reload", function()
-            local node = gateway.start({ a = route({ server = "embedded" }, 30) }, { workers = 4, snippet = true })
+            local node = gateway.start({ a = route({ server = "embedded" }, 30) }, { workers = 4 })
             assert.same({ ["200 nil"] = 20 }, (node:tally("/a", 20, 20)))
             node:reload()
             assert.same({ ["200 nil"] = 10, [REFUSED .. " nil"] = 30 }, (node:tally("/a", 40, 20)))
             assert.equal(30, node:metric('ratelimitly_requests_total{scope="a",outcome="allowed"}'))
         end)
 
-        if gateway == gateways.apisix then
-            it("names the snippet when `fail local` or the counters lack it, and limits all the same", function()
-                local node = gateway.start({ a = route(reach(world.server()), 1, { fail = "local" }) })
-                assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
-                node:await_log('fail: "local" needs .*include ratelimitly%-http%.conf')
-                assert.equal(503, node:scrape().status)
-                assert.matches("the counters need .*include ratelimitly%-http%.conf", node:scrape().body)
+        it("says that a route whose secret is missing has recovered only when that route has", function()
+            local server = world.server()
+            local file = world.dir() .. "/api.key"
+            local late = join(reach(server), { auth_key_file = file })
+            late.auth_key = nil
+            local silent = reach(world.responder({ script = "" }), "5ms")
+            local node = gateway.start({ a = route(late, 999), b = route(reach(server), 999), c = route(silent, 999) })
+            node:allow_log("ratelimitly: timeout")
+            node:get("/a")
+            node:get("/c")
+            node:await_log('ratelimitly: not_running: auth_key_file.*, for route "a"')
+            local ends = system.now() + 3
+            while system.now() < ends do
+                assert.equal(200, node:get("/b").status)
+                system.sleep(0.1)
+            end
+            assert.same({}, node:log_lines("recovered"))
+            system.write(file, server.key)
+            assert.equal("998", node:get("/a").headers[gateway.remaining])
+            node:await_log('ratelimitly: not_running: recovered .*, for route "a"')
+            assert.equal(1, #node:log_lines("recovered"))
+        end)
+
+        it("loses no decision when one of several servers stops", function()
+            local first, second = world.server(), world.server()
+            local both = join(reach(first), { server = first.address .. ", " .. second.address })
+            local node = gateway.start({ a = route(both, 3, { fail = "close" }) }):allow_log("ratelimitly: socket")
+            assert.equal("200 200", statuses(node, 2, "/a"))
+            first:stop()
+            assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
+        end)
+
+        it("holds a client to its burst, and bans it unless that is a dry run", function()
+            local connection = reach(world.server())
+            local quick = gateway == gateways.kong and { second = 5 } or { count = 5, time_window = 1 }
+            local function banning(more)
+                return { ratelimitly = join(connection, quick, { burst = 0, ban = "1h" }, more) }
+            end
+            local node = gateway.start({
+                a = route(connection, 1000, { burst = 2 }),
+                ban = banning(),
+                dry = banning({ dry_run = true }),
+            })
+            assert.equal("200 200 200 " .. REFUSED, statuses(node, 4, "/a"))
+            node:tally("/ban", 20, 20)
+            node:tally("/dry", 20, 20)
+            system.sleep(0.3)
+            assert.equal(gateway.refusal, node:get("/ban").status)
+            assert.equal(1, select(2, gateways.control(node, "overrides"):gsub("ban for", "")))
+        end)
+
+        for name, fields in pairs({ embedded = {}, ["on a server"] = {}, ["as a quota"] = { calendar = true } }) do
+            it("has its bucket reset and overridden by the name that top shows, " .. name, function()
+                local connection = name == "embedded" and { server = "embedded" } or reach(world.server())
+                local node = gateway.start({ a = route(connection, 2, fields) }, { hook = "resty.ratelimitly.client" })
+                assert.equal("200 200 " .. REFUSED, statuses(node, 3, "/a"))
+                local key, owner = select(2, next((node:top())))[1]:match("(%S+) on (%S+)")
+                local bucket = (" --bucket %s --on '%s' "):format(key, owner)
+                    .. (fields.calendar and "--period day" or "--rate 2r/24h")
+                gateways.control(node, "reset" .. bucket)
+                assert.equal("200", statuses(node, 1, "/a"))
+                gateways.control(node, "override" .. bucket .. " --block --for 1h")
+                assert.equal(REFUSED, statuses(node, 1, "/a"))
+                gateways.control(node, "override" .. bucket .. " --allow --for 1h")
+                assert.equal("200 200 200", statuses(node, 3, "/a"))
             end)
         end
+
+        it("keeps a calendar's count through a change of its limit, and holds the limit under `fail local`", function()
+            local server = world.server()
+            local function yearly(count)
+                local limit = gateway == gateways.kong and { year = count }
+                    or { count = count, time_window = 365 * 86400 }
+                return { ratelimitly = join(reach(server, "100ms"), limit, { calendar = true, fail = "local" }) }
+            end
+            local node = gateway.start({ a = yearly(2) })
+            assert.equal("200 200 " .. REFUSED, statuses(node, 3, "/a"))
+            node:configure({ a = yearly(3) })
+            assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
+            server:stop()
+            node:allow_log("ratelimitly: timeout", "ratelimitly: socket")
+            assert.equal("200 " .. REFUSED, statuses(node, 2, "/a", nil, "127.0.0.2"))
+        end)
+
+        it("keeps serving a quiet tenant while it sheds a busy one, with `fair`", function()
+            local tenant = gateway == gateways.kong and { limit_by = "header", header_name = "X-Team" }
+                or { key = "http_x_team" }
+            local fields = join(tenant, { guard = "100ms", fair = true })
+            local node = gateway.start({ a = route({ server = "embedded" }, 4000000000, fields) }, { workers = 2 })
+            node:allow_log("ratelimitly: shed")
+            world.spawn("wrk -t1 -c40 -d30s -H 'X-Team: busy' " .. node:url("/a/queue"))
+            system.await("shedding", function()
+                return (node:metric('ratelimitly_requests_total{scope="a",outcome="shed"}') or 0) > 0
+            end)
+            system.sleep(1.5)
+            local served = select(2, statuses(node, 20, "/a/queue", { ["X-Team"] = "quiet" }):gsub("200", ""))
+            assert.is_true(served >= 18, served .. " of 20 were served")
+        end)
 
         it("counts for Prometheus, and in a dry run does nothing else", function()
             local connection = reach(world.server())
             local routes = { a = route(connection, 1), dry = route(connection, 1, { dry_run = true }) }
-            local node = gateway.start(routes, { snippet = true })
+            local node = gateway.start(routes)
             assert.equal("200 " .. REFUSED, statuses(node, 2, "/a"))
             assert.equal("200 200", statuses(node, 2, "/dry"))
             assert.is_nil(node:get("/dry").headers[gateway.remaining])
@@ -179,7 +268,7 @@ for _, gateway in ipairs(gateways.both) do
                 a = route(connection, 1),
                 masked = route(connection, 1, by_header),
                 shown = route(connection, 1, join(by_header, { show = true })),
-            }, { snippet = true })
+            })
             for path, count in pairs({ ["/a"] = 4, ["/masked"] = 3, ["/shown"] = 2 }) do
                 for _ = 1, count do
                     node:get(path, { ["X-Key"] = "s3cret" })
@@ -198,7 +287,7 @@ for _, gateway in ipairs(gateways.both) do
                 lease = route(connection, 4000000000, { lease = "10s" }),
                 credit = route(connection, 100, { credit = 5 }),
                 cache = route(connection, 1, { cache = "1m" }),
-            }, { snippet = true })
+            })
             for _, by in ipairs({ "lease", "credit", "cache" }) do
                 system.await("a decision by " .. by, function()
                     node:tally("/" .. by, 10)
@@ -209,7 +298,7 @@ for _, gateway in ipairs(gateways.both) do
 
         it("charges what cost_header states, and nothing for one that is no number", function()
             local routes = { a = route(reach(world.server()), 100, { cost_header = "X-Cost" }) }
-            local node = gateway.start(routes, { snippet = true })
+            local node = gateway.start(routes)
             local left = {}
             for i, query in ipairs({ "cost=30", "cost=0", "", "cost=-5%0a", "cost=99999999999999999999" }) do
                 left[i] = node:get("/a?" .. query).headers[gateway.remaining]
@@ -251,6 +340,20 @@ for _, gateway in ipairs(gateways.both) do
                 { { lease = "soon" }, "lease: .-soon.- is not a duration" },
                 { { credit = 70000 }, "credit: must be a whole number from 1 to 65535" },
                 { { guard = "fast" }, "guard: .-fast.- is not a duration" },
+                { { ban = "long", dry_run = true }, "ban: .-long.- is not a duration" },
+                { { ban = "1h", lease = "1s" }, "lease: cannot stand beside ban" },
+                { { cost = 2 }, "cost is more than the 1 that a bucket holds" },
+                { { refund = true }, "refund needs cost_from, cost_header or cost_variable" },
+                {
+                    { cost_from = "ai", cost_header = "X-Cost" },
+                    "only one of cost_from, cost_header and cost_variable",
+                },
+                { { cost_variable = "$a $b" }, "cost_variable must be the name of one variable" },
+                { { fair = true }, "fair needs guard" },
+                { { calendar = true, burst = 5 }, "burst cannot stand beside calendar" },
+                { { calendar = true, credit = 5 }, "credit: cannot stand beside calendar" },
+                { { calendar = true, server = "embedded" }, "calendar needs a state file" },
+                { { server = "embedded 127.0.0.1:1" }, "server: cannot list embedded beside a server" },
                 { { server = "nowhere" }, "server: " },
                 { { delivery = { unit = "1m" } }, "delivery: the horizon" },
                 { { auth_key_file = "api.key" }, "only one of" },

@@ -27,12 +27,15 @@ function _M.result(response)
     return response.status .. " " .. tostring(response.headers["x-outcome"])
 end
 
-function Connection:send(path, headers)
-    local lines = { "GET " .. path .. " HTTP/1.1", "Host: " .. (headers and headers.Host or "localhost") }
+-- With a body, it is a POST.
+function Connection:send(path, headers, body)
+    local method = body and "POST " or "GET "
+    local lines = { method .. path .. " HTTP/1.1", "Host: " .. (headers and headers.Host or "localhost") }
+    lines[3] = body and "Content-Length: " .. #body
     for name, value in pairs(headers or {}) do
         lines[#lines + 1] = name ~= "Host" and name .. ": " .. value or nil
     end
-    assert(self.tcp:send(table.concat(lines, "\r\n") .. "\r\n\r\n"))
+    assert(self.tcp:send(table.concat(lines, "\r\n") .. "\r\n\r\n" .. (body or "")))
     return self
 end
 

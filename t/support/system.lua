@@ -128,6 +128,12 @@ function _M.fake_clock(settings)
     return ("%s DONT_FAKE_MONOTONIC=1 LD_PRELOAD=%s"):format(settings, _M.quote(library))
 end
 
+-- Removes what libfaketime leaves of a process that has ended.
+function _M.forget_fake_clock(pid)
+    os.remove("/dev/shm/faketime_shm_" .. pid)
+    os.remove("/dev/shm/sem.faketime_sem_" .. pid)
+end
+
 function _M.children(parent)
     local pids = {}
     for pid in _M.try("pgrep -P " .. parent):gmatch("%d+") do
@@ -185,9 +191,7 @@ function Process:stop()
         self:signal("KILL")
         self.pipe:close()
         self.pipe = nil
-        -- libfaketime leaves these.
-        os.remove("/dev/shm/faketime_shm_" .. self.pid)
-        os.remove("/dev/shm/sem.faketime_sem_" .. self.pid)
+        _M.forget_fake_clock(self.pid)
         assert(stopped, err)
     end
 end

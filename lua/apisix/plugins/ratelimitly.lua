@@ -1,23 +1,31 @@
 -- APISIX's `limit-count`, with one count for the whole fleet.
 
+local Completion = require("resty.ratelimitly.gateway.completion")
 local Limiter = require("resty.ratelimitly.gateway.limiter")
 local core = require("apisix.core")
+local fields = require("resty.ratelimitly.gateway.fields")
+local gateway = require("apisix.plugins.ratelimitly.gateway")
 local limits_of = require("apisix.plugins.ratelimitly.rules")
+local memory = require("resty.ratelimitly.memory")
+local native = require("resty.ratelimitly.native")
 local pages = require("resty.ratelimitly.gateway.pages")
 local plugin = require("apisix.plugin")
-local fields = require("resty.ratelimitly.gateway.fields")
 local schema = require("apisix.plugins.ratelimitly.schema")
 local secret = require("apisix.secret")
 
 local ngx = ngx
 
 local NAME = "ratelimitly"
-local NO_METADATA = {}
+local NONE = {}
+
+-- APISIX declares this dict in every mode, and has stopped using it.
+memory.borrow(native, ngx.shared["worker-events"])
 
 local _M = {
     version = 0.1,
-    -- Above `limit-count`, so that a dry run beside it sees the requests that it refuses.
-    priority = 1004,
+    -- Above `limit-count`, so that a dry run beside it sees the requests that it refuses. APISIX's own
+    -- plugins have every number between.
+    priority = 1007,
     name = NAME,
     schema = schema.route,
     metadata_schema = schema.metadata,
@@ -36,7 +44,7 @@ local unstarted = {}
 ---@return table
 local function metadata()
     local item = plugin.plugin_metadata(NAME)
-    return item and item.value or NO_METADATA
+    return item and item.value or NONE
 end
 
 ---May yield, to read a secret store.
@@ -172,7 +180,24 @@ function _M.access(conf, ctx)
     elseif result.completion then
         -- A global rule and a route may each have the plugin.
         ctx.ratelimitly_completions = ctx.ratelimitly_completions or {}
-        table.insert(ctx.ratelimitly_completions, result.completion)
+        table.insert(ctx.ratelimitly_completions, { completion = result.completion, conf_type = ctx.conf_type })
+    end
+end
+
+---@param conf table
+function _M.header_filter(conf)
+    if conf.hide_cost_header then
+        Completion.hide_header(conf.cost_header)
+    end
+end
+
+---@param _ table
+---@param ctx table
+function _M.body_filter(_, ctx)
+    for _, admitted in ipairs(ctx.ratelimitly_completions or NONE) do
+        if admitted.completion.usage and admitted.conf_type == ctx.conf_type then
+            admitted.completion.usage:read(ngx.arg[1])
+        end
     end
 end
 
@@ -180,7 +205,7 @@ end
 ---@param ctx table
 function _M.log(_, ctx)
     while ctx.ratelimitly_completions and #ctx.ratelimitly_completions > 0 do
-        Limiter.complete(table.remove(ctx.ratelimitly_completions))
+        table.remove(ctx.ratelimitly_completions).completion:finish(gateway, ctx)
     end
 end
 

@@ -8,7 +8,6 @@ local phases = require("resty.ratelimitly.phases")
 local pump = require("resty.ratelimitly.pump")
 local sessions = require("resty.ratelimitly.sessions")
 local supervisor = require("resty.ratelimitly.supervisor")
-local timing = require("resty.ratelimitly.timing")
 local waiters = require("resty.ratelimitly.waiters")
 
 local ngx = ngx
@@ -131,9 +130,10 @@ end
 
 ---For this package's plugins, whose requests differ only in their buckets.
 ---@param request table as for `check`
+---@param takes_final_costs boolean
 ---@return ratelimitly.core.Prepared?, string?
-function Client:prepare(request)
-    local prepared, problem = native.prepare(self.session.client, request, false, true)
+function Client:prepare(request, takes_final_costs)
+    local prepared, problem = native.prepare(self.session.client, request, false, true, takes_final_costs)
     return prepared, problem and text_of(problem)
 end
 
@@ -142,7 +142,7 @@ end
 ---@param buckets string[]? one for each resource, in place of those that it was prepared with
 ---@param keys ratelimitly.gateway.Keys? what those were made of
 ---@return ratelimitly.Decision decision the prepared request's own, overwritten
----@return string? state for `native.settle`
+---@return string? state for `settle_prepared`
 function Client:decide(prepared, buckets, keys)
     local session, decision = self.session, prepared.decision
     ---@cast session -nil
@@ -154,9 +154,9 @@ function Client:decide(prepared, buckets, keys)
     end
     local state = native.finish(prepared.request, check, decision)
     if decision.cause and self.fail and not prepared.is_peek then
-        log.problem(decision.cause, native.causes[decision.cause].text)
+        log.problem(decision.cause, native.causes[decision.cause].text, nil, session.index)
     elseif waits and not decision.cause then
-        log.decided()
+        log.decided(session.index)
     end
     return decision, state
 end
@@ -169,7 +169,7 @@ function Client:ask(request, is_peek)
     if not self.session then
         return nil, { text = "closed" }
     end
-    local prepared, problem = native.prepare(self.session.client, request, is_peek)
+    local prepared, problem = native.prepare(self.session.client, request, is_peek, false, not is_peek)
     if not prepared then
         return nil, problem
     end
@@ -274,25 +274,16 @@ end
 ---@return true?, string?
 function Client:charge(request)
     expect(request, "table", "request")
-    return self:charge_admitted(request, nil)
-end
-
----For this package's plugins, which know who admitted their request.
----@param request { resources: table[] }
----@param is_local boolean? absent to go by what `check` has remembered
----@return true?, string?
-function Client:charge_admitted(request, is_local)
     local err = self:prepare_to_send("charge")
     if err then
         return nil, err
-    elseif self.fail ~= "local" then
-        is_local = false
     end
-    local known = is_local == nil and ngx.get_phase() ~= "exit_worker" and ngx.ctx.ratelimitly_admissions
+    local known = ngx.get_phase() ~= "exit_worker" and ngx.ctx.ratelimitly_admissions
     local admitted_locally = {}
     for i, bucket in ipairs(buckets_of(request)) do
-        admitted_locally[i] = is_local
-        if known then
+        if self.fail ~= "local" then
+            admitted_locally[i] = false
+        elseif known then
             admitted_locally[i] = known.is_local[bucket]
         end
     end
@@ -326,6 +317,15 @@ function Client:settle(decision, costs)
         flush()
     end
     return true
+end
+
+---For this package's plugins: `settle`, for what `decide` allowed.
+---@param state string
+---@param costs table<integer, integer>
+function Client:settle_prepared(state, costs)
+    if not self:prepare_to_send("settle") and native.settle(self.session.client, state, costs) then
+        flush()
+    end
 end
 
 ---Forgets the usage of buckets and lifts their bans, without waiting. Works in any phase of a worker.
@@ -368,11 +368,12 @@ function Client:report(tracker, milliseconds)
 end
 
 ---For this package's plugins, in the log phase: reports the time of the request's upstream.
----@param tracker { service: string }
+---@param tracker { service: string, fair: string? }
 ---@param threshold string of the tracker's guard
-function Client:report_upstream(tracker, threshold)
+---@param ... any what `timing.measure` returns
+function Client:report_upstream(tracker, threshold, ...)
     if not self:prepare_to_send("report") then
-        native.report_upstream(self.session.client, tracker, threshold, timing.measure(0))
+        native.report_upstream(self.session.client, tracker, threshold, ...)
         flush()
     end
 end

@@ -48,10 +48,10 @@ end
 local function carry_out(config, decision, state, enforce, is_first)
     request_state.write(state)
     if decision.answered then
-        log.decided()
+        log.decided(config.session.index)
     end
     for i = 1, #decision.lines do
-        log.problem(decision.lines[i].cause, decision.lines[i].text)
+        log.problem(decision.lines[i].cause, decision.lines[i].text, nil, config.session.index)
     end
 
     if not is_first or decision.shown ~= "allowed" then

@@ -10,14 +10,21 @@ local INTERVAL = 10
 -- Seconds without a cause, with real decisions meanwhile, after which it has recovered.
 local QUIET = 1
 
+---What has a problem, and so alone can show that it has passed: a session's index, or a plugin's owner.
+---@alias ratelimitly.Source integer|string
+
+-- The source of a problem that any decision shows to have passed.
+local ANY = ""
+
 ---A cause, of one client or of the whole worker.
 ---@class ratelimitly.Problem
 ---@field cause string
 ---@field client string?
+---@field source ratelimitly.Source
 ---@field connections table<integer, true> those that have it. Clients with the same key and servers share a problem.
 ---@field next_line number when it may be logged again
 ---@field latest number when it last happened
----@field decisions integer the count of decisions at that time
+---@field decisions integer the count of its source's decisions at that time
 ---@field suppressed integer
 ---@field text string what happened last
 ---@field ending string? how it ended; absent while it goes on
@@ -25,15 +32,19 @@ local QUIET = 1
 
 ---@type table<string, ratelimitly.Problem>
 local problems = {}
-local decisions = 0
+---Of each source that has had a problem.
+---@type table<ratelimitly.Source, integer>
+local decisions = { [ANY] = 0 }
 
 local _M = {}
 
 ---@param cause string
 ---@param client string?
+---@param source ratelimitly.Source?
 ---@return string
-local function key_of(cause, client)
-    return client and cause .. " " .. client or cause
+local function key_of(cause, client, source)
+    local key = client and cause .. " " .. client or cause
+    return source and key .. " " .. source or key
 end
 
 ---@param problem ratelimitly.Problem
@@ -66,17 +77,20 @@ end
 ---@param cause string
 ---@param text string must hold no unescaped bytes of a request
 ---@param client string? which client has it, unless it is the whole worker's
-function _M.problem(cause, text, client)
+---@param source ratelimitly.Source?
+function _M.problem(cause, text, client, source)
+    source = native.causes[cause].fault and source or nil
     local now = native.clock()
-    local key = key_of(cause, client)
+    local key = key_of(cause, client, source)
     local problem = problems[key]
     if not problem then
         ---@diagnostic disable-next-line: missing-fields
         problem = { cause = cause, client = client, connections = {}, next_line = now, suppressed = 0 }
-        problems[key] = problem
+        problem.source = source or ANY
+        problems[key], decisions[problem.source] = problem, decisions[problem.source] or 0
     end
     problem.latest = now
-    problem.decisions = decisions
+    problem.decisions = decisions[problem.source]
     problem.text = text
     problem.ending = nil
     if now < problem.next_line then
@@ -122,15 +136,20 @@ function _M.notice(notice)
 end
 
 ---Notes a real decision, which is the evidence that a problem has passed.
-function _M.decided()
-    decisions = decisions + 1
+---@param source ratelimitly.Source
+function _M.decided(source)
+    decisions[ANY] = decisions[ANY] + 1
+    if decisions[source] then
+        decisions[source] = decisions[source] + 1
+    end
 end
 
 ---@param problem ratelimitly.Problem
 ---@param now number
 ---@return boolean
 local function has_gone_quiet(problem, now)
-    return not native.causes[problem.cause].lasting and decisions > problem.decisions and now - problem.latest >= QUIET
+    local has_decided = decisions[problem.source] > problem.decisions
+    return not native.causes[problem.cause].lasting and has_decided and now - problem.latest >= QUIET
 end
 
 ---Logs the recovery of every cause that has gone quiet, and whatever came too soon for a line.

@@ -59,7 +59,7 @@ enum Command {
     /// Block a bucket, let it through or give it another rate, for a while
     Override(control::Override),
     /// List the overrides and bans in force
-    Overrides(input::Input),
+    Overrides(control::Place),
     /// Copy a server's state file while it runs
     Backup(backup::Backup),
     /// Copy a state file into Valkey or Redis
@@ -95,7 +95,7 @@ fn main() -> ExitCode {
         Command::Reset(target) => target.reset(),
         Command::Grant(grant) => grant.run(),
         Command::Override(change) => change.run(),
-        Command::Overrides(input) => control::list(&input),
+        Command::Overrides(place) => control::list(&place),
         Command::Backup(backup) => backup.run(),
         Command::Import(import) => import.run(),
         Command::Translate(translate) => translate.run(),

@@ -7,11 +7,11 @@ use mlua::{AnyUserData, BString, Lua, LuaString, Result, Table, UserDataRef, Val
 use ratelimitly_common::Cause;
 use ratelimitly_config::{Problem, Source, library, mask, parse_duration};
 use ratelimitly_engine::{
-    Ask, Creditor, Fail, Finished, Headers, Item, Name, Plan, Quota, RequestState, ScopeOptions,
-    Timing,
+    Ask, Creditor, Fail, Finished, Gradual, Headers, Item, Name, Plan, Quota, RequestState,
+    ScopeOptions, Timing,
 };
 use ratelimitly_host::{Moment, ZoneName};
-use ratelimitly_proto::{Guard, Rate, Resource};
+use ratelimitly_proto::{Guard, Resource};
 use ratelimitly_worker::{Next, SessionHandle, Worker};
 
 use crate::convert::{self, Measured, value};
@@ -69,7 +69,7 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
         move |worker, _, (prepared, usable, buckets, keys): (CheckRef, bool, _, Option<Table>)| {
             let (plan, state, now) =
                 (&mut *plan.borrow_mut(), RequestState::default(), Moment::now());
-            fill(plan, &prepared.request, buckets)?;
+            fill(plan, &prepared.request, buckets, keys.as_ref())?;
             let options = ScopeOptions { offline: !usable, ..prepared.options };
             let (check, next) = worker.begin(prepared.session, plan, options, &state, now);
             let spell = |index, text: &mut _| spell(&prepared.request, index, keys.as_ref(), text);
@@ -105,7 +105,7 @@ pub fn export(core: &Exporter<Worker>) -> Result<()> {
         let request = value(request)
             .and_then(|table| library::read_peeks(worker.store(*client.session), &table));
         let mut plan = Plan::default();
-        request.iter().try_for_each(|request| fill(&mut plan, request, None))?;
+        request.iter().try_for_each(|request| fill(&mut plan, request, None, None))?;
         let reset =
             |_| worker.reset(*client.session, &plan).map_err(|why| Problem::new("server", why));
         describe::result(lua, request.and_then(reset).map(|()| true))
@@ -157,7 +157,7 @@ fn report(
 fn prepare(
     worker: &mut Worker,
     lua: &Lua,
-    (client, request, peek, is_counted): (ClientRef, Value, bool, bool),
+    (client, request, peek, is_counted, takes_final_costs): (ClientRef, Value, bool, bool, bool),
 ) -> Result<std::result::Result<Table, Table>> {
     let (session, fail) = (*client.session, if peek { Fail::Close } else { client.fail });
     let request = value(request).and_then(|table| match peek {
@@ -175,14 +175,8 @@ fn prepare(
         resources,
         |(rule, name)| table!(lua, { name: &name[..], dry_run: rule.dry_run }),
     )?;
-    // The plugins, which alone are counted, keep no state for `settle`.
-    let options = ScopeOptions {
-        fail,
-        peek,
-        is_counted,
-        takes_final_costs: !peek && !is_counted,
-        ..ScopeOptions::default()
-    };
+    let options =
+        ScopeOptions { fail, peek, is_counted, takes_final_costs, ..ScopeOptions::default() };
     let listed = request.listings.iter().zip(&request.names);
     let listed =
         listed.map(|(it, name)| it.as_ref().map(|_| ZoneName::new(name.as_bytes()))).collect();
@@ -190,14 +184,23 @@ fn prepare(
     table!(lua, { decision: table!(lua, { quotas: quotas })?, request: request }).map(Ok)
 }
 
-/// Any `buckets` take the place of those that the request was read with.
-fn fill(plan: &mut Plan, request: &library::Prepared, buckets: Option<Table>) -> Result<()> {
+/// Any `buckets` take the place of those that the request was read with, and the first of the `keys`
+/// that of a tenant.
+fn fill(
+    plan: &mut Plan,
+    request: &library::Prepared,
+    buckets: Option<Table>,
+    keys: Option<&Table>,
+) -> Result<()> {
     plan.clear();
     plan.label.extend(&request.label);
     for (index, mut rule) in request.rules.iter().cloned().enumerate() {
         if let (Ask::Tokens { resource, .. }, Some(buckets)) = (&mut rule.ask, &buckets) {
-            let bucket: LuaString = buckets.raw_get(index + 1)?;
-            resource.id = Resource::new(&bucket.as_bytes(), resource.rate, 0).id;
+            request.move_to(index, &buckets.raw_get::<LuaString>(index + 1)?.as_bytes(), resource);
+        }
+        if let (Some(Gradual { tenant: Some(tenant), .. }), Some(keys)) = (&mut rule.gradual, keys)
+        {
+            *tenant = Gradual::hash(&keys.raw_get::<LuaString>(1)?.as_bytes());
         }
         if let (Ask::Latency(Guard { tracker, .. }), Some(_)) = (&rule.ask, rule.gradual)
             && !plan.reports_to.contains(&tracker.id)
@@ -245,9 +248,9 @@ fn write_decision(
     for (item, quota) in
         plan.items().iter().zip(table.raw_get::<Table>("quotas")?.sequence_values::<Table>())
     {
-        let (quota, Rate { limit, window_ms }) = (quota?, item.shown_rate().unwrap_or_default());
-        quota.raw_set("limit", limit)?;
-        quota.raw_set("window", window_ms / 1000)?;
+        let quota = quota?;
+        quota.raw_set("limit", item.shown_rate().unwrap_or_default().limit)?;
+        quota.raw_set("window", item.shown_window_s().unwrap_or(0))?;
         quota.raw_set("remaining", item.remaining())?;
         quota.raw_set("reset", item.full_in_s())?;
         quota.raw_set("refill", item.more_in_s())?;

@@ -204,7 +204,7 @@ impl Handle {
                 zone: self.scopes.config.name_of(item.name).to_owned(),
                 limit: item.shown_rate().map(|rate| rate.limit),
                 remaining: item.remaining(),
-                window: item.shown_rate().map(|rate| rate.window_ms / 1000),
+                window: item.shown_window_s(),
             })
         });
         quotas.map(Ok)

@@ -52,6 +52,13 @@ local function as_kong()
             end,
         },
         response = { error = respond, exit = respond },
+        service = {
+            response = {
+                get_header = function(name)
+                    return ngx.var["upstream_http_" .. name:gsub("%-", "_")]
+                end,
+            },
+        },
         ctx = setmetatable({}, {
             __index = function()
                 return ngx.ctx
@@ -62,6 +69,7 @@ local function as_kong()
         return type(value) == "string" and value:find("^{vault://") ~= nil
     end
     package.loaded["kong.pdk.vault"] = { is_reference = is_reference }
+    package.loaded["kong.tools.gzip"] = {}
     package.loaded["kong.db.schema.typedefs"] = setmetatable({}, { __index = constant({}) })
     local handler = require("kong.plugins.ratelimitly.handler")
     local record = require("kong.plugins.ratelimitly.schema").fields[2].config
@@ -126,6 +134,7 @@ local function as_apisix(state)
         utils = { resolve_var = resolve_var },
         schema = { check = apply_defaults, TYPE_METADATA = "metadata" },
         response = { set_header = set_header },
+        json = require("cjson"),
     }
     package.loaded["apisix.plugin"] = {
         plugin_metadata = function()
@@ -149,8 +158,8 @@ local function as_apisix(state)
         end
     end
 
-    function gateway.problem(conf)
-        return (select(2, plugin.check_schema(conf)))
+    function gateway.problem(conf, kind)
+        return (select(2, plugin.check_schema(conf, kind)))
     end
 
     function gateway.install(conf, route)
@@ -163,7 +172,11 @@ local function as_apisix(state)
         local ctx = ngx.ctx
         local upstream = { resource_key = "/apisix/services/" .. ctx.service }
         ctx.route_id, ctx.matched_route = ctx.route, { value = { id = ctx.route, upstream = upstream } }
+        ctx.conf_type = conf == state.global.ratelimitly and "global_rule" or "route"
         ctx.var = setmetatable({ consumer_name = consumer() }, { __index = ngx.var })
+        if phase == "log" and ngx.req.get_body_data() then
+            ctx.var.llm_request_body = require("cjson").decode(ngx.req.get_body_data())
+        end
         local status, body = plugin[phase](conf, ctx)
         return status and respond(status, body and body.error_msg)
     end
@@ -190,10 +203,10 @@ return function(kind, dir)
     end
 
     function host.problem()
-        return gateway.problem(dofile(dir .. "/probe.lua"))
+        return gateway.problem(dofile(dir .. "/probe.lua"), ngx.var.arg_kind)
     end
 
-    for _, phase in ipairs({ "access", "log" }) do
+    for _, phase in ipairs({ "access", "header_filter", "body_filter", "log" }) do
         host[phase] = function()
             local name = ngx.var.uri:match("%w+")
             local route = state.routes[name]

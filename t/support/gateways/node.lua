@@ -53,7 +53,7 @@ function Node:await_routes()
         local connection = http.connect(self.port)
         local served = connection and connection:get("/generation" .. self.generation).status == 200
         return connection and not connection:close() and served
-    end, 60)
+    end, 20)
     return self
 end
 

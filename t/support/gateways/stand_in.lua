@@ -15,10 +15,12 @@ http {
     access_log off;
     {{temp_paths}}
     {{snippet}}
+    lua_shared_dict worker-events 10m;
     # Kong loads its plugins in the master, and APISIX in each worker.
     init_by_lua_block {
         function make_host() return dofile("{{dir}}/host.lua")("{{kind}}", "{{dir}}") end
         host = "{{kind}}" == "kong" and make_host()
+        {{hook}}
     }
     init_worker_by_lua_block { host = host or make_host() host.load() }
     server {
@@ -28,8 +30,12 @@ http {
         location = /load    { content_by_lua_block { host.load() } }
         location = /problem { content_by_lua_block { ngx.print(host.problem() or "") } }
         location / {
-            access_by_lua_block { host.access() }
-            log_by_lua_block    { host.log() }
+            access_by_lua_block        { host.access() }
+            header_filter_by_lua_block { host.header_filter() }
+            body_filter_by_lua_block   { host.body_filter() }
+            log_by_lua_block           { host.log() }
+            proxy_buffering off;
+            proxy_http_version 1.1;
             proxy_pass {{backend}};
         }
     }
@@ -54,9 +60,9 @@ function StandIn:reload()
     system.await_exit(old)
 end
 
-function StandIn:problem_with(config)
+function StandIn:problem_with(config, kind)
     system.write(self.dir .. "/probe.lua", "return " .. pretty.write(config))
-    return self:get("/problem").body:match(".+")
+    return self:get("/problem?kind=" .. (kind or "route")).body:match(".+")
 end
 
 return function(routes, options)
@@ -65,7 +71,8 @@ return function(routes, options)
     system.write(dir .. "/routes.lua", document(routes, options))
     local values = { kind = options.kind, workers = options.workers or 1, backend = options.backend:url("") }
     values.snippet = options.snippet and "include ratelimitly-http.conf;" or ""
+    values.hook = options.hook and ("require(%q)"):format(options.hook) or ""
     local self = world.nginx({ dir = dir, conf = CONF, values = values, env = options.env })
-    self.options = options
+    self.options, self.pid_file = options, dir .. "/nginx.pid"
     return setmetatable(self, StandIn)
 end

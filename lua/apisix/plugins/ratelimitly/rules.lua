@@ -23,13 +23,18 @@ local function whole_number(value, ctx)
 end
 
 ---A count of zero, which only a variable can give, refuses every request.
+---@param conf table
 ---@param rule table
 ---@param ctx table
----@return string?
-local function rate_of(rule, ctx)
+---@return ratelimitly.apisix.Limit? limit whose key is still to be set
+local function limit_of(conf, rule, ctx)
     local count, seconds = whole_number(rule.count, ctx), whole_number(rule.time_window, ctx)
-    if count and seconds and seconds >= 1 and seconds <= MOST_SECONDS then
-        return fields.rate(count, seconds)
+    if not count or not seconds then
+        return nil
+    elseif conf.calendar and fields.PERIODS[seconds] == nil then
+        return nil
+    elseif conf.calendar or seconds >= 1 and seconds <= MOST_SECONDS then
+        return { name = "count", key = "", count = count, seconds = seconds, burst = rule.burst }
     end
 end
 
@@ -57,7 +62,7 @@ local function key_of(conf, ctx)
     return key ~= nil and "key=" .. tostring(key) or "ip=" .. ctx.var.remote_addr
 end
 
-local UNUSABLE = "count is not a whole number, or time_window is not one from 1 to 4294967"
+local UNUSABLE = "count is not a whole number, or time_window is not one from 1 to 4294967 or, with calendar, a period"
 
 ---@param conf table
 ---@param ctx table
@@ -65,20 +70,22 @@ local UNUSABLE = "count is not a whole number, or time_window is not one from 1 
 ---@return string? problem present if any is not, or none applies
 return function(conf, ctx)
     if not conf.rules then
-        local rate = rate_of(conf, ctx)
-        if not rate then
+        local limit = limit_of(conf, conf, ctx)
+        if not limit then
             return {}, UNUSABLE
         end
-        return { { name = "count", key = key_of(conf, ctx), rate = rate } }
+        limit.key = key_of(conf, ctx)
+        return { limit }
     end
 
     local limits, problem = {}, nil
     for index, rule in ipairs(conf.rules) do
         local key = render(rule.key, ctx)
-        local rate, prefix = key and rate_of(rule, ctx), rule.header_prefix or tostring(index)
-        if rate then
-            key = ("rule=%d:%s"):format(#rule.key, rule.key) .. key
-            table.insert(limits, { name = "rule " .. prefix, key = key, rate = rate, header_prefix = prefix })
+        local limit = key and limit_of(conf, rule, ctx)
+        if limit then
+            limit.header_prefix = rule.header_prefix or tostring(index)
+            limit.name, limit.key = "rule " .. limit.header_prefix, ("rule=%d:%s"):format(#rule.key, rule.key) .. key
+            table.insert(limits, limit)
         elseif key then
             problem = problem or ("rules[%d]: %s"):format(index, UNUSABLE)
         end

@@ -2,9 +2,11 @@
 
 local core = require("apisix.core")
 local fields = require("resty.ratelimitly.gateway.fields")
+local validate = require("resty.ratelimitly.gateway.validate")
 
 local TEXT = { type = "string", minLength = 1 }
 local FLAG = { type = "boolean" }
+local WHOLE = { type = "integer" }
 local HEADER_NAME = { type = "string", pattern = "^[A-Za-z0-9_-]+$" }
 local NUMBER_OR_VARIABLE = { oneOf = { { type = "integer", minimum = 1, maximum = 4294967295 }, TEXT } }
 
@@ -22,11 +24,12 @@ local _M = {}
 ---@param properties table
 ---@return table
 local function with_connection(properties)
-    for _, name in ipairs({ "auth_key", "auth_key_file", "auth_key_env", "server", "dns_srv", "bind" }) do
+    for _, name in ipairs({ "auth_key", "auth_key_file", "auth_key_env", "dns_srv", "bind" }) do
         properties[name] = TEXT
     end
+    properties.server = { oneOf = { TEXT, { type = "array", items = TEXT } } }
     properties.dns_resolver = { type = "array", items = TEXT }
-    properties.protocol = { type = "integer" }
+    properties.protocol = WHOLE
     properties.delivery = { type = "object" }
     properties.breaker = FLAG
     properties.debug = FLAG
@@ -49,6 +52,7 @@ _M.route = {
                     time_window = NUMBER_OR_VARIABLE,
                     key = TEXT,
                     header_prefix = HEADER_NAME,
+                    burst = WHOLE,
                 },
                 required = { "count", "time_window", "key" },
                 additionalProperties = false,
@@ -65,11 +69,23 @@ _M.route = {
         fail = { type = "string", enum = { "open", "close", "local" } },
         cache = TEXT,
         lease = TEXT,
-        credit = { type = "integer" },
+        credit = WHOLE,
         dry_run = { type = "boolean", default = false },
-        show = { type = "boolean" },
+        show = FLAG,
+        calendar = FLAG,
+        burst = WHOLE,
+        ban = TEXT,
+
+        cost = { type = "integer", minimum = 1, maximum = 4294967295 },
+        cost_from = { type = "string", enum = { "ai" } },
         cost_header = HEADER_NAME,
+        hide_cost_header = FLAG,
+        cost_variable = TEXT,
+        refund = FLAG,
+
         guard = TEXT,
+        shed = { type = "string", enum = { "gradual", "all" } },
+        fair = FLAG,
     }),
     encrypt_fields = { "auth_key" },
 }
@@ -88,7 +104,14 @@ _M.metadata = {
 ---@param key string?
 ---@return boolean whether it names a secret, as `$env://` and `$secret://` do
 function _M.is_reference(key)
-    return key ~= nil and key:sub(1, 1) == "$"
+    return key ~= nil and (key:find("^%$secret://.") or key:lower():find("^%$env://.")) ~= nil
+end
+
+---@param key string?
+---@return boolean whether it is whole blocks of AES in Base64, and enough of them for a key
+local function may_be_encrypted(key)
+    local bytes = key and #key % 4 == 0 and ngx.decode_base64(key)
+    return bytes and #bytes >= 32 and #bytes % 16 == 0 or false
 end
 
 ---A misspelt field would otherwise be ignored. APISIX's own additions begin with an underscore.
@@ -115,6 +138,8 @@ local function check_shape(conf)
         return "count/time_window and rules cannot be specified at the same time"
     elseif conf.rules and conf.group then
         return "group and rules cannot be specified at the same time"
+    elseif conf.rules and conf.burst then
+        return "burst belongs in a rule, beside its count"
     elseif not conf.rules and not (conf.count and conf.time_window) then
         return "needs count and time_window, or rules"
     end
@@ -128,15 +153,19 @@ local function check_shape(conf)
     end
 end
 
----The windows that no variable has a part in.
+---The windows that no variable has a part in. Where one gives the count, the most that it can be stands in.
 ---@param conf table
----@return { field: string, count: integer, seconds: integer }[]
+---@return ratelimitly.gateway.Limit[]
 local function known_limits(conf)
     local limits = {}
     for i, rule in ipairs(conf.rules or { conf }) do
         if type(rule.time_window) == "number" then
-            local field = conf.rules and ("rules[%d].time_window"):format(i) or "time_window"
-            table.insert(limits, { field = field, count = 1, seconds = rule.time_window })
+            table.insert(limits, {
+                name = conf.rules and ("rules[%d].time_window"):format(i) or "time_window",
+                count = type(rule.count) == "number" and rule.count or 4294967295,
+                seconds = rule.time_window,
+                burst = rule.burst,
+            })
         end
     end
     return limits
@@ -152,10 +181,10 @@ function _M.check(conf, is_metadata)
         return err
     end
     -- A worker validates the metadata from etcd before it decrypts the key.
-    local may_be_encrypted = is_metadata and not (conf.auth_key or ""):lower():find("rl-", 1, true)
+    local key_is_opaque = _M.is_reference(conf.auth_key) or is_metadata and may_be_encrypted(conf.auth_key)
     return find_stranger(schema, conf)
         or (not is_metadata and check_shape(conf))
-        or fields.validate(conf, known_limits(conf), may_be_encrypted or _M.is_reference(conf.auth_key))
+        or validate(conf, known_limits(conf), key_is_opaque)
 end
 
 return _M

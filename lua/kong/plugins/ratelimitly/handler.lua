@@ -1,9 +1,12 @@
 -- Kong's `rate-limiting`, with one count for the whole fleet.
 
+local Completion = require("resty.ratelimitly.gateway.completion")
 local Limiter = require("resty.ratelimitly.gateway.limiter")
-local PERIODS = require("kong.plugins.ratelimitly.periods")
 local fields = require("resty.ratelimitly.gateway.fields")
+local gateway = require("kong.plugins.ratelimitly.gateway")
+local inflate_gzip = require("kong.tools.gzip").inflate_gzip
 local library = require("resty.ratelimitly.client")
+local limits_of = require("kong.plugins.ratelimitly.limits")
 
 local kong = kong
 local ngx = ngx
@@ -15,7 +18,7 @@ local Handler = { PRIORITY = 911, VERSION = library._VERSION }
 ---@class ratelimitly.kong.Instance
 ---@field limiter ratelimitly.gateway.Limiter
 ---@field owner string names its counts on the servers, so its spelling must never change
----@field limits { name: string, rate: string, period: table }[]
+---@field limits ratelimitly.kong.Limit[]
 
 ---By configuration. Kong makes a new one for every change, except that of a vault's secret.
 ---@type table<table, ratelimitly.kong.Instance>
@@ -32,15 +35,8 @@ local function instance_of(conf)
     instance = {
         limiter = Limiter.new(conf, conf, conf.fault_tolerant),
         owner = ("kong|%s|%s|%s|"):format(route or "", service or "", consumer or ""),
-        limits = {},
+        limits = limits_of(conf),
     }
-    for _, period in ipairs(PERIODS) do
-        local count = given(conf[period.field])
-        if count then
-            local rate = fields.rate(count, period.seconds)
-            table.insert(instance.limits, { name = period.field, rate = rate, period = period })
-        end
-    end
     instances[conf] = instance
     return instance
 end
@@ -72,7 +68,7 @@ local function key_of(conf)
     return id and conf.limit_by .. "=" .. id or "ip=" .. kong.client.get_forwarded_ip()
 end
 
----@param limits { period: table }[]
+---@param limits ratelimitly.kong.Limit[]
 ---@param decision ratelimitly.Decision
 local function set_headers(limits, decision)
     ---@type table<string, any>
@@ -80,8 +76,8 @@ local function set_headers(limits, decision)
     local tightest
     for i, quota in ipairs(decision.quotas) do
         if quota.remaining then
-            header[limits[i].period.limit_header] = quota.limit
-            header[limits[i].period.remaining_header] = quota.remaining
+            header[limits[i].limit_header] = quota.limit
+            header[limits[i].remaining_header] = quota.remaining
             if not tightest or quota.remaining <= tightest.remaining then
                 tightest = quota
             end
@@ -113,8 +109,8 @@ function Handler.access(_, conf)
     for i = 1, #instance.limits do
         keys[i] = key
     end
-    local route, service = kong.router.get_route(), given(conf.guard) and kong.router.get_service()
-    local watched = service and "kong|" .. service.id
+    local route = kong.router.get_route()
+    local watched = given(conf.guard) and "kong|" .. (kong.router.get_service() or route).id
     local result = instance.limiter:decide(route.name or route.id, instance.limits, keys, watched)
 
     if result.decision and not conf.hide_client_headers then
@@ -130,10 +126,31 @@ function Handler.access(_, conf)
 end
 
 ---@param conf table
+function Handler.header_filter(_, conf)
+    if conf.hide_cost_header == true then
+        Completion.hide_header(conf.cost_header)
+    end
+end
+
+---It runs before `ai-proxy`, and so reads the provider's own bytes.
+---@param conf table
+function Handler.body_filter(_, conf)
+    local completion = given(conf.cost_from) and kong.ctx.plugin.completion
+    if completion and completion.usage and ngx.arg[1] ~= "" then
+        local is_packed = kong.service.response.get_header("Content-Encoding") == "gzip"
+        completion.usage:read(is_packed and inflate_gzip(ngx.arg[1]) or ngx.arg[1])
+    end
+end
+
+---@param conf table
 function Handler.log(_, conf)
-    local completion = (given(conf.cost_header) or given(conf.guard)) and kong.ctx.plugin.completion
+    local may_have_one = given(conf.guard)
+        or given(conf.cost_from)
+        or given(conf.cost_header)
+        or given(conf.cost_variable)
+    local completion = may_have_one and kong.ctx.plugin.completion
     if completion then
-        Limiter.complete(completion)
+        completion:finish(gateway, ngx.ctx)
     end
 end
 

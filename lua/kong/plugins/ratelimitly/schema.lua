@@ -1,9 +1,10 @@
 -- The fields of Kong's `rate-limiting` that can be honoured, and ours. docs/kong.md describes each.
 
-local PERIODS = require("kong.plugins.ratelimitly.periods")
 local fields = require("resty.ratelimitly.gateway.fields")
 local is_reference = require("kong.pdk.vault").is_reference
+local limits_of = require("kong.plugins.ratelimitly.limits")
 local typedefs = require("kong.db.schema.typedefs")
+local validate_fields = require("resty.ratelimitly.gateway.validate")
 
 ---@param description string
 ---@return table
@@ -36,16 +37,17 @@ local function validate(config)
     if not fields.names_a_store(config) then
         return nil, 'needs auth_key, auth_key_file or auth_key_env; or server = "embedded", to count on this node alone'
     end
-    local limits = {}
-    for _, period in ipairs(PERIODS) do
-        local count, shorter = fields.given(config[period.field]), limits[#limits]
-        if count and shorter and count < shorter.count then
-            return nil, ("the limit for %s cannot be lower than the limit for %s"):format(period.field, shorter.field)
-        elseif count then
-            table.insert(limits, { field = period.field, count = count, seconds = period.seconds })
+    if fields.given(config.year) and config.calendar ~= true then
+        return nil, "year needs calendar: true; without it, the longest window is month"
+    end
+    local limits = limits_of(config)
+    for i = 2, #limits do
+        if limits[i].count < limits[i - 1].count then
+            local message = "the limit for %s cannot be lower than the limit for %s"
+            return nil, message:format(limits[i].name, limits[i - 1].name)
         end
     end
-    local problem = fields.validate(config, limits, is_reference(config.auth_key))
+    local problem = validate_fields(config, limits, is_reference(config.auth_key))
     if problem then
         return nil, problem
     end
@@ -57,7 +59,8 @@ local CONFIG = {
     { minute = limit("The requests that can be made in a minute.") },
     { hour = limit("The requests that can be made in an hour.") },
     { day = limit("The requests that can be made in a day.") },
-    { month = limit("The requests that can be made in 30 days.") },
+    { month = limit("The requests that can be made in a month, which without calendar is 30 days.") },
+    { year = limit("The requests that can be made in a year. It needs calendar.") },
     {
         limit_by = {
             description = "Whose requests are counted together.",
@@ -104,11 +107,22 @@ local CONFIG = {
     { credit = { type = "integer" } },
     { dry_run = { type = "boolean", required = true, default = false } },
     { show = { type = "boolean" } },
+    { calendar = { type = "boolean" } },
+    { burst = { type = "integer" } },
+    { ban = { type = "string" } },
+
+    { cost = { type = "integer", between = { 1, 4294967295 } } },
+    { cost_from = { type = "string", one_of = { "ai" } } },
     { cost_header = typedefs.header_name },
+    { hide_cost_header = { type = "boolean" } },
+    { cost_variable = { type = "string" } },
+    { refund = { type = "boolean" } },
+
     { guard = { type = "string" } },
+    { shed = { type = "string", one_of = { "gradual", "all" } } },
+    { fair = { type = "boolean" } },
 
     -- Kong itself refuses `redis`, as an unknown field.
-    { year = refused("number", "the longest window is month") },
     { policy = refused("string", "every node shares the count, so remove it and redis") },
     { sync_rate = refused("number", "remove it; lease and credit spare the round trip", -1) },
 }
@@ -120,7 +134,16 @@ return {
         { config = { type = "record", fields = CONFIG, custom_validator = validate } },
     },
     entity_checks = {
-        { at_least_one_of = { "config.second", "config.minute", "config.hour", "config.day", "config.month" } },
+        {
+            at_least_one_of = {
+                "config.second",
+                "config.minute",
+                "config.hour",
+                "config.day",
+                "config.month",
+                "config.year",
+            },
+        },
         {
             conditional = {
                 if_field = "config.limit_by",

@@ -1,9 +1,17 @@
--- The fields that both gateway plugins add to those of the gateway's own limiter. The core has the
--- rules for their values, so each gateway's schema states only their types.
-
-local native = require("resty.ratelimitly.native")
+-- The fields that both gateway plugins add to those of the gateway's own limiter, as the client library
+-- spells them.
 
 local null = ngx.null
+
+-- Without it, a guard would make the requests wait that `lease` and `credit` spare.
+local GUARD_CACHE = "100ms"
+local MONTH = 30 * 86400
+
+---@class ratelimitly.gateway.Limit
+---@field name string for the counters and the log
+---@field count integer
+---@field seconds integer
+---@field burst integer?
 
 local _M = {}
 
@@ -22,6 +30,18 @@ _M.CONNECTION = {
     debug = "debug",
 }
 
+---What `calendar` makes of each window. A second stays a rate, since clocks may differ by more than that.
+---@type table<integer, string|false>
+_M.PERIODS = {
+    [1] = false,
+    [60] = "minute",
+    [3600] = "hour",
+    [86400] = "day",
+    [7 * 86400] = "week",
+    [MONTH] = "month",
+    [365 * 86400] = "year",
+}
+
 ---Kong gives an unset field as `ngx.null` or as nil.
 ---@param value any
 ---@return any
@@ -29,6 +49,16 @@ function _M.given(value)
     if value ~= null then
         return value
     end
+end
+
+---@param conf table
+---@return table copy without the fields that are unset
+function _M.all_given(conf)
+    local copy = {}
+    for name, value in pairs(conf) do
+        copy[name] = _M.given(value)
+    end
+    return copy
 end
 
 ---@param conf table
@@ -45,75 +75,82 @@ function _M.connection(conf)
     for field, setting in pairs(_M.CONNECTION) do
         settings[setting] = _M.given(conf[field])
     end
-    if settings.policy then
-        local policy = {}
-        for name, value in pairs(settings.policy) do
-            policy[name] = _M.given(value)
+    settings.policy = settings.policy and _M.all_given(settings.policy)
+    -- A field of Kong's has one type, so several servers are words of one text.
+    if type(settings.server) == "string" and settings.server:find("[%s,]") then
+        local servers = {}
+        for server in settings.server:gmatch("[^%s,]+") do
+            table.insert(servers, server)
         end
-        settings.policy = policy
+        settings.server = servers
     end
     return settings
 end
 
----@param conf table
----@return table resource with only `cache`, `lease` and `credit` so far
-function _M.mode(conf)
-    return { cache = _M.given(conf.cache), lease = _M.given(conf.lease), credit = _M.given(conf.credit) }
+---@param conf table with no null
+---@param limit ratelimitly.gateway.Limit
+---@return table
+local function resource_of(conf, limit)
+    local resource = {
+        name = limit.name,
+        bucket = "-",
+        tokens = conf.cost,
+        burst = limit.burst,
+        -- A dry run bans nobody.
+        ban = not conf.dry_run and conf.ban or nil,
+        refund = conf.refund,
+        cache = conf.cache,
+        lease = conf.lease,
+        credit = conf.credit,
+        show = conf.show,
+        period = conf.calendar and _M.PERIODS[limit.seconds] or nil,
+    }
+    if not resource.period then
+        resource.rate = ("%dr/%ds"):format(limit.count, limit.seconds)
+    else
+        -- A year is too long for a rate.
+        local seconds = math.min(limit.seconds, MONTH)
+        local count = math.max(math.ceil(limit.count * (seconds / limit.seconds)), 1)
+        resource.quota, resource.local_rate = limit.count, ("%dr/%ds"):format(count, seconds)
+    end
+    return resource
 end
 
----@param count integer
----@param seconds integer
----@return string
-function _M.rate(count, seconds)
-    return ("%dr/%ds"):format(count, seconds)
+---What all requests with these limits ask. Each has buckets and a tenant of its own in place of "-".
+---@param conf table with no null
+---@param limits ratelimitly.gateway.Limit[]
+---@param service string? what the guard watches
+---@return table request for the client library
+function _M.request(conf, limits, service)
+    local request = { resources = {}, guards = {} }
+    for i, limit in ipairs(limits) do
+        request.resources[i] = resource_of(conf, limit)
+    end
+    request.guards[1] = service
+        and {
+            name = "guard",
+            service = service,
+            threshold = conf.guard,
+            cache = (conf.lease or conf.credit) and GUARD_CACHE,
+            shed = conf.shed,
+            fair = conf.fair and "-" or nil,
+        }
+    return request
 end
 
 ---Puts a plugin's names in place of the library's, in one of the core's messages.
 ---@param problem string
----@param limits { field: string }[]?
+---@param limits ratelimitly.gateway.Limit[]?
 ---@return string
 function _M.explain(problem, limits)
     local index, rest = problem:match("^resources%[(%d+)%]%.rate(.*)")
     if index and limits then
-        return limits[tonumber(index)].field .. rest
+        return limits[tonumber(index)].name .. rest
     end
-    problem = problem:gsub("^resources%[%d+%]%.", "")
-    problem = problem:gsub("^guards%[1%]%.threshold", "guard")
+    problem =
+        problem:gsub("^resources%[%d+%][.:] ?", ""):gsub("^quota", "calendar"):gsub("beside quota", "beside calendar")
+    problem = problem:gsub("^guards%[1%]%.threshold", "guard"):gsub("^guards%[1%]%.", "")
     return (problem:gsub("^policy", "delivery"))
-end
-
----Finds what is wrong with a plugin's fields. It reads no key file, environment or secret store,
----because the node that validates, such as a control plane, need not have them.
----@param conf table
----@param limits { field: string, count: integer, seconds: integer }[] those that are known by now
----@param key_is_opaque boolean `auth_key` is a reference to the key, or is encrypted
----@return string? problem
-function _M.validate(conf, limits, key_is_opaque)
-    local settings = _M.connection(conf)
-    local keys = (settings.auth_key and 1 or 0)
-        + (settings.auth_key_file and 1 or 0)
-        + (settings.auth_key_env and 1 or 0)
-    if keys > 1 then
-        return "give only one of auth_key, auth_key_file and auth_key_env"
-    end
-    settings.auth_key_file, settings.auth_key_env = nil, nil
-    if key_is_opaque then
-        settings.auth_key = nil
-    end
-
-    local request = { resources = {} }
-    -- With no known limit, one second stands in, so that the mode is checked all the same.
-    for i, limit in ipairs(limits[1] and limits or { { count = 1, seconds = 1 } }) do
-        local resource = _M.mode(conf)
-        resource.bucket = "-"
-        resource.rate = _M.rate(limit.count, limit.seconds)
-        request.resources[i] = resource
-    end
-    if _M.given(conf.guard) then
-        request.guards = { { service = "-", threshold = conf.guard } }
-    end
-    local problem = native.validate(settings, request)
-    return problem and _M.explain(problem, limits)
 end
 
 return _M

@@ -1,4 +1,4 @@
-//! The three ways to name a bucket on the command line.
+//! The ways to name a bucket on the command line.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bstr::ByteSlice;
 use clap::{ArgGroup, Args};
 use ratelimitly_config::{
-    Config, Dynamic, Limit, MAX_NAME, Renderer, Start, Variables, Zone, parse_rate, quoted,
+    Config, Dynamic, Limit, MAX_NAME, Renderer, Start, Unit, Variables, Zone, parse_rate, quoted,
     suggestion,
 };
 use ratelimitly_proto::{Id, Rate, Resource};
@@ -19,6 +19,7 @@ use crate::Usage;
 #[derive(Args)]
 #[group(skip)]
 #[command(group(ArgGroup::new("name").required(true).args(["zone", "id", "bucket"])))]
+#[command(group(ArgGroup::new("size").multiple(true).args(["rate", "period"])))]
 pub struct Bucket {
     /// The bucket of this zone
     #[arg(long, value_name = "NAME")]
@@ -30,8 +31,14 @@ pub struct Bucket {
     #[arg(long, value_name = "HEX", value_parser = parse_id)]
     id: Option<Id>,
     /// The bucket as it renders, such as "v1|ip=192.0.2.1"
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "rate")]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "size")]
     bucket: Option<OsString>,
+    /// With --bucket: it is a gateway plugin's key, and `top` shows it on this owner
+    #[arg(long = "on", value_name = "OWNER", conflicts_with_all = ["zone", "id"])]
+    owner: Option<OsString>,
+    /// With --bucket: it is a quota with this period, and has no rate
+    #[arg(long, value_parser = parse_period, conflicts_with_all = ["zone", "id", "burst"])]
+    period: Option<Unit>,
     /// With --bucket: its rate, which is part of its identity
     #[arg(long, value_parser = |text: &str| parse_rate(text.as_bytes()).map_err(|rate| format!("must be {rate}")))]
     rate: Vec<Rate>,
@@ -65,26 +72,45 @@ impl Bucket {
 
     /// Takes a last `--rate` that does not belong to `--bucket`.
     pub fn take_other_rate(&mut self) -> Option<Rate> {
-        (self.rate.len() > usize::from(self.bucket.is_some())).then(|| self.rate.pop())?
+        (self.rate.len() > self.own_rates()).then(|| self.rate.pop())?
     }
 
     pub fn validate(&self) -> Result<()> {
         ensure!(
-            self.rate.len() == usize::from(self.bucket.is_some()),
-            Usage("--rate belongs to --bucket, once")
+            self.rate.len() == self.own_rates(),
+            Usage("--rate belongs to --bucket, once, unless that has a --period")
         );
         let size = self.bucket.as_ref().map_or(1, |text| text.len());
         ensure!((1..=MAX_NAME).contains(&size), Usage("--bucket must be 1 to 1024 bytes"));
+        ensure!(
+            self.owner.is_none()
+                || self.text().is_some_and(|text| text.len() <= LONGEST_OF_A_PLUGIN),
+            Usage("a plugin hashes so long a key; name its bucket with --id")
+        );
         Ok(())
     }
 
+    fn own_rates(&self) -> usize {
+        (self.bucket.is_some() && self.period.is_none()).into()
+    }
+
+    /// A plugin's is spelled as in `gateway/limiter.lua`.
+    fn text(&self) -> Option<Vec<u8>> {
+        let owner = self.owner.as_ref().map(|owner| owner.as_bytes());
+        let start = owner.map(|owner| [format!("{}:", owner.len()).as_bytes(), owner].concat());
+        Some([&start.unwrap_or_default(), self.bucket.as_ref()?.as_bytes()].concat())
+    }
+
     pub fn resource(&self, config: &Config, needs: Needs) -> Result<Resource> {
-        match (self.id, &self.bucket, &self.rate[..]) {
+        match (self.id, self.text(), self.period, &self.rate[..]) {
             (Some(id), ..) => Ok(Resource::by_id(id, 0)),
-            (_, Some(text), &[rate]) => {
+            (_, Some(text), Some(unit), _) => {
+                Ok(Resource::by_id(Resource::quota_id(&text, unit as u32), 0))
+            }
+            (_, Some(text), _, &[rate]) => {
                 let rate = self.burst.map_or(Some(rate), |burst| rate.with_burst(burst));
                 Ok(Resource::new(
-                    text.as_bytes(),
+                    &text,
                     rate.ok_or(Usage("--burst must refill within 1193h at this rate"))?,
                     0,
                 ))
@@ -159,6 +185,7 @@ impl Bucket {
 }
 
 const CLIENT: &str = "ratelimitly_client";
+const LONGEST_OF_A_PLUGIN: usize = 512;
 
 /// Of the variables that give the zone's bucket, by their slots.
 fn names(config: &Config, zone: &Zone) -> BTreeMap<usize, String> {
@@ -193,6 +220,11 @@ fn as_nginx_has_it(name: &[u8], value: &[u8]) -> Vec<u8> {
         Some(IpAddr::V6(address)) => address.octets().into(),
         None => value.into(),
     }
+}
+
+fn parse_period(text: &str) -> Result<Unit, String> {
+    let unit = Unit::NAMES.into_iter().find(|&(name, _)| name == text).map(|(_, unit)| unit);
+    unit.ok_or_else(|| format!("must be one of {}", Unit::NAMES.map(|(name, _)| name).join(", ")))
 }
 
 fn parse_id(text: &str) -> Result<Id, &'static str> {

@@ -10,16 +10,16 @@ use clap::Args;
 use ratelimitly_config::parse_long_duration;
 use ratelimitly_proto::{Action, Effect, Resource, Response};
 
-use crate::input::Input;
 use crate::{Usage, terminal};
 use bucket::{Bucket, Needs};
+pub use store::Place;
 use store::Store;
 
 /// The `FILE BUCKET` of each command.
 #[derive(Args)]
 pub struct Target {
     #[command(flatten)]
-    input: Input,
+    place: Place,
     #[command(flatten)]
     bucket: Bucket,
 }
@@ -75,9 +75,9 @@ impl Target {
 
     fn open(&self, needs: Needs) -> Result<(Store, Resource)> {
         self.bucket.validate()?;
-        let loaded = self.input.load(false)?;
+        let loaded = self.place.input.load(false)?;
         let resource = self.bucket.resource(&loaded.config, needs)?;
-        let mut store = Store::open(&self.input, &loaded)?;
+        let mut store = Store::open(&self.place, &loaded)?;
         store.check_period(resource)?;
         Ok((store, resource))
     }
@@ -120,8 +120,8 @@ impl Override {
     }
 }
 
-pub fn list(input: &Input) -> Result<()> {
-    let mut store = Store::open(input, &input.load(false)?)?;
+pub fn list(place: &Place) -> Result<()> {
+    let mut store = Store::open(place, &place.input.load(false)?)?;
     let mut after = None;
     loop {
         let page = store.operate(Action::List { after }, None)?.in_force;

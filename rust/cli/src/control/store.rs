@@ -1,6 +1,9 @@
 //! Where a control goes: to the servers, or into the memory of a running nginx.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 use jiff::Timestamp;
 use ratelimitly_host::{Host, Moment};
 use ratelimitly_proto::{Action, Progress, Resource, Response, Status};
@@ -10,21 +13,34 @@ use super::servers::Servers;
 use crate::input::{Input, Loaded, NO_KEY};
 use crate::nginx::{self, Nginx};
 
+#[derive(Args)]
+pub struct Place {
+    #[command(flatten)]
+    pub input: Input,
+    /// For embedded counts: the pid file of an nginx that has not loaded FILE, such as a gateway
+    #[arg(long, value_name = "PATH")]
+    pid_file: Option<PathBuf>,
+}
+
 pub enum Store {
     Embedded(Box<Host>),
     Servers { servers: Box<Servers>, is_our_own: bool },
 }
 
 impl Store {
-    pub fn open(input: &Input, loaded: &Loaded) -> Result<Self> {
+    pub fn open(Place { input, pid_file }: &Place, loaded: &Loaded) -> Result<Self> {
         let store = loaded.config.store.as_ref().context(NO_KEY)?;
         Ok(match store.connection() {
+            Some(_) if pid_file.is_some() => {
+                bail!("--pid-file is for embedded counts, and those of this file are on a server")
+            }
             Some(config) => Self::Servers {
                 servers: Servers::find(config)?.into(),
                 is_our_own: store.is_our_own(),
             },
             None => {
-                let host = Host::join(&Nginx::of(input)?.memory()?);
+                let named = pid_file.clone().map(Nginx::PidFile);
+                let host = Host::join(&named.map_or_else(|| Nginx::of(input), Ok)?.memory()?);
                 host.note_leaving();
                 Self::Embedded(host.into())
             }
@@ -68,7 +84,9 @@ impl Store {
                 bail!("nothing was changed, because there is no room for another quota or override")
             }
             Progress::Unknown => {
-                bail!("nothing is counted under this ID now; name the bucket with --zone")
+                bail!(
+                    "nothing is counted under this ID now, so its size is unknown; name a zone's bucket with --zone"
+                )
             }
             _ => Ok(response),
         }

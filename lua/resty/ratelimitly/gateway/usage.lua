@@ -1,0 +1,101 @@
+-- The tokens that a language model's response says it used, read as the response passes.
+--
+-- Every provider states them as members of some JSON, whole or in a stream's events, so their names
+-- are all that differs. A model's own words cannot pass for one, because their quotes are escaped.
+
+local gmatch = ngx.re.gmatch
+
+-- By OpenAI, Anthropic and Cohere, Gemini, Bedrock, and Ollama.
+local KINDS = {
+    prompt_tokens = "input",
+    completion_tokens = "output",
+    total_tokens = "total",
+    input_tokens = "input",
+    output_tokens = "output",
+    promptTokenCount = "input",
+    candidatesTokenCount = "output",
+    totalTokenCount = "total",
+    inputTokens = "input",
+    outputTokens = "output",
+    totalTokens = "total",
+    prompt_eval_count = "input",
+    eval_count = "output",
+}
+local COUNT = [["(\w+(?:okens|ount))"\s*:\s*(\d+)]]
+local TEXT = [["(?:text|content|prompt|system|input|delta|arguments|partial_json|]]
+    .. [[thinking|reasoning|reasoning_content)"\s*:\s*"((?:[^"\\]++|\\.)*+)"]]
+
+local BYTES_IN_A_TOKEN = 4
+-- Of a longer line, only enough to hold a count is kept for the next chunk.
+local LONGEST_LINE, LONGEST_COUNT = 65536, 64
+
+---@class ratelimitly.gateway.Usage
+---@field private stated { input: integer?, output: integer?, total: integer? } the most of each, as streams repeat them
+---@field private text_bytes integer
+---@field private rest string of a line that has not ended
+local Usage = {}
+Usage.__index = Usage
+
+---@param json string
+---@return integer bytes of a conversation's text, without its images and its syntax
+local function text_bytes_in(json)
+    local bytes = 0
+    for match in assert(gmatch(json, TEXT, "jo")) do
+        bytes = bytes + #match[1]
+    end
+    return bytes
+end
+
+---@return ratelimitly.gateway.Usage
+function Usage.new()
+    return setmetatable({ stated = {}, text_bytes = 0, rest = "" }, Usage)
+end
+
+---@private
+---@param json string
+function Usage:scan(json)
+    for match in assert(gmatch(json, COUNT, "jo")) do
+        local kind, count = KINDS[match[1]], tonumber(match[2])
+        -- Some providers say 0 until they know.
+        if kind and count > (self.stated[kind] or 0) then
+            self.stated[kind] = count
+        end
+    end
+    self.text_bytes = self.text_bytes + text_bytes_in(json)
+end
+
+---@param chunk string the next bytes of the response
+function Usage:read(chunk)
+    local bytes = self.rest .. chunk
+    local line_end = chunk:match("^.*()\n")
+    if line_end then
+        self.rest = chunk:sub(line_end + 1)
+        self:scan(bytes:sub(1, #bytes - #self.rest))
+    elseif #bytes > LONGEST_LINE then
+        self.rest = bytes:sub(-LONGEST_COUNT)
+        self:scan(bytes)
+    else
+        self.rest = bytes
+    end
+end
+
+---Call it when no more will come.
+---@param is_whole boolean whether the response reached its end. Counts with no total may be only its first.
+---@return integer? tokens absent if it has not stated them
+function Usage:total(is_whole)
+    self:read("\n")
+    local stated = self.stated
+    if stated.total or is_whole and next(stated) then
+        return math.max(stated.total or 0, (stated.input or 0) + (stated.output or 0))
+    end
+end
+
+---For a stream that has no `total`, which its client can bring about.
+---@param request string its JSON
+---@return integer tokens
+function Usage:estimate(request)
+    local input = self.stated.input or math.ceil(text_bytes_in(request) / BYTES_IN_A_TOKEN)
+    return input + math.max(self.stated.output or 0, math.ceil(self.text_bytes / BYTES_IN_A_TOKEN))
+end
+
+return Usage
