@@ -16,6 +16,9 @@ describe("a model's usage", function()
             .. ' "totalTokenCount": 400\n}}]',
         bedrock = '\0\0\1\n:event-type\7metadata{"usage":{"inputTokens":100,"outputTokens":300,"totalTokens":400}}\255',
         ollama = '{"done":false}\n{"done":true,"prompt_eval_count":100,"eval_count":300}',
+        ["a tool's call"] = '{"content":[{"input":{"a":"}\\"","b":[{"total_tokens":9000}],"input_tokens":9000}}],'
+            .. '"usage":{"input_tokens":100,"output_tokens":300}}',
+        ["a very deep one"] = ('{"input":'):rep(5000) .. "1" .. ("}"):rep(4999) .. ',"usage":{"total_tokens":400}}',
         ["one long line"] = '{"text":"' .. ("x"):rep(65500) .. '","usage":{"prompt_tokens":400,"total_tokens":400}}',
     }
 

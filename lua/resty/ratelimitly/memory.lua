@@ -9,6 +9,7 @@ local ffi = require("ffi")
 local ngx = ngx
 
 -- nginx does not let `http` and `stream` declare dicts of the same name. Kong adds this prefix by itself.
+---@type ngx.shared.DICT?
 local dict = ngx.shared.ratelimitly or ngx.shared.stream_ratelimitly_local
 -- Kong's command makes up a table for any name.
 dict = dict and type(rawget(dict, 1)) == "userdata" and dict or nil
@@ -38,7 +39,11 @@ end
 ---@param address integer?
 ---@param size integer
 local function adopt(core, address, size)
-    local err = not address and "it has no room" or core.adopt_memory(address, size)
+    ---@type string?
+    local err = "it has no room"
+    if address then
+        err = core.adopt_memory(address, size)
+    end
     if err then
         ngx.log(ngx.ERR, "ratelimitly: memory: the shared dict cannot serve as host memory: ", err)
     end

@@ -2,6 +2,7 @@
 --
 -- Every provider states them as members of some JSON, whole or in a stream's events, so their names
 -- are all that differs. A model's own words cannot pass for one, because their quotes are escaped.
+-- The arguments of its tools are not, so they are passed over.
 
 local gmatch = ngx.re.gmatch
 
@@ -21,7 +22,14 @@ local KINDS = {
     prompt_eval_count = "input",
     eval_count = "output",
 }
-local COUNT = [["(\w+(?:okens|ount))"\s*:\s*(\d+)]]
+
+-- The depth is bounded, because recursion would let a response overflow PCRE's stack and so hide its usage.
+local OBJECT = "(*FAIL)"
+for _ = 1, 8 do
+    OBJECT = [[\{(?:[^{}"]++|"(?:[^"\\]++|\\.)*+"|]] .. OBJECT .. [[)*+\}]]
+end
+local ARGUMENTS = [["(?:input|args|arguments)"\s*:\s*]] .. OBJECT
+local COUNT = ARGUMENTS .. [[(*SKIP)(*FAIL)|"(\w+(?:okens|ount))"\s*:\s*(\d+)]]
 local TEXT = [["(?:text|content|prompt|system|input|delta|arguments|partial_json|]]
     .. [[thinking|reasoning|reasoning_content)"\s*:\s*"((?:[^"\\]++|\\.)*+)"]]
 
