@@ -56,6 +56,12 @@ for _, gateway in ipairs(gateways.both) do
                 assert.equal(10, served(node, ""))
             end)
 
+            it("a cost_variable has the upstream's header", function()
+                local node = start({ cost_variable = "upstream_http_x_cost", server = "embedded" })
+                chat(node, "/a", "cost=30")
+                assert.equal("969", chat(node, "/a", "cost=1").headers[gateway.remaining])
+            end)
+
             it("a cost_header counts though response-transformer removes it", function()
                 local transformer = { ["response-transformer"] = { remove = { headers = { "X-Cost" } } } }
                 local node = start({ cost_header = "X-Cost", server = "embedded" }, transformer)

@@ -181,6 +181,7 @@ describe("the APISIX plugin", function()
             ["unknown field leas"] = join(once, { leas = "1s" }),
             ["server needs a key"] = join(once, { server = server.address }),
             ["duplicate key '$uri' in rules"] = { rules = { rules[1], join(rules[1]) } },
+            ["time_window needs calendar: true"] = { count = 1, time_window = 31536000 },
             ["time_window must be 1, 60, .* beside calendar"] = { count = 1, time_window = 90, calendar = true },
             ["burst belongs in a rule"] = { rules = rules, burst = 1 },
             ["needs count and time_window, or rules"] = { count = 1 },

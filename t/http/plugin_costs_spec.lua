@@ -5,6 +5,8 @@ local world = require("support.world")
 
 local STREAM, chat, join = gateways.STREAM, gateways.chat, gateways.join
 local LIMIT = 10000
+-- About the estimate of a request, which each gateway spells in its own way.
+local PROMPT = 35
 
 for _, gateway in ipairs(gateways.both) do
     local UNUSABLE = ('ratelimitly_unusable_final_costs_total{zone="%s"}'):format(
@@ -18,14 +20,14 @@ for _, gateway in ipairs(gateways.both) do
     end
 
     -- Waits until the node's one bucket has used so many tokens.
-    local function await_used(node, tokens)
+    local function await_used(node, tokens, give_or_take)
         local used
         pcall(system.await, "the final cost", function()
             local _, zones = node:top()
             used = tonumber(gateways.control(node, "peek --id " .. select(2, next(zones))[1].id):match("used +(%d+)"))
-            return (used or 0) == tokens
+            return math.abs((used or 0) - tokens) <= (give_or_take or 0)
         end, 5)
-        assert.equal(tokens, used or 0)
+        assert.near(tokens, used or 0, give_or_take or 0)
     end
 
     local function start(fields, provider)
@@ -62,7 +64,8 @@ for _, gateway in ipairs(gateways.both) do
                 connection:close()
                 -- APISIX reads on until it next writes, and so learns the usage.
                 local is_told = gateway == gateways.apisix and os.getenv("REAL_GATEWAYS")
-                await_used(node, is_told and 5000 or 500 * 2 + (provider == "openai" and 10 or 100))
+                local is_guess = not is_told and provider == "openai"
+                await_used(node, is_told and 5000 or 500 * 2 + (is_guess and PROMPT or 100), is_guess and 20 or 0)
             end)
         end
 
@@ -75,12 +78,28 @@ for _, gateway in ipairs(gateways.both) do
                 await_used(node, 50)
                 node:allow_log("stream stated no usage")
                 chat(node, "/a/openai", "tokens=none&words=100", STREAM)
-                await_used(node, 50 + 10 + 200)
+                await_used(node, 50 + PROMPT + 200, 20)
                 assert.equal(429, chat(node, "/a/openai", "status=429").status)
-                await_used(node, 260)
+                await_used(node, 50 + PROMPT + 200, 20)
                 assert.equal(2, node:metric(UNUSABLE))
             end
         )
+
+        it("serves short streams that state no usage, however much each reserves", function()
+            local node = start({ cost_from = "ai", cost = 4000, refund = true }, "openai")
+            node:allow_log("stream stated no usage")
+            for _ = 1, 20 do
+                assert.equal(200, chat(node, "/a/openai", "tokens=none", STREAM).status)
+            end
+        end)
+
+        it("serves a costly request under a year's limit in an outage", function()
+            local year = gateway == gateways.kong and { year = 40000 } or { count = 40000, time_window = 365 * 86400 }
+            local silent = gateways.reach(world.responder({ script = "" }))
+            local fields = join(silent, year, { calendar = true, fail = "local", cost = 4000 })
+            local node = gateway.start({ a = { ratelimitly = fields } }):allow_log("ratelimitly: timeout")
+            assert.equal("200 " .. gateway.refusal, gateways.statuses(node, 2, "/a"))
+        end)
 
         for name, reach in pairs({
             embedded = function()
@@ -110,11 +129,12 @@ for _, gateway in ipairs(gateways.both) do
         it("charges what cost_variable holds", function()
             local node = start({ cost_variable = "$upstream_http_x_cost" })
             node:get("/a?cost=30")
-            node:get("/a")
-            await_used(node, 31)
             node:get("/a?cost=many")
             node:await_log('cost_variable is "many", not a whole number')
-            node:await_metric(UNUSABLE, 1)
+            node:allow_log("cost_variable .* is not set")
+            node:get("/a")
+            await_used(node, 32)
+            node:await_metric(UNUSABLE, 2)
         end)
 
         it("charges a cost_header that it keeps from the client", function()

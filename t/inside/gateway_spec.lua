@@ -46,9 +46,9 @@ describe("a model's usage", function()
         assert.equal(110, usage:estimate("{}"))
     end)
 
-    it("is estimated from a prompt's text, and not from its images", function()
-        local request = '{"messages":[{"content":[{"text":"12345678"},{"image_url":{"url":"%s"}}]}]}'
-        assert.equal(2, Usage.new():estimate(request:format(("A"):rep(100000))))
+    it("is estimated from all of a request, its tools too, but not from its images", function()
+        local request = '{"tools":[{"description":"%s"}],"messages":[{"content":[{"image_url":{"url":"%s"}}]}]}'
+        assert.near(10000, Usage.new():estimate(request:format(("a bc"):rep(10000), ("A"):rep(100000))), 30)
     end)
 end)
 

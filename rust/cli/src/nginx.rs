@@ -81,7 +81,8 @@ fn by_pid_file(path: &Path) -> Result<(i32, Memory)> {
     match memory_of(pid)? {
         Some(memory) => Ok((pid, memory)),
         None => bail!(
-            "process {pid} of {} is not a running nginx that has loaded this package in init_by_lua",
+            "process {pid} of {} is not a running nginx that has loaded this package in init_by_lua, \
+             or in APISIX through lua_module_hook",
             path.display()
         ),
     }

@@ -14,8 +14,10 @@ return {
         return kong.service.response.get_header(name)
     end,
 
+    -- A route that buffers has its upstream in a subrequest, where nginx's variables do not show it.
     variable = function(name)
-        return ngx.var[name]
+        local header = name:match("^upstream_http_(.+)")
+        return ngx.var[name] or header and kong.service.response.get_header(header)
     end,
 
     -- Its `ai-proxy` does not read the usage in OpenAI's streams, and reports a guess at the prompt as their
@@ -28,8 +30,7 @@ return {
         return ngx.req.get_body_data() or ""
     end,
 
-    -- A route that buffers has its upstream in a subrequest, where nginx's variables do not show it. Until
-    -- the balancer has run, the wait is for the client's body.
+    -- Nor do they show its times. Until the balancer has run, the wait is for the client's body.
     times = function(ctx)
         local request, client_left, waited, is_cut_short, backend = timing.measure(0)
         if not waited and ctx.KONG_BALANCER_START and ctx.KONG_WAITING_TIME then

@@ -35,10 +35,16 @@ function Completion.new(self)
     return setmetatable(self, Completion)
 end
 
+---@param header string
+---@return string key in `ngx.ctx`
+local function hidden(header)
+    return "ratelimitly " .. header:lower()
+end
+
 ---Keeps a response header from the client, and remembers it in case no upstream sent it.
 ---@param name string
 function Completion.hide_header(name)
-    local key = "ratelimitly " .. name:lower()
+    local key = hidden(name)
     ngx.ctx[key], ngx.header[name] = ngx.ctx[key] or ngx.header[name], nil
 end
 
@@ -67,20 +73,22 @@ end
 ---@param ctx table
 ---@return integer?
 function Completion:ai_tokens(gateway, ctx)
-    local usage, status, seen, is_broken_off = self.usage, ngx.status, gateway.ai_call(ctx)
-    ---@cast usage -nil
+    local usage, status = assert(self.usage), ngx.status
+    local seen, is_broken_off = gateway.ai_call(ctx)
     local is_whole = ngx.var.request_completion == "OK" and not is_broken_off
-    local total = usage:total(is_whole) or is_whole and seen
-    if total then
-        return math.max(total, seen or 0)
+    local stated = usage:total(is_whole)
+    if stated or (seen and is_whole) then
+        return math.max(stated or 0, seen or 0)
     elseif status >= 400 and status ~= CLIENT_CLOSED_REQUEST and status ~= ngx.HTTP_GATEWAY_TIMEOUT then
         -- The model has refused it, or never had it.
         return 0
-    elseif not (ngx.var.sent_http_content_type or ""):find("event-stream", 1, true) then
-        return self:note_unusable("a response stated no usage, so it keeps its cost")
+    elseif (ngx.var.sent_http_content_type or ""):find("event%-?stream") then
+        self:note_unusable("a stream stated no usage, or ended early, so its tokens are estimated")
+        -- The model may have gone on, unseen.
+        local least = is_whole and 1 or self.conf.cost or 1
+        return math.max(usage:estimate(gateway.ai_request(ctx)), seen or 0, least)
     end
-    self:note_unusable("a stream stated no usage, or ended early, so its tokens are estimated")
-    return math.max(usage:estimate(gateway.ai_request(ctx)), seen or 0, self.conf.cost or 1)
+    self:note_unusable("a response stated no usage, so it keeps its cost")
 end
 
 ---@private
@@ -91,10 +99,14 @@ function Completion:final_cost(gateway, ctx)
     local header, variable = self.conf.cost_header, self.conf.cost_variable
     if header then
         -- The backend's counts even if another plugin has changed or removed it.
-        local value = gateway.upstream_header(header) or ngx.header[header] or ngx.ctx["ratelimitly " .. header:lower()]
+        local value = gateway.upstream_header(header) or ngx.header[header] or ngx.ctx[hidden(header)]
         return self:whole_number("cost_header", value)
     elseif variable then
-        return self:whole_number("cost_variable", gateway.variable(variable:match("[^$]+"), ctx))
+        local value = gateway.variable(variable:match("[^$]+"), ctx)
+        if value == nil and ngx.status < 400 then
+            self:note_unusable(("the cost_variable %s is not set, so the request keeps its cost"):format(variable))
+        end
+        return self:whole_number("cost_variable", value)
     end
     return self:ai_tokens(gateway, ctx)
 end

@@ -108,9 +108,10 @@ local function resource_of(conf, limit)
     if not resource.period then
         resource.rate = ("%dr/%ds"):format(limit.count, limit.seconds)
     else
-        -- A year is too long for a rate.
+        -- A year is too long for a rate. Its share of a month must still hold one request.
         local seconds = math.min(limit.seconds, MONTH)
-        local count = math.max(math.ceil(limit.count * (seconds / limit.seconds)), 1)
+        local count = math.ceil(limit.count * (seconds / limit.seconds))
+        count = math.max(count, math.min(conf.cost or 1, limit.count), 1)
         resource.quota, resource.local_rate = limit.count, ("%dr/%ds"):format(count, seconds)
     end
     return resource

@@ -30,8 +30,10 @@ for _ = 1, 8 do
 end
 local ARGUMENTS = [["(?:input|args|arguments)"\s*:\s*]] .. OBJECT
 local COUNT = ARGUMENTS .. [[(*SKIP)(*FAIL)|"(\w+(?:okens|ount))"\s*:\s*(\d+)]]
-local TEXT = [["(?:text|content|prompt|system|input|delta|arguments|partial_json|]]
-    .. [[thinking|reasoning|reasoning_content)"\s*:\s*"((?:[^"\\]++|\\.)*+)"]]
+local TEXT = [["(?:text|content|delta|arguments|partial_json|thinking|reasoning|reasoning_content)"]]
+    .. [[\s*:\s*"((?:[^"\\]++|\\.)*+)"]]
+-- An image, a sound or a file in a request. Its tokens have nothing to do with its bytes.
+local ATTACHMENT = [["(?:url|image_url|data|file_data|bytes)"\s*:\s*"([^"\s]++)"]]
 
 local BYTES_IN_A_TOKEN = 4
 -- Of a longer line, only enough to hold a count is kept for the next chunk.
@@ -45,10 +47,11 @@ local Usage = {}
 Usage.__index = Usage
 
 ---@param json string
----@return integer bytes of a conversation's text, without its images and its syntax
-local function text_bytes_in(json)
+---@param pattern string
+---@return integer bytes that it captures
+local function bytes_in(json, pattern)
     local bytes = 0
-    for match in assert(gmatch(json, TEXT, "jo")) do
+    for match in assert(gmatch(json, pattern, "jo")) do
         bytes = bytes + #match[1]
     end
     return bytes
@@ -69,7 +72,7 @@ function Usage:scan(json)
             self.stated[kind] = count
         end
     end
-    self.text_bytes = self.text_bytes + text_bytes_in(json)
+    self.text_bytes = self.text_bytes + bytes_in(json, TEXT)
 end
 
 ---@param chunk string the next bytes of the response
@@ -102,7 +105,7 @@ end
 ---@param request string its JSON
 ---@return integer tokens
 function Usage:estimate(request)
-    local input = self.stated.input or math.ceil(text_bytes_in(request) / BYTES_IN_A_TOKEN)
+    local input = self.stated.input or math.ceil((#request - bytes_in(request, ATTACHMENT)) / BYTES_IN_A_TOKEN)
     return input + math.max(self.stated.output or 0, math.ceil(self.text_bytes / BYTES_IN_A_TOKEN))
 end
 

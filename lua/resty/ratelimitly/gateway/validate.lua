@@ -46,7 +46,7 @@ local function check_combination(conf)
         end
     end
     if conf.cost_variable and not conf.cost_variable:find("^%$?[%w_]+$") then
-        return "cost_variable must be the name of one variable, such as upstream_bytes_received"
+        return "cost_variable must be the name of one variable, such as upstream_http_x_cost"
     end
 end
 
@@ -59,8 +59,11 @@ local function check_limit(conf, limit)
         return limit.name .. " must be 1, 60, 3600, 86400, 604800, 2592000 or 31536000 beside calendar"
     elseif conf.calendar and period and limit.burst then
         return "burst cannot stand beside calendar, with which a limit does not refill"
+    elseif not conf.calendar and period == "year" then
+        return limit.name .. " needs calendar: true for a year, which is too long a window"
     elseif conf.cost and conf.cost > size then
-        return ("cost is more than the %d that a bucket holds, so every request would be refused"):format(size)
+        local text = "cost is more than the %d that a bucket holds for %s, so every request would be refused"
+        return text:format(size, limit.name)
     end
 end
 
