@@ -8,6 +8,18 @@ local LIMIT = 10000
 -- About the estimate of a request, which each gateway spells in its own way.
 local PROMPT = 35
 
+-- A word may be split between two chunks of the response.
+local function read_words(tcp, count)
+    repeat
+        local header = assert(tcp:receive())
+    until header == ""
+    local body = ""
+    while select(2, body:gsub("01234567", "")) < count do
+        body = body .. assert(tcp:receive(tonumber(assert(tcp:receive()), 16)))
+        tcp:receive()
+    end
+end
+
 for _, gateway in ipairs(gateways.both) do
     local UNUSABLE = ('ratelimitly_unusable_final_costs_total{zone="%s"}'):format(
         gateway == gateways.kong and "month" or "count"
@@ -56,10 +68,8 @@ for _, gateway in ipairs(gateways.both) do
             it("charges a client that leaves a stream of " .. provider .. " for what it has read", function()
                 local node = start({ cost_from = "ai", cost = 50, refund = true }, provider)
                 node:allow_log("stream stated no usage")
-                local connection, words = gateways.start_chat(node, path, "words=500&stall=1&tokens=5000", STREAM), 0
-                while words < 500 do
-                    words = words + select(2, assert(connection.tcp:receive()):gsub("01234567", ""))
-                end
+                local connection = gateways.start_chat(node, path, "words=500&stall=1&tokens=5000", STREAM)
+                read_words(connection.tcp, 500)
                 connection.tcp:setoption("linger", { on = true, timeout = 0 })
                 connection:close()
                 -- APISIX reads on until it next writes, and so learns the usage.

@@ -67,6 +67,8 @@ describe("a quota", function()
         }) do
             local path, start, length = unpack(case)
             fleet:set_time(start)
+            -- A cached denial lasts by a clock that is not set.
+            system.sleep(0.02)
             assert.equal(3, fleet:admitted(path, 8), start)
             assert.near(length, fleet:wait(path), 10)
             fleet:set_time(("%s + %d seconds"):format(start, length - 20))
