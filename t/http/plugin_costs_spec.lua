@@ -68,8 +68,10 @@ for _, gateway in ipairs(gateways.both) do
             it("charges a client that leaves a stream of " .. provider .. " for what it has read", function()
                 local node = start({ cost_from = "ai", cost = 50, refund = true }, provider)
                 node:allow_log("stream stated no usage")
-                local connection = gateways.start_chat(node, path, "words=500&stall=1&tokens=5000", STREAM)
-                read_words(connection.tcp, 500)
+                local connection = gateways.start_chat(node, path, "words=500&stall=2&tokens=5000", STREAM)
+                -- A gateway may hold the last few back until more comes, and that is the usage.
+                read_words(connection.tcp, 300)
+                system.sleep(0.4)
                 connection.tcp:setoption("linger", { on = true, timeout = 0 })
                 connection:close()
                 -- APISIX reads on until it next writes, and so learns the usage.
