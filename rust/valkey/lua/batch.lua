@@ -1,34 +1,62 @@
 -- Decides a batch of datagrams. batch.rs writes it, and docs/high-availability.md lists the keys.
 --
--- Its arguments are the jobs, an ID for a store that has none, a test's clock, the jobs' longest TTL,
--- and then the request ID of each.
+-- Its keys are `format`, and then each record that a job names. Its arguments are the jobs, an ID for
+-- a store that has none, a test's clock, the jobs' longest TTL, and then each request ID that a job names.
+--
+-- A store runs a module anew in each call that requires it. So those that few jobs need are required where they are used.
 
-local jobs = require("jobs")
 local keys = require("keys")
-local replies = require("replies")
-local trackers = require("trackers")
 
-local FORMAT = 1
+local FORMAT = "1"
 local REPORT, PLAIN, CHARGE, CANCEL, OVERRIDE, LIST = 0, 1, 2, 3, 9, 11
+
+---@class ratelimitly.store.Job
+---@field kind integer
+---@field place integer of its ID among the request IDs
+---@field arrived integer
+---@field sent integer
+---@field ttl integer
+---@field operation string? its ID
+---@field resources ratelimitly.store.Resource[]
+---@field latencies string
+---@field guards_pass boolean
+
+---@class ratelimitly.store.Resource
+---@field place integer of its record in KEYS
+---@field limit integer
+---@field window integer
+---@field tokens integer
+---@field ban integer
+---@field bounds integer[]? for a quota: the three bounds of its two periods
+---@field start integer? that of the one which its sender takes to be current
+---@field is_by_id boolean
 
 local unpack, now, batch, at = struct.unpack, keys.now, ARGV[1], 1
 
-local format = keys.get("format") or ("%d %s %d"):format(FORMAT, ARGV[2], now)
+local format = keys.format or ("%s %s %d"):format(FORMAT, ARGV[2], now)
 local version, store_id, born = format:match("^(%d+) (%x+) (%d+)$")
-if tonumber(version) ~= FORMAT then
+if version ~= FORMAT then
     return redis.error_reply("FORMAT " .. format:match("^%d*"))
-elseif batch == "" or not keys.get("format") then
+elseif batch == "" or not keys.format then
+    keys.set("format", format, math.huge)
+end
+if batch == "" then
     -- A call with nothing to decide must fail where others would: on a replica, in a full store, and
     -- while a Cluster moves the slot, when it refuses to look for a key that it lacks.
     keys.get("none")
-    keys.set("format", format, math.huge)
+    keys.write()
+    require("listed").tidy()
+    return { now, store_id, {} }
 end
+
+local charges = require("charges")
+local replies = require("replies")
 
 ---@return ratelimitly.store.Resource
 local function read_resource()
-    local id, limit, window, tokens, ban, kind
-    id, limit, window, tokens, ban, kind, at = unpack("<c32I4I4I4I4B", batch, at)
-    local resource = { id = id, limit = limit, window = window, tokens = tokens, ban = ban, is_by_id = kind == 2 }
+    local place, limit, window, tokens, ban, kind
+    place, limit, window, tokens, ban, kind, at = unpack("<I2I4I4I4I4B", batch, at)
+    local resource = { place = place, limit = limit, window = window, tokens = tokens, ban = ban, is_by_id = kind == 2 }
     if kind == 1 then
         local first, second, third
         first, second, third, resource.start, at = unpack("<I4I4I4I4", batch, at)
@@ -41,15 +69,15 @@ end
 ---@param samples integer
 ---@return string
 local function report(job, samples)
-    local is_new = not replies.get(job.id)
+    local is_new = not replies.known[job.place]
     for _ = 1, samples do
         local tracker, ttl, latency, room
         tracker, ttl, latency, room, at = unpack("<c32I4I4I4", batch, at)
         if is_new then
-            trackers.record(tracker, job.arrived + ttl, latency, room)
+            require("trackers").record(tracker, job.arrived + ttl, latency, room)
         end
     end
-    return replies.remember(job.id, "N" .. struct.pack("<d", 0))
+    return replies.remember(job.place, "N" .. struct.pack("<d", 0))
 end
 
 ---@param job ratelimitly.store.Job
@@ -60,7 +88,7 @@ local function read_blocks(job, guards, resources)
     for _ = 1, guards do
         local tracker, max_samples, min_samples, threshold
         tracker, max_samples, min_samples, threshold, at = unpack("<c32I4I4I4", batch, at)
-        local latency = trackers.latency(tracker, max_samples, min_samples)
+        local latency = require("trackers").latency(tracker, max_samples, min_samples)
         job.latencies = job.latencies .. struct.pack("<I4", latency)
         job.guards_pass = job.guards_pass and latency < threshold
     end
@@ -75,40 +103,33 @@ local function operation(job)
     local number, effect, limit, window, text
     job.operation, number, effect, limit, window, text, at = unpack("<c32dBI4I4I2c0", batch, at)
     if job.kind == CHARGE then
-        return jobs.charge(job)
+        return charges.one(job)
     elseif job.kind == CANCEL then
-        jobs.cancel(job)
+        require("operations").cancel(job)
         return "N"
     elseif job.kind == LIST then
-        return jobs.list(text)
+        return require("listed").page(text)
     end
     local override = { stop = now + math.max(number, 1), effect = effect, limit = limit, window = window, note = text }
-    return jobs.operate(job, tonumber(born) or 0, number, job.kind == OVERRIDE and override or nil)
+    return require("operations").operate(job, tonumber(born) or 0, number, job.kind == OVERRIDE and override or nil)
 end
 
 local answers, job = {}, {}
-if batch ~= "" then
-    replies.read()
-end
 while at <= #batch do
-    local index = #answers + 1
-    local count, trackers_named, resources
-    job.id = ARGV[index + 4]
-    count, job.kind, job.arrived, job.sent, job.ttl, trackers_named, resources, at = unpack("<BBddI4BB", batch, at)
+    local count, trackers, resources
+    count, job.place, job.kind, job.arrived, job.sent, job.ttl, trackers, resources, at =
+        unpack("<BI2BddI4BB", batch, at)
     if job.kind == REPORT then
-        answers[index] = report(job, trackers_named)
+        answers[#answers + 1] = report(job, trackers)
     else
-        read_blocks(job, trackers_named, resources)
+        read_blocks(job, trackers, resources)
         if job.kind == PLAIN then
-            jobs.charge_alike(job, count, answers)
+            charges.alike(job, count, answers)
         else
-            answers[index] = operation(job)
+            answers[#answers + 1] = operation(job)
         end
     end
 end
 keys.write()
 replies.write()
-if batch == "" then
-    keys.unlist_ended()
-end
 return { now, store_id, answers }

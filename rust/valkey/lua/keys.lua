@@ -2,22 +2,29 @@
 -- that is full or read-only fails a batch whole.
 
 local records = require("records")
-local rules = require("rules")
 
-local UNLISTED = 2000
-local call, max = redis.call, math.max
+-- Lua passes on fewer than 8,000 arguments.
+local READ_AT_ONCE = 4000
+local call = redis.call
 local time = call("TIME")
 -- The tests bring a clock of their own, and a grace that keeps the store's from ending their keys.
-local now = tonumber(ARGV[3]) or time[1] * 1000 + math.floor(time[2] / 1000)
-local grace_ms = ARGV[3] == "" and 0 or 3600000
+local is_test = ARGV[3] ~= ""
+local now = is_test and ARGV[3] + 0 or time[1] * 1000 + math.floor(time[2] / 1000)
+local grace_ms = is_test and 3600000 or 0
 local prefix = KEYS[1]:sub(1, -#"format" - 1)
 
--- Longer than any override.
-local keys = { LONGEST_MS = 4000 * 86400000, now = now, prefix = prefix }
+-- What each of KEYS holds. Here and below, `false` is a key that is not there.
+local stored = call("MGET", unpack(KEYS, 1, math.min(#KEYS, READ_AT_ONCE)))
+for place = READ_AT_ONCE + 1, #KEYS do
+    stored[place] = call("GET", KEYS[place])
+end
 
--- By name: what has been read, and is `false` if it is not there; and until when to write it.
+-- `LONGEST_MS` is longer than any override.
+local keys = { LONGEST_MS = 4000 * 86400000, now = now, prefix = prefix, format = stored[1] }
+
+-- By name: other keys that have been read, and until when to write them.
 local values, expiries = {}, {}
--- By ID: the records; those to write; and until when each has a ban or an override.
+-- By their place in KEYS: the records; those to write; and those that may have a ban or an override.
 local known, changed, controlled = {}, {}, {}
 
 ---@param name string
@@ -36,35 +43,23 @@ function keys.set(name, value, expiry)
     values[name], expiries[name] = value, expiry
 end
 
----@param id string
+---@param place integer in KEYS
 ---@return ratelimitly.store.Record record with nothing in it that has expired
-function keys.record(id)
-    local record = known[id]
+function keys.record(place)
+    local record = known[place]
     if not record then
-        local bytes = call("GET", prefix .. "b:" .. id)
-        record = bytes and records.read(bytes) or {}
-        known[id] = record
-        if bytes then
-            rules.age(record, now)
-        end
+        record = stored[place] and records.read(stored[place], now) or {}
+        known[place] = record
     end
     return record
 end
 
----@param id string of a record that has been changed in place
-function keys.touch(id)
-    changed[id] = true
-end
-
----@param entry ratelimitly.store.Record
----@param id string
-function keys.save(entry, id)
-    local record = known[id]
-    rules.save(entry, record)
-    rules.age(record, now)
-    changed[id] = true
-    if entry.marks or entry.override then
-        controlled[id] = max(record.marks and record.marks.banned or 0, record.override and record.override.stop or 0)
+---@param place integer of a record that has been changed
+---@param is_controlled boolean? whether that may have started or ended a ban or an override
+function keys.touch(place, is_controlled)
+    changed[place] = true
+    if is_controlled then
+        controlled[place] = true
     end
 end
 
@@ -72,44 +67,20 @@ end
 ---@param expiry integer
 ---@return string
 function keys.life(expiry)
-    return ("%d"):format(math.min(max(expiry - now, 1) + grace_ms, keys.LONGEST_MS))
-end
-
----Takes some of the bans and overrides that have ended off the list.
----@return boolean is_done
-function keys.unlist_ended()
-    local ended = call("ZRANGEBYSCORE", prefix .. "ends", 0, ("%d"):format(now), "LIMIT", 0, UNLISTED)
-    if ended[1] then
-        call("ZREM", prefix .. "ends", unpack(ended))
-        call("ZREM", prefix .. "listed", unpack(ended))
-    end
-    return #ended < UNLISTED
-end
-
----@param id string
----@param expiry integer of its ban and its override
-local function list(id, expiry)
-    for key, score in pairs({ [prefix .. "listed"] = 0, [prefix .. "ends"] = expiry }) do
-        if expiry > now then
-            call("ZADD", key, ("%d"):format(score), id)
-            call("PEXPIRE", key, keys.life(math.huge))
-        else
-            call("ZREM", key, id)
-        end
-    end
+    return ("%d"):format(math.min(math.max(expiry - now, 1) + grace_ms, keys.LONGEST_MS))
 end
 
 -- Once a script has written anything, even a deletion, a full store lets it go on. So this starts with SET.
 function keys.write()
-    for id in pairs(changed) do
-        local record = known[id]
-        call("SET", prefix .. "b:" .. id, records.write(record), "PX", keys.life(max(rules.expiries(record))))
+    for place in pairs(changed) do
+        local life = keys.life(records.age(known[place], now))
+        call("SET", KEYS[place], records.write(known[place]), "PX", life)
     end
     for name, expiry in pairs(expiries) do
         call("SET", prefix .. name, values[name], "PX", keys.life(expiry))
     end
-    for id, expiry in pairs(controlled) do
-        list(id, expiry)
+    for place in pairs(controlled) do
+        require("listed").update(KEYS[place]:sub(#prefix + #"b:" + 1), known[place])
     end
 end
 

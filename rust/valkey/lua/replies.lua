@@ -1,16 +1,18 @@
 -- Recent answers by their request's ID, since every copy is sent each request. A key for each would cost
--- more than its decision, so those of one second share a hash, and a batch reads and writes them together.
+-- more than its decision, so those of one span of time share a hash, and a batch reads and writes them together.
 
 local keys = require("keys")
 
-local SPAN_MS = 1000
+-- A request may reach one copy a whole span later than another, whatever its TTL.
+local SPAN_MS = 2000
+-- A hash outlives its use by this much, so that the next span's first batch finds it. Where the store
+-- expires it, all wait while its fields are freed.
+local SLACK_MS = 500
+-- The arguments that come before the IDs.
+local OTHERS = 4
 local call, now = redis.call, keys.now
--- A request may come up to its TTL after the first, and then wait for as long again. It may also
--- reach one copy much later than another, whatever its TTL.
-local span, kept_ms = math.floor(now / SPAN_MS), math.max(2 * tonumber(ARGV[4]), 2000)
-
--- `known` is by ID, and `new` has IDs and answers in turn.
-local replies, known, new = {}, {}, {}
+-- A request may come up to its TTL after the first, and then wait for as long again.
+local span, earlier_spans = math.floor(now / SPAN_MS), math.ceil(2 * ARGV[4] / SPAN_MS)
 
 ---@param number integer
 ---@return string
@@ -18,53 +20,38 @@ local function key_of(number)
     return ("%sr:%d"):format(keys.prefix, number)
 end
 
-function replies.read()
-    for number = math.floor((now - kept_ms) / SPAN_MS), span do
-        local answers = call("HMGET", key_of(number), unpack(ARGV, 5))
-        for i = 1, #answers do
-            if answers[i] then
-                known[ARGV[i + 4]] = answers[i]
-            end
-        end
+-- `known` is by the ID's place among the IDs, and `new` has IDs and answers in turn.
+local key, new, size = key_of(span), {}, 0
+local known = call("HMGET", key, unpack(ARGV, OTHERS + 1))
+for number = span - 1, span - earlier_spans, -1 do
+    local answers = call("HMGET", key_of(number), unpack(ARGV, OTHERS + 1))
+    for place = 1, #answers do
+        known[place] = known[place] or answers[place]
     end
 end
 
----@param id string
----@return string?
-function replies.get(id)
-    return known[id]
-end
-
----Whether none of the batch's requests from `first` to `last` has been answered.
----@param first integer
----@param last integer
----@return boolean
-function replies.are_new(first, last)
-    for i = first + 4, last + 4 do
-        if known[ARGV[i]] then
-            return false
-        end
-    end
-    return true
-end
-
----@param id string
+---@param place integer
 ---@param answer string
 ---@return string answer
-function replies.remember(id, answer)
-    local size = #new
-    known[id], new[size + 1], new[size + 2] = answer, id, answer
+local function remember(place, answer)
+    known[place], new[size + 1], new[size + 2], size = answer, ARGV[OTHERS + place], answer, size + 2
     return answer
 end
 
-function replies.write()
-    local key, life = key_of(span), keys.life(now + SPAN_MS + kept_ms)
-    if new[1] then
-        call("HSET", key, unpack(new))
-        if call("PTTL", key) < tonumber(life) - SPAN_MS then
-            call("PEXPIRE", key, life)
+local function write()
+    if size == 0 then
+        return
+    end
+    call("HSET", key, unpack(new))
+    local left, life = call("PTTL", key), keys.life((span + 1 + earlier_spans) * SPAN_MS + SLACK_MS)
+    if left < life - SLACK_MS then
+        call("PEXPIRE", key, life)
+        local spent = key_of(span - earlier_spans - 1)
+        if call("PTTL", spent) <= SLACK_MS then
+            call("UNLINK", spent)
         end
     end
 end
 
-return replies
+---@type { known: (string|false)[], remember: (fun(place: integer, answer: string): string), write: fun() }
+return { known = known, remember = remember, write = write }

@@ -1,77 +1,13 @@
 -- The rules of rust/store, as far as they change anything. src/tests.rs holds the two equal.
 -- The server works out each answer from the records as they were, so nothing here words one.
---
--- Numbers are doubles. A bucket therefore counts whole tokens, and beside them the parts of one,
--- of which a token has as many as the window has milliseconds.
 
-local floor, min, max = math.floor, math.min, math.max
+local buckets = require("buckets")
+
+local min, max, take, used = math.min, math.max, buckets.take, buckets.used
 local BLOCK, ALLOW, RATE = 0, 1, 2
 local LEAST_KEPT_MS = 60000
-local QUOTA_GRACE_MS = 60000
-
----@class ratelimitly.store.Bucket
----@field limit integer
----@field window integer
----@field tokens integer
----@field parts integer
----@field updated integer
-
----@class ratelimitly.store.Quota
----@field start integer
----@field stop integer
----@field limit integer
----@field used integer
----@field top_up integer
----@field generation integer
-
----@class ratelimitly.store.Marks
----@field banned integer
----@field kept integer
----@field reset integer
----@field top_up integer
-
----@class ratelimitly.store.Override
----@field stop integer
----@field effect integer
----@field limit integer
----@field window integer
----@field note string
----@field bucket ratelimitly.store.Bucket?
-
----All that is kept under one ID. As an entry, it is as one resource finds it now.
----@class ratelimitly.store.Record
----@field bucket ratelimitly.store.Bucket?
----@field quota ratelimitly.store.Quota?
----@field marks ratelimitly.store.Marks?
----@field override ratelimitly.store.Override?
----@field is_stored boolean? in an entry: its bucket or quota is not new
-
----@class ratelimitly.store.Resource
----@field id string
----@field limit integer
----@field window integer
----@field tokens integer
----@field ban integer
----@field bounds integer[]? for a quota: the three bounds of its two periods
----@field start integer? that of the one which its sender takes to be current
----@field is_by_id boolean
 
 local rules = { BLOCK = BLOCK, ALLOW = ALLOW, RATE = RATE }
-
----The quotient and the remainder of a * b / c, for b and c below 2^32.
----@param a integer
----@param b integer
----@param c integer
----@return integer, integer
-local function divide_product(a, b, c)
-    local product = a * b
-    if product < 2 ^ 52 then
-        return floor(product / c), product % c
-    end
-    local high = a % c * floor(b / 65536)
-    local low = high % c * 65536 + a % c * (b % 65536)
-    return floor(a / c) * b + floor(high / c) * 65536 + floor(low / c), low % c
-end
 
 ---@generic T: table
 ---@param fields T?
@@ -82,109 +18,6 @@ local function copy(fields)
         new[name] = value
     end
     return new
-end
-
----@param limit integer
----@param window integer
----@param tokens integer
----@param now integer
----@return ratelimitly.store.Bucket?
-local function new_bucket(limit, window, tokens, now)
-    return limit > 0 and window > 0 and { limit = limit, window = window, tokens = tokens, parts = 0, updated = now }
-        or nil
-end
-
----@param bucket ratelimitly.store.Bucket?
----@return integer
-local function used(bucket)
-    return bucket and bucket.tokens + (bucket.parts > 0 and 1 or 0) or 0
-end
-
----@param bucket ratelimitly.store.Bucket?
----@param tokens integer negative to give back
-local function take(bucket, tokens)
-    if bucket then
-        bucket.tokens = bucket.tokens + tokens
-        if bucket.tokens < 0 then
-            bucket.tokens, bucket.parts = 0, 0
-        end
-    end
-end
-
----@param old ratelimitly.store.Bucket?
----@param now integer
----@return ratelimitly.store.Bucket?
-local function refilled(old, now)
-    if not old then
-        return nil
-    end
-    local tokens, parts = divide_product(max(now - old.updated, 0), old.limit, old.window)
-    if parts > old.parts then
-        tokens, parts = tokens + 1, parts - old.window
-    end
-    local bucket = {
-        limit = old.limit,
-        window = old.window,
-        tokens = old.tokens,
-        parts = old.parts - parts,
-        updated = max(now, old.updated),
-    }
-    take(bucket, -tokens)
-    return bucket
-end
-
----When the bucket, the quota, the marks and the override are as good as none.
----@param record ratelimitly.store.Record
----@return integer, integer, integer, integer
-function rules.expiries(record)
-    local bucket, marks, full_at = record.bucket, record.marks, 0
-    if bucket then
-        local ms, rest = divide_product(bucket.tokens, bucket.window, bucket.limit)
-        full_at = bucket.updated + ms + math.ceil((rest + bucket.parts) / bucket.limit)
-    end
-    return full_at,
-        record.quota and record.quota.stop * 1000 + QUOTA_GRACE_MS or 0,
-        marks and max(marks.banned, marks.kept) or 0,
-        record.override and record.override.stop or 0
-end
-
----Drops what has expired, and refills the bucket.
----@param record ratelimitly.store.Record
----@param now integer
-function rules.age(record, now)
-    local bucket, quota, marks, override = rules.expiries(record)
-    record.bucket, record.quota =
-        bucket > now and refilled(record.bucket, now) or nil, quota > now and record.quota or nil
-    record.marks, record.override = marks > now and record.marks or nil, override > now and record.override or nil
-end
-
----Whether a rate alone decides, so that the next two may change the record in place.
----@param record ratelimitly.store.Record
----@param resource ratelimitly.store.Resource
----@return boolean
-function rules.is_plain(record, resource)
-    return not (record.marks or record.override or resource.bounds) and resource.ban == 0 and resource.tokens > 0
-end
-
----@param record ratelimitly.store.Record
----@param resource ratelimitly.store.Resource
----@param tokens integer
----@param now integer
----@return boolean fits
-function rules.take_plain(record, resource, tokens, now)
-    local bucket = record.bucket or new_bucket(resource.limit, resource.window, 0, now)
-    if not bucket or used(bucket) + tokens > bucket.limit then
-        return false
-    end
-    record.bucket, bucket.tokens = bucket, bucket.tokens + tokens
-    return true
-end
-
----@param record ratelimitly.store.Record
----@param tokens integer
-function rules.return_plain(record, tokens)
-    take(record.bucket, -tokens)
-    record.bucket = used(record.bucket) > 0 and record.bucket or nil
 end
 
 ---The bucket whose refill decides.
@@ -252,9 +85,10 @@ end
 ---@param now integer
 function rules.set_override(entry, override, now)
     if override and override.effect == RATE then
-        override.bucket = refilled(override.bucket, now)
+        override.bucket = copy(override.bucket)
             or (entry.bucket or entry.quota)
-                and new_bucket(override.limit, override.window, min(used(deciding(entry)), 2 ^ 32 - 1), now)
+                and buckets.new(override.limit, override.window, min(used(deciding(entry)), 2 ^ 32 - 1), now)
+        buckets.refill(override.bucket, now)
     end
     entry.override = override
 end
@@ -287,7 +121,7 @@ function rules.load(record, resource, now)
         end
         entry.quota, entry.is_stored = quota, record.quota ~= nil
     else
-        entry.bucket = refilled(record.bucket, now) or new_bucket(resource.limit, resource.window, 0, now)
+        entry.bucket = copy(record.bucket) or buckets.new(resource.limit, resource.window, 0, now)
     end
     if record.marks or record.override then
         local marks = copy(record.marks)

@@ -1,13 +1,16 @@
 //! What batch.lua is given for each job, and the reply that its answer stands for.
 //!
-//! Plain requests that are alike, as those of a flood are, are given once with their number.
+//! A job names its request's ID and its records by their places in two lists, which Lua indexes
+//! faster than it builds a name. Plain requests that are alike, as those of a flood are, are given
+//! once with their number.
 //!
 //! An answer is a letter, the time, each guard's latency, and each resource's record as the job
-//! found it. For requests that were granted together, that is before the first, and each one's place comes last.
+//! found it.
 //!
 //! | Letter | Means |
 //! |---|---|
 //! | `G`, `D` | A charge is granted, or denied. |
+//! | `A` | All of those that are alike are granted, and their number comes last. Each is remembered as `G`, with how many were ahead of it. |
 //! | `L` | It came too late, or has been cancelled. |
 //! | `R` | It has been answered before, with what follows. |
 //! | `N` | Any other operation is new. |
@@ -17,6 +20,7 @@
 use std::io::Write;
 
 use bytes::BufMut;
+use indexmap::IndexSet;
 use ratelimitly_proto::{Action, Effect, Id, InForce, Progress, RequestId, Resource, Response};
 use ratelimitly_server::{Answer, Bounds, Dropped, Job, Outcome};
 use ratelimitly_store::{apply, in_force, tracker};
@@ -35,7 +39,8 @@ const PLAIN: u8 = 1;
 #[derive(Default)]
 pub(crate) struct Batch {
     pub jobs: Vec<u8>,
-    pub ids: Vec<RequestId>,
+    pub ids: IndexSet<RequestId>,
+    pub records: IndexSet<Id>,
     pub longest_ttl_ms: u32,
     /// Where the last of `jobs` starts.
     last: usize,
@@ -44,31 +49,45 @@ pub(crate) struct Batch {
 impl Batch {
     /// `now_ms` is the store's time when the job's wait and age were taken.
     pub fn add(&mut self, job: &Job, now_ms: u64, bounds: Bounds) {
-        let start = self.jobs.len();
+        let (start, place) = (self.jobs.len(), self.ids.insert_full(job.id).0 as u16 + 1);
         self.jobs.push(1);
-        write(job, now_ms, bounds, &mut self.jobs);
+        self.jobs.put_u16_le(place);
+        write(job, now_ms, bounds, &mut self.records, &mut self.jobs);
         match self.jobs[self.last..].split_at_mut(start - self.last) {
-            ([count, earlier @ ..], [_, new @ ..])
+            ([count, low, high, earlier @ ..], [_, _, _, new @ ..])
                 if kind_of(job) == PLAIN
                     && earlier == new
                     && *count < u8::MAX
-                    && !self.ids[self.ids.len() - usize::from(*count)..].contains(&job.id) =>
+                    && u16::from_le_bytes([*low, *high]) + u16::from(*count) == place =>
             {
                 *count += 1;
                 self.jobs.truncate(start);
             }
             _ => self.last = start,
         }
-        self.ids.push(job.id);
         self.longest_ttl_ms = self.longest_ttl_ms.max(ttl_ms(job));
     }
+}
+
+/// One answer for each job.
+pub(crate) fn spread(answers: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+    let mut each = Vec::new();
+    for answer in answers {
+        match &answer[..] {
+            [b'A', found @ .., count] => {
+                each.extend((0..*count).map(|ahead| [b"G", found, &[ahead]].concat()));
+            }
+            _ => each.push(answer),
+        }
+    }
+    each
 }
 
 pub(crate) fn ttl_ms(job: &Job) -> u32 {
     if job.is_report || job.ttl_ms == 0 { DEFAULT_TTL_MS } else { job.ttl_ms.min(LONGEST_TTL_MS) }
 }
 
-fn write(job: &Job, now_ms: u64, bounds: Bounds, out: &mut Vec<u8>) {
+fn write(job: &Job, now_ms: u64, bounds: Bounds, records: &mut IndexSet<Id>, out: &mut Vec<u8>) {
     out.push(kind_of(job));
     write_doubles([now_ms.saturating_sub(job.waited_ms), now_ms.saturating_sub(job.age_ms)], out);
     out.put_u32_le(ttl_ms(job));
@@ -90,7 +109,11 @@ fn write(job: &Job, now_ms: u64, bounds: Bounds, out: &mut Vec<u8>) {
         write_id(guard.tracker.id, out);
         write_u32s([settings.max_samples, settings.min_samples, guard.threshold_ms], out);
     }
-    asked.resources.iter().for_each(|resource| write_resource(resource, out));
+    for resource in &asked.resources {
+        // Lua counts from 1, and its first key is the format's.
+        out.put_u16_le(records.insert_full(resource.id).0 as u16 + 2);
+        write_resource(resource, out);
+    }
     if let Some(operation) = &job.request.operation {
         write_id(operation.id, out);
         let (number, effect, text) = match &operation.action {
@@ -172,7 +195,7 @@ fn list(mut answer: Reader, into: &mut Response) -> Option<Outcome> {
     Some(Outcome::Operated { has_changed: false })
 }
 
-/// As batch.lua and jobs.lua number them.
+/// As batch.lua and operations.lua number them.
 fn kind_of(job: &Job) -> u8 {
     match job.action() {
         _ if job.is_report => 0,
@@ -193,7 +216,6 @@ fn kind_of(job: &Job) -> u8 {
 /// It ends with 0 for a rate, 1 and the periods for a quota, or 2 for a bucket that is named by its ID.
 fn write_resource(resource: &Resource, out: &mut Vec<u8>) {
     let Resource { id, rate, tokens, .. } = *resource;
-    write_id(id, out);
     write_u32s([rate.limit, rate.window_ms, tokens, resource.ban_ms()], out);
     let Some(periods) = resource.periods() else {
         return out.push(if *resource == Resource::by_id(id, tokens) { 2 } else { 0 });

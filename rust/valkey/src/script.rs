@@ -8,24 +8,37 @@ use ratelimitly_proto::Id;
 use redis::{Connection, ErrorKind, RedisError, RedisResult, Script};
 
 use crate::address::{Node, Settings};
-use crate::batch::Batch;
+use crate::batch::{self, Batch};
 
-/// A store has no `require`, so each module comes after those that it needs.
+/// A store has no `require`, so the script starts with one.
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
-    let modules = [
-        ("rules", include_str!("../lua/rules.lua")),
-        ("records", include_str!("../lua/records.lua")),
-        ("keys", include_str!("../lua/keys.lua")),
-        ("replies", include_str!("../lua/replies.lua")),
-        ("trackers", include_str!("../lua/trackers.lua")),
-        ("jobs", include_str!("../lua/jobs.lua")),
-        ("batch", include_str!("../lua/batch.lua")),
-    ];
-    let modules = modules
-        .map(|(name, text)| format!("modules.{name} = (function() {text} end)()\n"))
-        .concat();
-    let require = "local modules = {} local function require(name) return modules[name] end";
-    Script::new(&format!("{require} {modules} return modules.batch"))
+    macro_rules! loaders {
+        ($($name:literal),*) => {
+            concat!($($name, " = function() ", include_str!(concat!("../lua/", $name, ".lua")), " end,"),*)
+        };
+    }
+    let loaders = loaders!(
+        "batch",
+        "buckets",
+        "charges",
+        "entries",
+        "keys",
+        "listed",
+        "operations",
+        "records",
+        "replies",
+        "rules",
+        "trackers"
+    );
+    Script::new(&format!(
+        "local modules, loaders = {{}}
+        local function require(name)
+            modules[name] = modules[name] or loaders[name]()
+            return modules[name]
+        end
+        loaders = {{ {loaders} }}
+        return require('batch')"
+    ))
 });
 
 /// Each has a message that names the node, and holds no password.
@@ -41,7 +54,8 @@ pub enum Error {
 }
 
 pub(crate) struct Caller {
-    format_key: String,
+    /// What every key starts with.
+    prefix: String,
     rng: StdRng,
 }
 
@@ -55,7 +69,7 @@ pub(crate) struct Called {
 
 impl Caller {
     pub fn new(settings: &Settings) -> Self {
-        Self { format_key: settings.key("format"), rng: rand::make_rng() }
+        Self { prefix: settings.key(""), rng: rand::make_rng() }
     }
 
     /// An empty batch decides nothing, and fails as any other would. Only tests have a `clock_ms`.
@@ -65,14 +79,16 @@ impl Caller {
         batch: &Batch,
         clock_ms: Option<u64>,
     ) -> RedisResult<Called> {
+        let mut call = SCRIPT.key(format!("{}format", self.prefix));
+        batch.records.iter().for_each(|id| _ = call.key(format!("{}b:{id}", self.prefix)));
         // The store takes this ID as its own, if it has none yet.
-        let (mut call, proposed_id) = (SCRIPT.key(&self.format_key), Id(self.rng.random()));
+        let proposed_id = Id(self.rng.random());
         let clock = clock_ms.map(|ms| ms.to_string()).unwrap_or_default();
         call.arg(&batch.jobs).arg(proposed_id.to_string()).arg(clock).arg(batch.longest_ttl_ms);
         batch.ids.iter().for_each(|id| _ = call.arg(&id.0));
         let (now_ms, id, answers): (_, String, _) = call.invoke(connection)?;
         let id = parse_id(id.as_bytes()).ok_or((ErrorKind::Parse, "its format key is damaged"))?;
-        Ok(Called { now_ms, id, answers })
+        Ok(Called { now_ms, id, answers: batch::spread(answers) })
     }
 }
 
