@@ -3,7 +3,7 @@
 -- Its keys are `format`, and then each record that a job names. Its arguments are the jobs, an ID for
 -- a store that has none, a test's clock, the jobs' longest TTL, and then each request ID that a job names.
 --
--- A store runs a module anew in each call that requires it. So those that few jobs need are required where they are used.
+-- A store runs a module anew in each call that requires it, so those that few jobs need are required late.
 
 local keys = require("keys")
 
@@ -14,9 +14,9 @@ local REPORT, PLAIN, CHARGE, CANCEL, OVERRIDE, LIST = 0, 1, 2, 3, 9, 11
 ---@field kind integer
 ---@field place integer of its ID among the request IDs
 ---@field arrived integer
----@field sent integer
 ---@field ttl integer
 ---@field operation string? its ID
+---@field sent integer? for an operation
 ---@field resources ratelimitly.store.Resource[]
 ---@field latencies string
 ---@field guards_pass boolean
@@ -101,7 +101,7 @@ end
 ---@return string
 local function operation(job)
     local number, effect, limit, window, text
-    job.operation, number, effect, limit, window, text, at = unpack("<c32dBI4I4I2c0", batch, at)
+    job.operation, job.sent, number, effect, limit, window, text, at = unpack("<c32ddBI4I4I2c0", batch, at)
     if job.kind == CHARGE then
         return charges.one(job)
     elseif job.kind == CANCEL then
@@ -117,8 +117,7 @@ end
 local answers, job = {}, {}
 while at <= #batch do
     local count, trackers, resources
-    count, job.place, job.kind, job.arrived, job.sent, job.ttl, trackers, resources, at =
-        unpack("<BI2BddI4BB", batch, at)
+    count, job.place, job.kind, job.arrived, job.ttl, trackers, resources, at = unpack("<BI2BdI4BB", batch, at)
     if job.kind == REPORT then
         answers[#answers + 1] = report(job, trackers)
     else

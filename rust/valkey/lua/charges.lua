@@ -1,4 +1,4 @@
--- What a request does to the records, and its answer, which batch.rs describes.
+-- What a request does to the records, and its answer, which answers.rs describes.
 
 local buckets = require("buckets")
 local keys = require("keys")

@@ -1,33 +1,18 @@
-//! What batch.lua is given for each job, and the reply that its answer stands for.
+//! What batch.lua is given for each job.
 //!
 //! A job names its request's ID and its records by their places in two lists, which Lua indexes
 //! faster than it builds a name. Plain requests that are alike, as those of a flood are, are given
 //! once with their number.
-//!
-//! An answer is a letter, the time, each guard's latency, and each resource's record as the job
-//! found it.
-//!
-//! | Letter | Means |
-//! |---|---|
-//! | `G`, `D` | A charge is granted, or denied. |
-//! | `A` | All of those that are alike are granted, and their number comes last. Each is remembered as `G`, with how many were ahead of it. |
-//! | `L` | It came too late, or has been cancelled. |
-//! | `R` | It has been answered before, with what follows. |
-//! | `N` | Any other operation is new. |
-//! | `P` | The operation has taken effect before. For a charge, the time of that comes last. |
-//! | `W` | It must come again: it is older than the store's memory of operations, or the list is being tidied. |
 
 use std::io::Write;
 
 use bytes::BufMut;
 use indexmap::IndexSet;
-use ratelimitly_proto::{Action, Effect, Id, InForce, Progress, RequestId, Resource, Response};
-use ratelimitly_server::{Answer, Bounds, Dropped, Job, Outcome};
-use ratelimitly_store::{apply, in_force, tracker};
+use ratelimitly_proto::{Action, Effect, Id, RequestId, Resource};
+use ratelimitly_server::{Bounds, Job};
+use ratelimitly_store::tracker;
 
-use crate::record::{Reader, write_doubles, write_effect, write_u32s};
-use crate::script::parse_id;
-use crate::snapshot::Snapshot;
+use crate::record::{write_doubles, write_effect, write_u32s};
 
 /// How long a report may wait, or anything else that names no TTL.
 const DEFAULT_TTL_MS: u32 = 500;
@@ -69,27 +54,13 @@ impl Batch {
     }
 }
 
-/// One answer for each job.
-pub(crate) fn spread(answers: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
-    let mut each = Vec::new();
-    for answer in answers {
-        match &answer[..] {
-            [b'A', found @ .., count] => {
-                each.extend((0..*count).map(|ahead| [b"G", found, &[ahead]].concat()));
-            }
-            _ => each.push(answer),
-        }
-    }
-    each
-}
-
 pub(crate) fn ttl_ms(job: &Job) -> u32 {
     if job.is_report || job.ttl_ms == 0 { DEFAULT_TTL_MS } else { job.ttl_ms.min(LONGEST_TTL_MS) }
 }
 
 fn write(job: &Job, now_ms: u64, bounds: Bounds, records: &mut IndexSet<Id>, out: &mut Vec<u8>) {
     out.push(kind_of(job));
-    write_doubles([now_ms.saturating_sub(job.waited_ms), now_ms.saturating_sub(job.age_ms)], out);
+    write_doubles([now_ms.saturating_sub(job.waited_ms)], out);
     out.put_u32_le(ttl_ms(job));
     // A datagram has room for fewer than 256 of anything.
     if job.is_report {
@@ -116,6 +87,7 @@ fn write(job: &Job, now_ms: u64, bounds: Bounds, records: &mut IndexSet<Id>, out
     }
     if let Some(operation) = &job.request.operation {
         write_id(operation.id, out);
+        write_doubles([now_ms.saturating_sub(job.age_ms)], out);
         let (number, effect, text) = match &operation.action {
             Action::Refund { generation: Some(generation) } => {
                 (f64::from(*generation), Effect::Block, String::new())
@@ -127,72 +99,6 @@ fn write(job: &Job, now_ms: u64, bounds: Bounds, records: &mut IndexSet<Id>, out
         out.put_f64_le(number);
         write_effect(effect, &text, out);
     }
-}
-
-/// A job whose answer makes no sense stays undecided.
-pub(crate) fn finish(job: &mut Job, answer: &[u8]) {
-    match conclude(job, Reader(answer)) {
-        Some(outcome @ (Outcome::Answered(_) | Outcome::Operated { .. })) => job.finish(outcome),
-        Some(outcome) => job.outcome = outcome,
-        None => {}
-    }
-}
-
-fn conclude(job: &mut Job, mut answer: Reader) -> Option<Outcome> {
-    let is_replay = answer.0.starts_with(b"R");
-    answer.0 = &answer.0[is_replay.into()..];
-    let letter = answer.byte()?;
-    match job.action() {
-        _ if job.is_report => return Some(Outcome::Recorded),
-        _ if letter == b'L' => return Some(Outcome::Dropped(Dropped::Late)),
-        Some(Action::Cancel) => {
-            job.acknowledge();
-            return Some(Outcome::Operated { has_changed: false });
-        }
-        Some(Action::List { .. }) if letter == b'W' => {
-            job.response.progress = Progress::Later;
-            return Some(Outcome::Operated { has_changed: false });
-        }
-        Some(Action::List { .. }) => return list(answer, &mut job.response),
-        _ => {}
-    }
-
-    let (asked, mut snapshot) = (&job.request.blocks, Snapshot::new(answer.double()?));
-    let mut latencies = Reader(answer.0.split_off(..4 * asked.guards.len())?);
-    asked.resources.iter().try_for_each(|resource| snapshot.add(resource.id, answer.sized()?))?;
-    if !job.is_charge() {
-        let has_changed = job.apply(&mut snapshot, letter == b'N');
-        if letter == b'W' {
-            job.response.progress = Progress::Later;
-        }
-        return Some(Outcome::Operated { has_changed });
-    } else if letter == b'P' {
-        snapshot.unix_ms = answer.double()?;
-        job.repeat_charge(&mut snapshot);
-        return Some(Outcome::Answered(Answer::Replayed));
-    }
-    let (is_granted, ahead) = (letter == b'G', answer.byte().unwrap_or(0));
-    for resource in asked.resources.iter().filter(|_| ahead > 0) {
-        let tokens = resource.tokens.saturating_mul(ahead.into());
-        apply(&mut snapshot, &Action::Spend, &Resource { tokens, ..*resource });
-    }
-    let told = job.charge(&mut snapshot, |_| latencies.u32().unwrap_or(0), is_granted, usize::MAX);
-    let agrees = (told == Answer::Granted) == is_granted;
-    agrees.then_some(Outcome::Answered(if is_replay { Answer::Replayed } else { told }))
-}
-
-/// The answer has IDs in their order, each with its record.
-fn list(mut answer: Reader, into: &mut Response) -> Option<Outcome> {
-    let (mut snapshot, mut room) = (Snapshot::new(answer.double()?), Response::LISTING_SIZE);
-    while let Some(hex) = answer.0.split_off(..32) {
-        let id = parse_id(hex)?;
-        snapshot.add(id, answer.sized()?)?;
-        let found: Vec<_> = in_force(&snapshot, id).collect();
-        let Some(left) = room.checked_sub(found.iter().map(InForce::size).sum()) else { break };
-        room = left;
-        into.in_force.extend(found);
-    }
-    Some(Outcome::Operated { has_changed: false })
 }
 
 /// As batch.lua and operations.lua number them.

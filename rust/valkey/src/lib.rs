@@ -5,6 +5,7 @@
 //! every other store follows. A thread of its own finds the primary, so no batch waits for that.
 
 mod address;
+mod answers;
 mod batch;
 mod examine;
 mod import;

@@ -8,7 +8,7 @@ use ratelimitly_proto::Id;
 use redis::{Connection, ErrorKind, RedisError, RedisResult, Script};
 
 use crate::address::{Node, Settings};
-use crate::batch::{self, Batch};
+use crate::batch::Batch;
 
 /// A store has no `require`, so the script starts with one.
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
@@ -88,7 +88,7 @@ impl Caller {
         batch.ids.iter().for_each(|id| _ = call.arg(&id.0));
         let (now_ms, id, answers): (_, String, _) = call.invoke(connection)?;
         let id = parse_id(id.as_bytes()).ok_or((ErrorKind::Parse, "its format key is damaged"))?;
-        Ok(Called { now_ms, id, answers: batch::spread(answers) })
+        Ok(Called { now_ms, id, answers })
     }
 }
 

@@ -7,6 +7,7 @@ use ratelimitly_server::{Bounds, Dropped, Job, Now, Outcome, unix_ms};
 use redis::Connection;
 
 use crate::address::{Node, Settings};
+use crate::answers;
 use crate::batch::{self, Batch};
 use crate::script::{Called, Caller, Error};
 
@@ -40,11 +41,12 @@ impl Session {
         let since_ms = unix_ms().saturating_sub(read.unix_ms) as i64;
         let read_ms = self.opened_ms + self.running_ms() - since_ms;
         let mut batch = Batch::default();
-        let (late, fresh): (Vec<_>, Vec<_>) = jobs.iter_mut().partition(|job| is_late(job));
+        let (late, mut fresh): (Vec<_>, Vec<_>) = jobs.iter_mut().partition(|job| is_late(job));
         late.into_iter().for_each(|job| job.outcome = Outcome::Dropped(Dropped::Late));
         fresh.iter().for_each(|job| batch.add(job, read_ms as u64, bounds));
-        let answers = if fresh.is_empty() { Vec::new() } else { self.call(&batch)?.answers };
-        fresh.into_iter().zip(answers).for_each(|(job, answer)| batch::finish(job, &answer));
+        if !fresh.is_empty() {
+            answers::finish(&mut fresh, &self.call(&batch)?.answers);
+        }
         Ok(())
     }
 

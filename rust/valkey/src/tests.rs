@@ -19,7 +19,8 @@ use redis::{Commands, Connection};
 use tempfile::TempDir;
 
 use crate::address::Settings;
-use crate::batch::{self, Batch};
+use crate::answers;
+use crate::batch::Batch;
 use crate::record::Record;
 use crate::script::Caller;
 
@@ -224,7 +225,7 @@ fn the_script_and_the_memory_give_equal_replies() {
                 (0..maker.pick(&[1, 2, 8])).flat_map(|_| maker.jobs()).collect();
             // The script's list leaves out what its own batch adds.
             pairs.sort_by_key(|(job, _)| !matches!(job.action(), Some(Action::List { .. })));
-            let (mut ours, theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+            let (mut ours, mut theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
             for job in &mut ours {
                 // The script forgets at once. The memory is told the time by a request, and needs turns.
                 let now = Now { monotonic_ms: now_ms, unix_ms: now_ms };
@@ -234,9 +235,8 @@ fn the_script_and_the_memory_give_equal_replies() {
             }
             theirs.iter().for_each(|job| batch.add(job, now_ms, BOUNDS));
             let answers = caller.call(&mut connection, &batch, Some(now_ms)).unwrap().answers;
-            assert_eq!(answers.len(), ours.len());
-            for ((ours, mut theirs), answer) in ours.into_iter().zip(theirs).zip(answers) {
-                batch::finish(&mut theirs, &answer);
+            answers::finish(&mut Vec::from_iter(&mut theirs), &answers);
+            for (ours, theirs) in ours.into_iter().zip(theirs) {
                 let is_equal = (ours.outcome, &ours.reply) == (theirs.outcome, &theirs.reply);
                 assert!(
                     is_equal,
