@@ -1,4 +1,4 @@
--- The rules of rust/store, as far as they change anything. src/tests.rs holds the two equal.
+-- The rules of rust/store, as far as they change anything. src/tests/rules.rs holds the two equal.
 -- The server works out each answer from the records as they were, so nothing here words one.
 
 local buckets = require("buckets")
