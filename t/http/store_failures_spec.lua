@@ -67,6 +67,17 @@ describe("two copies on one store, under load,", function()
         end)
     end
 
+    it("decide nothing while a Cluster moves their slot, and lose no count", function()
+        local store = stores.cluster()
+        local load = stores.load(store)
+        load.fleet:allow_log("ratelimitly: timeout", "ratelimitly: .* recovered")
+        local finish_move = stores.move_slot(store)
+        load.fleet.server:await_log("store: nothing is decided")
+        finish_move()
+        load:await_more()
+        assert.same({ LIMIT, LIMIT }, load:finish())
+    end)
+
     it("follow a primary that is replaced while it lives, and stay with one whose Sentinels are gone", function()
         local store = stores.sentinels()
         local _, admitted, load = stores.hand_over(store)

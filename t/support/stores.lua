@@ -58,6 +58,24 @@ function _M.cluster()
     return { primary = primary, seed = seed, flag = seed.flag }
 end
 
+-- Starts to move our slot from a cluster's primary to its seed. Returns a function that finishes that.
+function _M.move_slot(cluster)
+    local from, to = cluster.primary, cluster.seed
+    local slot = tonumber(from:call("cluster keyslot ratelimitly"))
+    local function set_slot(node, state, other)
+        node:call(("cluster setslot %d %s %s"):format(slot, state, other:call("cluster myid"):match("%x+")))
+    end
+    set_slot(to, "importing", from)
+    set_slot(from, "migrating", to)
+    return function()
+        while tonumber(from:call("cluster countkeysinslot " .. slot)) > 0 do
+            local keys = from:call(("cluster getkeysinslot %d 500"):format(slot)):gsub("\n", " ")
+            from:call(("migrate 127.0.0.1 %d '' 0 5000 keys %s"):format(to.port, keys))
+        end
+        set_slot(to, "node", to)
+    end
+end
+
 -- A plain request and an operation take different ways through the store. The rate refills a token in 358 s.
 local ZONES = ([[
     ratelimitly_fail close;

@@ -1,6 +1,6 @@
 -- Decides a batch of datagrams. batch.rs writes it, and docs/high-availability.md lists the keys.
 --
--- Its keys are `format`, and then each record that a job names. Its arguments are the jobs, an ID for
+-- Its keys are `format`, `none`, and then each record that a job names. Its arguments are the jobs, an ID for
 -- a store that has none, a test's clock, the jobs' longest TTL, and then each request ID that a job names.
 --
 -- A store runs a module anew in each call that requires it, so those that few jobs need are required late.
@@ -41,9 +41,7 @@ elseif batch == "" or not keys.format then
     keys.set("format", format, math.huge)
 end
 if batch == "" then
-    -- A call with nothing to decide must fail where others would: on a replica, in a full store, and
-    -- while a Cluster moves the slot, when it refuses to look for a key that it lacks.
-    keys.get("none")
+    -- A call with nothing to decide must fail where others would, as on a replica or in a full store.
     keys.write()
     require("listed").tidy()
     return { now, store_id, {} }

@@ -29,6 +29,7 @@ end
 ---@return boolean? fits nil if it is not the way for these
 local function charge_plain(resources, may_grant, times)
     local taken, fits = 0, true ---@type integer, boolean?
+    -- It goes on past one that does not fit, since a later one may need the long way to start a ban.
     for i = 1, #resources do
         local resource = resources[i]
         local record, tokens = keys.record(resource.place), resource.tokens * times

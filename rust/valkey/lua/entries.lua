@@ -18,7 +18,7 @@ end
 ---@param place integer
 function entries.save(entry, place)
     local record = keys.record(place)
-    keys.touch(place, (entry.marks or entry.override or record.override) ~= nil)
+    keys.touch(place, (entry.marks or entry.override) ~= nil)
     rules.save(entry, record)
     records.age(record, now)
 end

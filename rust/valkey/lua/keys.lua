@@ -1,5 +1,5 @@
--- The keys of one call. Each is read once, and nothing is written until all is decided. So a store
--- that is full or read-only fails a batch whole.
+-- The keys of one call. No count is written until all is decided. So a store that is
+-- full or read-only fails a batch whole.
 
 local records = require("records")
 
@@ -19,8 +19,11 @@ for place = READ_AT_ONCE + 1, #KEYS do
     stored[place] = call("GET", KEYS[place])
 end
 
+-- MGET passes over a key that is no string, as a newer format's might be. GET fails on it.
+local format = stored[1] or call("GET", KEYS[1])
+
 -- `LONGEST_MS` is longer than any override.
-local keys = { LONGEST_MS = 4000 * 86400000, now = now, prefix = prefix, format = stored[1] }
+local keys = { LONGEST_MS = 4000 * 86400000, now = now, prefix = prefix, format = format }
 
 -- By name: other keys that have been read, and until when to write them.
 local values, expiries = {}, {}
@@ -73,6 +76,7 @@ end
 -- Once a script has written anything, even a deletion, a full store lets it go on. So this starts with SET.
 function keys.write()
     for place in pairs(changed) do
+        -- Ageing drops what has ended, so it comes first.
         local life = keys.life(records.age(known[place], now))
         call("SET", KEYS[place], records.write(known[place]), "PX", life)
     end

@@ -3,10 +3,11 @@
 
 local keys = require("keys")
 
--- A request may reach one copy a whole span later than another, whatever its TTL.
+-- A request may reach one copy a whole span later than another, whatever its TTL. Copies of two
+-- releases share these hashes during an upgrade, so the span and the answers' bytes are a stored format.
 local SPAN_MS = 2000
--- A hash outlives its use by this much, so that the next span's first batch finds it. Where the store
--- expires it, all wait while its fields are freed.
+-- A hash outlives its use by this much, so that a batch can UNLINK it first. Redis frees one that
+-- expires on its main thread, while all wait.
 local SLACK_MS = 500
 -- The arguments that come before the IDs.
 local OTHERS = 4
@@ -43,9 +44,10 @@ local function write()
         return
     end
     call("HSET", key, unpack(new))
-    local left, life = call("PTTL", key), keys.life((span + 1 + earlier_spans) * SPAN_MS + SLACK_MS)
-    if left < life - SLACK_MS then
-        call("PEXPIRE", key, life)
+    local used_until = (span + 1 + earlier_spans) * SPAN_MS
+    -- This holds for a span's first batch, and for one with a longer TTL than those before it.
+    if call("PTTL", key) < used_until - now then
+        call("PEXPIRE", key, keys.life(used_until + SLACK_MS))
         local spent = key_of(span - earlier_spans - 1)
         if call("PTTL", spent) <= SLACK_MS then
             call("UNLINK", spent)

@@ -81,8 +81,8 @@ fn write(job: &Job, now_ms: u64, bounds: Bounds, records: &mut IndexSet<Id>, out
         write_u32s([settings.max_samples, settings.min_samples, guard.threshold_ms], out);
     }
     for resource in &asked.resources {
-        // Lua counts from 1, and its first key is the format's.
-        out.put_u16_le(records.insert_full(resource.id).0 as u16 + 2);
+        // Lua counts from 1, and two other keys come first.
+        out.put_u16_le(records.insert_full(resource.id).0 as u16 + 3);
         write_resource(resource, out);
     }
     if let Some(operation) = &job.request.operation {

@@ -80,6 +80,9 @@ impl Caller {
         clock_ms: Option<u64>,
     ) -> RedisResult<Called> {
         let mut call = SCRIPT.key(format!("{}format", self.prefix));
+        // No such key exists, so a Cluster that is moving the slot refuses the call before it starts.
+        // Otherwise it would stop the script at the first key that it lacks, perhaps between two writes.
+        call.key(format!("{}none", self.prefix));
         batch.records.iter().for_each(|id| _ = call.key(format!("{}b:{id}", self.prefix)));
         // The store takes this ID as its own, if it has none yet.
         let proposed_id = Id(self.rng.random());

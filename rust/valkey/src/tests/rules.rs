@@ -164,7 +164,7 @@ fn the_script_and_the_memory_give_equal_replies() {
             let now_ms = maker.now_ms;
             let mut pairs: Vec<_> =
                 (0..maker.pick(&[1, 2, 8])).flat_map(|_| maker.jobs()).collect();
-            // The script's list leaves out what its own batch adds.
+            // The script's list sees no change that its own batch makes.
             pairs.sort_by_key(|(job, _)| !matches!(job.action(), Some(Action::List { .. })));
             let (mut ours, mut theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
             for job in &mut ours {
