@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
+use ratelimitly_proto::Id;
 use redis::io::tcp::TcpSettings;
 use redis::{
     Client, Connection, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo, RedisResult,
@@ -49,6 +50,10 @@ pub(crate) struct Node {
 impl Settings {
     pub(crate) fn key(&self, name: impl fmt::Display) -> String {
         format!("{{{}}}:{name}", self.prefix)
+    }
+
+    pub(crate) fn record_key(&self, id: Id) -> String {
+        self.key(format_args!("b:{id}"))
     }
 
     pub(crate) fn connect(&self, node: &Node) -> RedisResult<Connection> {

@@ -68,7 +68,7 @@ fn copy(
     for (id, mut record) in records {
         let left_ms = record.keep_live(store_ms).saturating_sub(store_ms);
         if left_ms > 0 {
-            let key = settings.key(format_args!("b:{id}"));
+            let key = settings.record_key(id);
             checks.exists(&key);
             writes.pset_ex(key, record.write(), left_ms.min(LONGEST_MS)).ignore();
             list(id, &record, store_ms, settings, &mut writes);

@@ -1,6 +1,6 @@
 //! Calling the script, and what can go wrong.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use rand::RngExt;
 use rand::rngs::StdRng;
@@ -54,8 +54,7 @@ pub enum Error {
 }
 
 pub(crate) struct Caller {
-    /// What every key starts with.
-    prefix: String,
+    settings: Arc<Settings>,
     rng: StdRng,
 }
 
@@ -68,8 +67,8 @@ pub(crate) struct Called {
 }
 
 impl Caller {
-    pub fn new(settings: &Settings) -> Self {
-        Self { prefix: settings.key(""), rng: rand::make_rng() }
+    pub fn new(settings: &Arc<Settings>) -> Self {
+        Self { settings: settings.clone(), rng: rand::make_rng() }
     }
 
     /// An empty batch decides nothing, and fails as any other would. Only tests have a `clock_ms`.
@@ -79,11 +78,11 @@ impl Caller {
         batch: &Batch,
         clock_ms: Option<u64>,
     ) -> RedisResult<Called> {
-        let mut call = SCRIPT.key(format!("{}format", self.prefix));
+        let mut call = SCRIPT.key(self.settings.key("format"));
         // No such key exists, so a Cluster that is moving the slot refuses the call before it starts.
         // Otherwise it would stop the script at the first key that it lacks, perhaps between two writes.
-        call.key(format!("{}none", self.prefix));
-        batch.records.iter().for_each(|id| _ = call.key(format!("{}b:{id}", self.prefix)));
+        call.key(self.settings.key("none"));
+        batch.records.iter().for_each(|&id| _ = call.key(self.settings.record_key(id)));
         // The store takes this ID as its own, if it has none yet.
         let proposed_id = Id(self.rng.random());
         let clock = clock_ms.map(|ms| ms.to_string()).unwrap_or_default();

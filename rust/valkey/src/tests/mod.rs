@@ -55,7 +55,7 @@ impl Store {
         };
         let connection = (0..500).find_map(connect).expect("the store starts");
         connection.set_read_timeout(None).unwrap();
-        Client { caller: Caller::new(&settings), connection }
+        Client { caller: Caller::new(&settings.into()), connection }
     }
 }
 
@@ -75,6 +75,11 @@ impl Client {
         let mut batch = Batch::default();
         jobs.iter().for_each(|job| batch.add(job, now_ms, BOUNDS));
         let called = self.caller.call(&mut self.connection, &batch, Some(now_ms)).unwrap();
+        let count = |answer: &Vec<u8>| match answer[..] {
+            [b'A', .., count] => usize::from(count),
+            _ => 1,
+        };
+        assert_eq!(called.answers.iter().map(count).sum::<usize>(), jobs.len());
         answers::finish(&mut Vec::from_iter(jobs), &called.answers);
     }
 }
