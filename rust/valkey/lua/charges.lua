@@ -9,7 +9,27 @@ local pack, char, now = struct.pack, string.char, keys.now
 local NOW = pack("<d", now)
 
 -- Every request of a quota leaves a key for its charge, so those are kept for less long than other operations'.
-local charges = { KEPT_MS = 60000 }
+local KEPT_MS = 60000
+local RECEIPT = "<dB"
+
+local charges = {}
+
+---@param job ratelimitly.store.Job
+---@return integer? at when its operation was charged or cancelled, if it was
+---@return boolean? is_cancelled
+function charges.receipt(job)
+    local bytes = job.operation and keys.get("c:" .. job.operation)
+    if bytes then
+        local at, is_cancelled = struct.unpack(RECEIPT, bytes)
+        return at, is_cancelled == 1
+    end
+end
+
+---@param job ratelimitly.store.Job
+---@param is_cancelled boolean
+function charges.keep_receipt(job, is_cancelled)
+    keys.set("c:" .. job.operation, pack(RECEIPT, now, is_cancelled and 1 or 0), now + KEPT_MS)
+end
 
 ---An answer, but for its letter.
 ---@param job ratelimitly.store.Job
@@ -58,15 +78,14 @@ end
 ---@param job ratelimitly.store.Job
 ---@return string
 function charges.one(job)
-    local earlier, receipt_name = replies.known[job.place], job.operation and "c:" .. job.operation
+    local earlier = replies.known[job.place]
     -- One that was too late and comes again after its TTL shows a sender that waits.
     if earlier and (earlier:sub(1, 1) ~= "L" or struct.unpack("<d", earlier, 2) + job.ttl > job.arrived) then
         return "R" .. earlier
     end
-    local receipt, found = receipt_name and keys.get(receipt_name), charges.findings(job)
-    if receipt then
-        local at, is_cancelled = struct.unpack("<dB", receipt)
-        return is_cancelled == 1 and "L" or "P" .. found .. pack("<d", at)
+    local found, at, is_cancelled = charges.findings(job), charges.receipt(job)
+    if at then
+        return is_cancelled and "L" or "P" .. found .. pack("<d", at)
     end
     local is_late = now - job.arrived >= job.ttl
     local may_grant = job.guards_pass and not is_late
@@ -77,8 +96,8 @@ function charges.one(job)
     fits = fits and job.guards_pass
     if fits and is_late then
         return replies.remember(job.place, "L" .. pack("<d", job.arrived))
-    elseif fits and receipt_name then
-        keys.set(receipt_name, NOW .. "\0", now + charges.KEPT_MS)
+    elseif fits and job.operation then
+        charges.keep_receipt(job, false)
     end
     return replies.remember(job.place, (fits and "G" or "D") .. found)
 end

@@ -8,9 +8,8 @@ local READ_AT_ONCE = 4000
 local call = redis.call
 local time = call("TIME")
 -- The tests bring a clock of their own, and a grace that keeps the store's from ending their keys.
-local is_test = ARGV[3] ~= ""
-local now = is_test and ARGV[3] + 0 or time[1] * 1000 + math.floor(time[2] / 1000)
-local grace_ms = is_test and 3600000 or 0
+local now = tonumber(ARGV[3]) or time[1] * 1000 + math.floor(time[2] / 1000)
+local grace_ms = ARGV[3] == "" and 0 or 3600000
 local prefix = KEYS[1]:sub(1, -#"format" - 1)
 
 -- What each of KEYS holds. Here and below, `false` is a key that is not there.

@@ -5,7 +5,7 @@ local entries = require("entries")
 local keys = require("keys")
 local rules = require("rules")
 
-local pack, unpack, now = struct.pack, struct.unpack, keys.now
+local now = keys.now
 
 local SPEND, REFUND, READ, RESET, GRANT, CLEAR = 4, 5, 6, 7, 8, 10
 local KEPT_MS = 600000
@@ -14,13 +14,15 @@ local operations = {}
 
 ---@param job ratelimitly.store.Job
 function operations.cancel(job)
-    local name = "c:" .. job.operation
-    local at, is_cancelled = unpack("<dB", keys.get(name) or pack("<dB", 0, 0))
-    if is_cancelled == 1 then
+    local at, is_cancelled = charges.receipt(job)
+    if is_cancelled then
         return
     end
-    keys.set(name, pack("<dB", now, 1), now + charges.KEPT_MS)
-    for _, resource in ipairs(at > 0 and job.resources or {}) do
+    charges.keep_receipt(job, true)
+    if not at then
+        return
+    end
+    for _, resource in ipairs(job.resources) do
         if resource.bounds then
             local start, stop = rules.period_at(resource.bounds, at)
             resource.bounds = { start or 0, stop or 0, stop or 0 }
